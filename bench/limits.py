@@ -52,6 +52,9 @@ class Model:
         matrices = [
             tensor for name, tensor in file.tensors.items() if name.startswith("blk.") and len(tensor.shape) > 1
         ]
+        # Only what one token reads: more tokens may choose the same experts.
+        chosen = int(file.metadata.get(f"{file.metadata.get('general.architecture')}.expert_used_count", 1))
+        matrices = [part for t in matrices for part in (map(t.slice, range(chosen)) if len(t.shape) > 2 else [t])]
         kv_values = sum(
             tensor.shape[0] for tensor in matrices if tensor.name.endswith(("attn_k.weight", "attn_v.weight"))
         )

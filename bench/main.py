@@ -24,6 +24,7 @@ from manyslot.bench.plot import check_can_plot, plot
 from manyslot.bench.progress import progress_bar
 from manyslot.bench.results import Finding, Results, Run, load, merge
 from manyslot.bench.servers import MANYSLOT, Program
+from manyslot.bench.speculation import TASKS, measure_speculation
 from manyslot.bench.startup import measure_startup
 from manyslot.bench.sweep import Sweep, Target, rounded_up
 from manyslot.bench.tables import describe_finding, print_results
@@ -64,7 +65,15 @@ class Session:
 
     def manyslot(self) -> Program:
         options = self.options
-        return Program(MANYSLOT, options.model, self.results.threads, tuple(options.flags), {}, options.timeout)
+        # Repetitive benchmark text would flatter drafts.
+        return Program(
+            (*MANYSLOT, "--spec-type", "none"),
+            options.model,
+            self.results.threads,
+            tuple(options.flags),
+            {},
+            options.timeout,
+        )
 
     def peer(self) -> tuple[str, Program]:
         options = self.options
@@ -183,6 +192,11 @@ def run_startup(session: Session) -> None:
     session.record_all(measure_startup(session.manyslot(), session.model, "manyslot"), 2)
 
 
+def run_speculation(session: Session) -> None:
+    assert session.model
+    session.record_all(measure_speculation(session.manyslot(), session.model), len(TASKS))
+
+
 MEASURING_MODES: Final[dict[str, Callable[[Session], None]]] = {
     "sweep": run_sweep,
     "scenarios": run_scenarios,
@@ -190,6 +204,7 @@ MEASURING_MODES: Final[dict[str, Callable[[Session], None]]] = {
     "overhead": run_probe,
     "idle": run_probe,
     "startup": run_startup,
+    "speculation": run_speculation,
 }
 
 

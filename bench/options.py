@@ -24,6 +24,7 @@ MODES: Final = {
     "overhead": "Streamed tokens/s through the real server and engine, with a model that costs nothing.",
     "idle": "How long the workers stand idle between steps, under HTTP load.",
     "startup": "Start to first token with the kernel cache empty and filled, and peak memory.",
+    "speculation": "What drafts gain when one user asks a chat model to repeat, edit or invent a passage.",
     "report": "Merge saved results, and print or plot them again.",
     "model": "Write a GGUF file of a real shape with random weights.",
 }

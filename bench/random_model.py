@@ -1,4 +1,4 @@
-"""Writes llama GGUF files with random weights: real shapes to measure speed on, and tiny ones for tests.
+"""Writes GGUF files with random weights: real shapes to measure speed on, and tiny ones for tests.
 
 python -m manyslot.bench.random_model llama-3-8b model.gguf --quant Q4_K_M
 """
@@ -18,29 +18,9 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
-from manyslot.native.convert.llama_shape import Llama3Rope, LlamaShape
+from manyslot.bench.model_shapes import SHAPES, FamilyShape
+from manyslot.native.convert.llama_shape import LlamaShape
 from manyslot.native.convert.output import CHUNK_WEIGHTS, PlannedTensor, appearing_whole, write_gguf
-
-# A short original context, so that `rope_freqs` changes the answer within a few hundred tokens.
-SHORT_LLAMA3_ROPE: Final = Llama3Rope(original_context_tokens=256)
-
-SHAPES: Final[Mapping[str, LlamaShape]] = {
-    # layers, width, feed-forward width, heads, KV heads, head size, vocabulary, context, RoPE base, tied output
-    "tiny": LlamaShape(2, 256, 512, 4, 2, 64, 1024, 8192),
-    "tiny-llama-2": LlamaShape(2, 256, 768, 2, 2, 128, 1000, 4096),
-    "tiny-llama-3.1": LlamaShape(3, 512, 1792, 4, 1, 128, 2048, 131072, 5e5, False, SHORT_LLAMA3_ROPE),
-    "tiny-llama-3.2": LlamaShape(3, 512, 1024, 8, 2, 64, 2048, 131072, 5e5, True, SHORT_LLAMA3_ROPE),
-    "tiny-smollm2": LlamaShape(3, 192, 512, 3, 1, 64, 1024, 8192, 1e5, True),
-    "smollm2-135m": LlamaShape(30, 576, 1536, 9, 3, 64, 49152, 8192, 1e5, True),
-    "smollm2-360m": LlamaShape(32, 960, 2560, 15, 5, 64, 49152, 8192, 1e5, True),
-    "smollm2-1.7b": LlamaShape(24, 2048, 8192, 32, 32, 64, 49152, 8192, 1.3e5, True),
-    "llama-2-7b": LlamaShape(32, 4096, 11008, 32, 32, 128, 32000, 4096),
-    "mistral-7b": LlamaShape(32, 4096, 14336, 32, 8, 128, 32768, 32768, 1e6),
-    "llama-3-8b": LlamaShape(32, 4096, 14336, 32, 8, 128, 128256, 8192, 5e5),
-    "llama-3.1-8b": LlamaShape(32, 4096, 14336, 32, 8, 128, 128256, 131072, 5e5, False, Llama3Rope()),
-    "llama-3.2-1b": LlamaShape(16, 2048, 8192, 32, 8, 64, 128256, 131072, 5e5, True, Llama3Rope(32)),
-    "llama-3.2-3b": LlamaShape(28, 3072, 8192, 24, 8, 128, 128256, 131072, 5e5, True, Llama3Rope(32)),
-}
 
 # Any bytes make a valid block, except in its f16 fields. For each format: the byte at which those start, and their
 # ratios. A second field is an offset, and its ratio centres the weights on zero.
@@ -82,7 +62,7 @@ def write_random_model(
     path: Path, shape: LlamaShape | str = "tiny", quant: str = "Q4_K_M", *, seed: int = 0, adds_bos: bool = False
 ) -> Path:
     """Q4_K_M and Q4_0 mix formats as llama.cpp's quantiser does; any other name is the format of every matrix."""
-    name, shape = (shape, SHAPES[shape]) if isinstance(shape, str) else ("llama", shape)
+    name, shape = (shape, SHAPES[shape]) if isinstance(shape, str) else ("model", shape)
     header = shape.header(f"random {name}")
     header.add_quantization_version(gguf.GGML_QUANT_VERSION)
     header.add_file_type(file_type(quant))
@@ -91,10 +71,12 @@ def write_random_model(
     for index, (tensor_name, sizes) in enumerate(shape.weight_shapes().items()):
         random = np.random.default_rng([seed, index])
         if len(sizes) == 1:
-            tensors.append(PlannedTensor(tensor_name, sizes, Kind.F32, [norm_weights(tensor_name, sizes[0], random)]))
+            tensors.append(
+                PlannedTensor(tensor_name, sizes, Kind.F32, [vector_weights(tensor_name, sizes[0], shape, random)])
+            )
         else:
-            kind = matrix_kind(tensor_name, sizes[1], shape, quant)
-            chunks = random_matrix(kind, math.prod(sizes), matrix_deviation(tensor_name, sizes[1]), random)
+            kind = matrix_kind(tensor_name, sizes[-1], shape, quant)
+            chunks = random_matrix(kind, math.prod(sizes), matrix_deviation(tensor_name, sizes[-1], shape), random)
             tensors.append(PlannedTensor(tensor_name, sizes, kind, chunks))
     with appearing_whole(path) as partial:
         write_gguf(partial, header, tensors)
@@ -107,10 +89,12 @@ def file_type(quant: str) -> gguf.LlamaFileType:
 
 
 def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> Kind:
+    if name.endswith("ffn_gate_inp.weight"):
+        return Kind.F32
     kind = Kind[quant.removesuffix("_M")]
     if quant in ("Q4_K_M", "Q4_0") and name == ("token_embd.weight" if shape.tied_output else "output.weight"):
         kind = Kind.Q6_K
-    if quant == "Q4_K_M" and name.endswith(("attn_v.weight", "ffn_down.weight")):
+    if quant == "Q4_K_M" and name.endswith(("attn_v.weight", "ffn_down.weight", "ffn_down_exps.weight")):
         middle = range(shape.layers // 8, 7 * shape.layers // 8)
         layer = int(name.split(".")[1])
         if layer not in middle or layer in middle[2::3]:
@@ -118,18 +102,27 @@ def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> K
     return FOR_NARROW_ROWS.get(kind, kind) if row_weights % gguf.QK_K else kind
 
 
-def matrix_deviation(name: str, row_weights: int) -> float:
+def embedding_deviation(shape: LlamaShape) -> float:
+    """Gemma multiplies embeddings by the root of the width, which would drown what its layers add."""
+    return shape.width**-0.5 if isinstance(shape, FamilyShape) and shape.family == "gemma3" else 1.0
+
+
+def matrix_deviation(name: str, row_weights: int, shape: LlamaShape) -> float:
     if name in ("token_embd.weight", "output.weight"):
-        return 1.0
-    variance_gain = SCORE_DEVIATION if name.endswith(("attn_q.weight", "attn_k.weight")) else 1.0
+        return embedding_deviation(shape)
+    variance_gain = SCORE_DEVIATION if name.endswith(("attn_q.weight", "attn_k.weight", "attn_qkv.weight")) else 1.0
     return math.sqrt(variance_gain / row_weights)
 
 
-def norm_weights(name: str, width: int, random: np.random.Generator) -> NDArray[np.float32]:
+def vector_weights(name: str, width: int, shape: LlamaShape, random: np.random.Generator) -> NDArray[np.float32]:
+    if name.endswith(".bias"):
+        return random.standard_normal(width, np.float32)
     weights = random.uniform(0.75, 1.25, width)
+    if name.endswith(("q_norm.weight", "k_norm.weight")):
+        weights *= math.sqrt(SCORE_DEVIATION)
     if name == "output_norm.weight":
         # Without the signs, a tied output would always predict the token that it has just read.
-        weights *= random.choice([-1, 1], width) * LOGIT_DEVIATION / math.sqrt(width)
+        weights *= random.choice([-1, 1], width) * LOGIT_DEVIATION / math.sqrt(width) / embedding_deviation(shape)
     return weights.astype(np.float32)
 
 
@@ -196,7 +189,7 @@ def add_vocabulary(header: gguf.GGUFWriter, size: int, adds_bos: bool) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Write a llama GGUF file with random weights.")
+    parser = argparse.ArgumentParser(description="Write a GGUF file with random weights.")
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("path", type=Path)
     parser.add_argument("--quant", type=str.upper, choices=QUANTS, default="Q4_K_M")

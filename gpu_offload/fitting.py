@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import cache
 from itertools import groupby
-from pathlib import Path
 from typing import Final, NamedTuple
 
 from manyslot.gpu_offload.devices import Device
 from manyslot.gpu_offload.memory_needs import HOST, Need, memory_needs
 from manyslot.gpu_offload.model import Layout, Model
 from manyslot.gpu_offload.settings import ALL_LAYERS, OffloadSettings
+from manyslot.native.gguf_file import GgufFile
+from manyslot.native.rope import LONG_DIVISORS
 from manyslot.slots.errors import StartupError
 
 # llama.cpp commits its whole pool at once, so one that nobody asked for stays modest.
@@ -51,18 +52,26 @@ class Fit(NamedTuple):
         return lines
 
 
-def fit(path: Path, settings: OffloadSettings, devices: Sequence[Device], available_bytes: int) -> Fit:
+def default_pools(file: GgufFile) -> list[int]:
+    """llama.cpp takes LongRoPE's long factors if the pool exceeds the original context. Memory must not decide that."""
+    original = file.metadata.get(f"{file.metadata.get('general.architecture')}.rope.scaling.original_context_length")
+    if LONG_DIVISORS not in file.tensors or not isinstance(original, int):
+        return list(DEFAULT_POOLS)
+    return [tokens for tokens in DEFAULT_POOLS if tokens > original] or [2 * original]
+
+
+def fit(file: GgufFile, settings: OffloadSettings, devices: Sequence[Device], available_bytes: int) -> Fit:
     """Layers on a device count for more than a large pool, unless -c has fixed that."""
 
     @cache
     def measure(layers: int, pool_tokens: int) -> Fit:
-        with closing(Model(path, settings, Layout(devices, layers, pool_tokens), weights=False)) as model:
+        with closing(Model(file.path, settings, Layout(devices, layers, pool_tokens), weights=False)) as model:
             return Fit(model.layout, model.layer_devices, memory_needs(model))
 
     if settings.pool_tokens * LEAST_BYTES_A_TOKEN > available_bytes + sum(device.total_bytes for device in devices):
         raise StartupError(f"-c {settings.pool_tokens} is more than this machine's memory holds. Use a smaller -c.")
     wanted = ALL_LAYERS if settings.layers is None else settings.layers
-    for pool_tokens in [settings.pool_tokens] if settings.pool_tokens else DEFAULT_POOLS:
+    for pool_tokens in [settings.pool_tokens] if settings.pool_tokens else default_pools(file):
         chosen = measure(wanted, pool_tokens)
         spare_bytes = available_bytes - chosen.needs[HOST].weight_bytes
         if not chosen.short_device(DEVICE_MARGIN_BYTES) and chosen.host_bytes <= spare_bytes // 2:
@@ -77,7 +86,7 @@ def fit(path: Path, settings: OffloadSettings, devices: Sequence[Device], availa
                 f"{pool_tokens}, and {short.free_bytes >> 20:,} MiB is free. The largest that fits is -ngl {most}."
             )
         if not most:
-            return fit(path, settings, (), available_bytes)
+            return fit(file, settings, (), available_bytes)
         chosen = measure(most, pool_tokens)
     if chosen.host_bytes > available_bytes:
         raise StartupError(

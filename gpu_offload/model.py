@@ -73,6 +73,7 @@ class Model:
         params.kv_overrides = ctypes.addressof(self._overrides)
         params.n_gpu_layers, params.main_gpu = layout.layers, settings.main_gpu
         params.split_mode, params.no_alloc = SPLIT_MODES.index(settings.split_mode), not weights
+        params.use_extra_bufts = settings.repacks
         if (load_mode := settings.load_mode if weights else "none") != "auto":
             params.load_mode = LOAD_MODES.index(load_mode)
         with transcribed() as said:

@@ -30,6 +30,7 @@ class OffloadSettings:
     value_type: str = "f16"
     load_mode: str = "auto"
 
+    repacks: bool = True
     adapters: tuple[tuple[str, float], ...] = ()  # a LoRA file, and its scale
     overrides: tuple[Override, ...] = ()
     rope_scaling: str | None = None

@@ -8,7 +8,7 @@ import mmap
 import os
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -46,12 +46,17 @@ class Tensor:
     name: str
     shape: tuple[int, ...]  # as in numpy: the last axis is contiguous
     kind: GGMLQuantizationType
-    offset: int  # from the start of the file's tensor data
+    offset: int
+    path: Path = Path()  # a split model has several
 
     @property
     def nbytes(self) -> int:
         block_values, block_bytes = GGML_QUANT_SIZES[self.kind]
         return math.prod(self.shape) // block_values * block_bytes
+
+    def slice(self, index: int) -> "Tensor":
+        """Along its first axis."""
+        return replace(self, shape=self.shape[1:], offset=self.offset + index * (self.nbytes // self.shape[0]))
 
 
 class Strings(Sequence[str]):
@@ -129,8 +134,8 @@ class Cursor:
         return Tensor(name, shape, GGMLQuantizationType(kind), offset)
 
 
-class GgufFile:
-    """Raises `StartupError` unless the header is whole and every tensor lies inside the file."""
+class GgufPart:
+    """One file. Raises `StartupError` unless the header is whole and every tensor lies inside the file."""
 
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
@@ -164,16 +169,52 @@ class GgufFile:
         if max(tensor_count, key_count) > MOST_ENTRIES:
             raise Defect(f"is damaged: it claims {tensor_count:,} tensors and {key_count:,} settings")
         self.metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
-        self.tensors = {tensor.name: tensor for tensor in (cursor.tensor() for _ in range(tensor_count))}
-        if len(self.tensors) < tensor_count:
-            raise Defect("is damaged: two tensors share a name")
+        tensors = [cursor.tensor() for _ in range(tensor_count)]
         alignment = self.metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise Defect("is damaged: general.alignment is not a positive number")
-        self._data_offset = cursor.at + -cursor.at % alignment
-        end = max((self._data_offset + tensor.offset + tensor.nbytes for tensor in self.tensors.values()), default=0)
+        start = cursor.at + -cursor.at % alignment
+        self.tensors = {t.name: replace(t, offset=start + t.offset, path=self.path) for t in tensors}
+        if len(self.tensors) < tensor_count:
+            raise Defect("is damaged: two tensors share a name")
+        end = max((tensor.offset + tensor.nbytes for tensor in self.tensors.values()), default=cursor.at)
         if end > len(cursor.content):
             raise Defect(f"has {len(cursor.content):,} of its {end:,} bytes: it {CUT_SHORT}")
+        following = end + -end % alignment
+        if cursor.content[following : following + 4] == b"GGUF":
+            raise Defect(
+                "is parts joined end to end. Give -m the first part, or join them with llama-gguf-split --merge"
+            )
+
+
+class GgufFile(GgufPart):
+    """A whole model: the metadata of the file named, and the tensors of all its parts."""
+
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(path)
+        count, number = self.metadata.get("split.count", 1), self.metadata.get("split.no", 0)
+        if type(count) is not int or type(number) is not int:
+            raise self.error("is damaged: split.count or split.no is not a whole number")
+        if count > 1:
+            self._add_parts(count, number)
+
+    def _add_parts(self, count: int, number: int) -> None:
+        def ending(number: int) -> str:
+            return f"-{number + 1:05}-of-{count:05}.gguf"
+
+        if number:
+            raise self.error(f"is part {number + 1} of {count}. Give -m the first, whose name ends in {ending(0)}")
+        if not self.path.name.endswith(ending(0)):
+            raise self.error(f"is the first of {count} parts, so its name must end in {ending(0)}. Rename it")
+        tensors = dict(self.tensors)
+        for later in range(1, count):
+            if not (path := self.path.with_name(self.path.name.removesuffix(ending(0)) + ending(later))).exists():
+                raise self.error(f"lacks part {later + 1} of {count}. Put {path.name} beside it")
+            part = GgufPart(path)
+            if str(part.metadata.get("split.no")) != str(later) or part.tensors.keys() & tensors.keys():
+                raise part.error(f"is not part {later + 1} of this model. Download the parts again")
+            tensors |= part.tensors
+        self.tensors = tensors
 
     def read(self, tensor: Tensor) -> NDArray[np.uint8]:
         content = np.empty(tensor.nbytes, np.uint8)
@@ -183,8 +224,8 @@ class GgufFile:
     def read_into(self, buffer: NDArray[np.uint8], tensor: Tensor, first_byte: int) -> None:
         # Not mapped: mapped pages would count as our memory, and a file that shrinks would kill the process.
         try:
-            with self.path.open("rb") as file:
-                file.seek(self._data_offset + tensor.offset + first_byte)
+            with tensor.path.open("rb") as file:
+                file.seek(tensor.offset + first_byte)
                 if file.readinto(buffer.data) < len(buffer):
                     raise self.error("changed while it was being read. Start again once it is whole")
         except OSError as error:

@@ -24,6 +24,8 @@ OVERHEAD_BYTES = 400 << 20
 
 def kv_layout(model: Architecture, settings: NativeSettings) -> KvLayout:
     cache_types = CACHE_TYPES[settings.key_type], CACHE_TYPES[settings.value_type]
+    if any(model.head_size % cache_type.values for cache_type in cache_types):
+        raise StartupError(f"q8_0 cannot hold this model's heads of {model.head_size} values. Use -ctk f16 -ctv f16.")
     return KvLayout(model.head_size, model.kv_heads, model.heads // model.kv_heads, *cache_types)
 
 

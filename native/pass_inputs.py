@@ -1,20 +1,15 @@
 """Cuts a plan into passes, and writes each pass where the kernels read it."""
 
-import math
 from array import array
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
 
+from manyslot.native.attention_jobs import WAITING_RESULTS, AttentionJobs
 from manyslot.native.kernels.attention import FOLDS_ITS_OWN, Job
 from manyslot.native.kernels.kv_layout import KvLayout
 from manyslot.native.kernels.segment import SEGMENT_TOKENS, result_bytes
 from manyslot.native.memory import reserve
 from manyslot.native.table import Count, Numbers
 from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Span
-
-# How many (token, segment) results may wait to be folded. Jobs past it stay whole, with the same bits.
-WAITING_RESULTS = 2048
-TILES_A_WORKER = 4
 
 
 def passes(plan: BatchPlan, most_tokens: int) -> Iterator[BatchPlan]:
@@ -43,28 +38,18 @@ def passes(plan: BatchPlan, most_tokens: int) -> Iterator[BatchPlan]:
     yield current
 
 
-class Jobs:
-    def __init__(self, capacity: int, heads: int) -> None:
-        self._fields, self._heads = Numbers(capacity * len(Job._fields)), heads
-        self.address, self.count, self.tiles = self._fields.address, Count(), Count()
-
-    def set(self, jobs: list[Job[int]]) -> None:
-        self._fields.set([*chain(*jobs)])
-        self.count.set(len(jobs))
-        self.tiles.set(len(jobs) * self._heads)
-
-
 class PassInputs:
     """No numpy here: a pass leaves the caches cold, and each distinct numpy call then costs tens of microseconds."""
 
-    def __init__(self, most_tokens: int, layout: KvLayout, workers: int, vocabulary: int, pool_pages: int) -> None:
-        self.most_tokens, self._heads, self._workers = most_tokens, layout.heads, workers
-        self._vocabulary, self._pool_pages = vocabulary, pool_pages
+    def __init__(
+        self, most_tokens: int, layout: KvLayout, workers: int, vocabulary: int, pool_pages: int, windows: Iterable[int]
+    ) -> None:
+        self.most_tokens, self._vocabulary, self._pool_pages = most_tokens, vocabulary, pool_pages
         self.tokens, self.positions, self.pages, self.output_rows, self.logit_rows = (
             Numbers(most_tokens) for _ in range(5)
         )
-        self.jobs, self.folds = (Jobs(most_tokens + WAITING_RESULTS, layout.heads) for _ in range(2))
-        self.page_tables_at, self.store_tiles = Count(), Count()
+        self.attention = {window: AttentionJobs(most_tokens, layout.heads, workers, window) for window in windows}
+        self.page_tables_at = Count()
         self.results = reserve(WAITING_RESULTS * layout.heads * layout.group * result_bytes(layout), huge_pages=False)
         self._page_tables, self.reached_pages = array("q"), 0
 
@@ -98,27 +83,12 @@ class PassInputs:
         if min(*tokens, *page_tables) < 0 or max(tokens) >= self._vocabulary or self.reached_pages > self._pool_pages:
             raise ValueError("A plan names a token or a page that does not exist.")
         self.tokens.set(tokens)
-        self.store_tiles.set(len(tokens) * self._heads)
         self.positions.set(positions)
         self.pages.set(token_pages)
         self.output_rows.set(outputs)
         self.logit_rows.set(logit_rows)
         self._page_tables = array("q", page_tables)
         self.page_tables_at.set(self._page_tables.buffer_info()[0])
-        self._write_jobs(jobs)
+        for attention in self.attention.values():
+            attention.write(jobs)
         return len(logit_rows), hidden_rows
-
-    def _write_jobs(self, jobs: list[Job[int]]) -> None:
-        """A tile that would keep one worker busy while the rest wait becomes one tile a segment."""
-        costs = [job.tokens * job.end_segment for job in jobs]
-        fair_cost = sum(costs) * self._heads / (self._workers * TILES_A_WORKER) if self._workers > 1 else math.inf
-        pieces, folds, waiting = [], [], 0
-        for job, cost in zip(jobs, costs, strict=True):
-            if cost > fair_cost and job.end_segment > 1 and waiting + cost <= WAITING_RESULTS:
-                folds.append(job._replace(first_result=waiting))
-                pieces += [Job(*job[:4], segment, segment + 1, waiting) for segment in range(job.end_segment)]
-                waiting += cost
-            else:
-                pieces.append(job)
-        self.jobs.set(pieces)
-        self.folds.set(folds)

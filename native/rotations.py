@@ -3,27 +3,35 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.native.architecture import Architecture
 from manyslot.native.memory import reserve
+from manyslot.native.rope import Rope
 
 # Always computed in the same batches, so that a position's bits cannot depend on who asked first.
 BATCH_POSITIONS = 256
 
 
 class Rotations:
-    def __init__(self, architecture: Architecture, slowdowns: NDArray[np.float32] | None, positions: int) -> None:
-        pairs = architecture.rotated_dimensions // 2
-        self._frequencies = np.zeros(architecture.head_size // 2)
-        self._frequencies[:pairs] = architecture.rope_scale * architecture.rope_base ** (-np.arange(pairs) / pairs)
-        if slowdowns is not None:
-            self._frequencies[:pairs] /= slowdowns
-        table = reserve((positions + BATCH_POSITIONS) * 2 * architecture.head_size * 4, huge_pages=False)
-        self._table = table.view(np.float32).reshape(-1, 2, architecture.head_size // 2, 2)
+    """For each position: a cosine for each dimension of a head, then a signed sine for its partner."""
+
+    def __init__(
+        self, rope: Rope, divisors: NDArray[np.float32] | None, head_size: int, positions: int, *, halves: bool
+    ) -> None:
+        self._frequencies, self._magnitude = rope.frequencies(), rope.whole_magnitude
+        if divisors is not None:
+            self._frequencies /= divisors
+        pairs = len(self._frequencies)
+        self._firsts = slice(pairs) if halves else slice(0, 2 * pairs, 2)
+        self._seconds = slice(pairs, 2 * pairs) if halves else slice(1, 2 * pairs, 2)
+        table = reserve((positions + BATCH_POSITIONS) * 2 * head_size * 4, huge_pages=False)
+        self._table = table.view(np.float32).reshape(-1, 2, head_size)
         self.address, self._known = table.ctypes.data, 0
 
     def cover(self, positions: int) -> None:
         while self._known < positions:
-            angles = np.outer(np.arange(self._known, self._known + BATCH_POSITIONS), self._frequencies)[..., None]
-            batch = self._table[self._known : self._known + BATCH_POSITIONS]
-            batch[:, 0], batch[:, 1] = np.cos(angles), np.sin(angles) * (-1, 1)
+            angles = np.outer(np.arange(self._known, self._known + BATCH_POSITIONS), self._frequencies)
+            cosines, sines = self._table[self._known : self._known + BATCH_POSITIONS].swapaxes(0, 1)
+            cosines[:] = 1
+            cosines[:, self._firsts] = cosines[:, self._seconds] = np.cos(angles) * self._magnitude
+            sines[:, self._seconds] = np.sin(angles) * self._magnitude
+            sines[:, self._firsts] = -sines[:, self._seconds]
             self._known += BATCH_POSITIONS

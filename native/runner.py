@@ -2,15 +2,13 @@
 
 import hashlib
 import logging
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.native import llama
-from manyslot.native.architecture import EMBEDDING, OUTPUT, ROPE_FACTORS, read_architecture
-from manyslot.native.blocks import Blocks, Rows, row_stride
+from manyslot.native.architecture_reader import read_architecture
+from manyslot.native.blocks.dense import Blocks, Rows, row_stride
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.host import Host, read_host
 from manyslot.native.kernels.library import Library
@@ -22,6 +20,7 @@ from manyslot.native.placement import place_workers
 from manyslot.native.rotations import Rotations
 from manyslot.native.settings import NativeSettings
 from manyslot.native.table import Count
+from manyslot.native.transformer import Transformer
 from manyslot.native.weights import Weights
 from manyslot.native.workers import Workers
 from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Outputs
@@ -36,10 +35,8 @@ class NativeRunner:
     """A paged `Runner`. The thread that makes it becomes worker 0, and should be the one that runs it."""
 
     def __init__(self, file: GgufFile, settings: NativeSettings, host: Host | None = None) -> None:
-        host, model = host or read_host(), read_architecture(file)
-        self.architecture = model = replace(
-            model, rope_base=settings.rope_base or model.rope_base, rope_scale=settings.rope_scale or model.rope_scale
-        )
+        host = host or read_host()
+        self.architecture = model = read_architecture(file, settings)
         layout = kv_layout(model, settings)
         self.pool_pages = pool_pages(
             settings.pool_tokens,
@@ -55,31 +52,35 @@ class NativeRunner:
         self.pool = KvPool(layout, model.layers, self.pool_pages, self.workers)
         self.page_bytes = self.pool.page_bytes
         self._positions = self.pool_pages * PAGE_TOKENS
-        slowdowns = self.weights.vector(ROPE_FACTORS) if ROPE_FACTORS in file.tensors else None
-        self._rotations = Rotations(model, slowdowns, self._positions)
+        divisors = self.weights.vector(model.rope.divisors) if model.rope.divisors else None
+        self._rotations = {
+            rope: Rotations(rope, divisors, model.head_size, self._positions, halves=model.family.rotates_halves)
+            for rope in set(map(model.rope_of, range(model.layers)))
+        }
+        windows = set(map(model.window_of, range(model.layers)))
         most_tokens = min(settings.pass_tokens, LARGEST_PASS_TOKENS)
-        self._inputs = PassInputs(most_tokens, layout, self.workers.count, model.vocabulary, self.pool_pages)
+        self._inputs = PassInputs(most_tokens, layout, self.workers.count, model.vocabulary, self.pool_pages, windows)
         self._write_table()
         if settings.lock_memory:
             lock(part for matrix in self.weights.matrices for part in matrix.parts)
 
     def _write_table(self) -> None:
         inputs, model = self._inputs, self.architecture
-        self._blocks = b = Blocks(self.library, inputs.most_tokens, self.weights.widest_row)
+        self._blocks = b = Blocks(self.library, inputs.most_tokens, self.weights.widest_row, self.workers.count)
         hidden = b.as_floats(
-            "hidden", llama.forward(b, model, self.weights, inputs, self.pool, self._rotations.address)
+            "hidden", Transformer(b, model, self.weights, inputs, self.pool, self._rotations).forward()
         )
         self._hidden = b.view(hidden)
-        (head,) = self.weights.stack(EMBEDDING if model.tied_output else OUTPUT)
-        self._logit_stride, self._head_tiles = row_stride(4 * head.rows), head.tiles
+        (head,) = self.weights.stack(model.head)
+        self._logit_stride = row_stride(4 * head.rows)
         self._logits, self._logits_at = np.empty((0, 0), np.float32), 0
-        self._running_head_tiles = Count()
+        self._runs_head = Count()
         self._head_arguments = b.multiply(
-            b.select("sampled", hidden, inputs.logit_rows),
+            b.select("sampled", hidden, inputs.logit_rows).scaled(model.scales.logits),
             [head],
             Rows(0, self._logit_stride, head.rows, inputs.logit_rows.count),
             adds=False,
-            tiles=self._running_head_tiles,
+            times=self._runs_head,
         )
 
     def run(self, plan: BatchPlan) -> Outputs:
@@ -87,13 +88,14 @@ class NativeRunner:
         reach = max(span.first_position + len(span.tokens) for span in plan)
         if reach > self._positions:
             raise ValueError("A span is longer than the pool.")
-        self._rotations.cover(reach)
+        for rotations in self._rotations.values():
+            rotations.cover(reach)
         logits_at = self._logits_at
         for spans in passes(plan, self._inputs.most_tokens):
             logit_rows, hidden_rows = self._inputs.write(spans)
             self.pool.commit(self._inputs.reached_pages)
             self._head_arguments[HEAD_TARGET] = logits_at
-            self._running_head_tiles.set(self._head_tiles if logit_rows else 0)
+            self._runs_head.set(logit_rows > 0)
             self.workers.run(self._blocks.table)
             logits_at += logit_rows * self._logit_stride
             if hidden_rows:

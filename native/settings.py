@@ -1,6 +1,8 @@
 """What a user may choose about the native engine. Importing this loads no compiler."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 ISA_NAMES = ("auto", "avx512-vnni", "avx-vnni", "avx2", "arm-dotprod", "portable")
 CACHE_TYPES = ("f16", "q8_0")
@@ -19,5 +21,4 @@ class NativeSettings:
     key_type: str = "f16"
     value_type: str = "f16"
     lock_memory: bool = False
-    rope_base: float = 0.0  # 0 keeps the model's, here and in the next
-    rope_scale: float = 0.0
+    rope: Mapping[str, Any] = field(default_factory=dict)  # fields of `Rope`, in place of the model's

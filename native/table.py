@@ -4,11 +4,14 @@ from array import array
 from collections.abc import Iterable
 from enum import IntEnum
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.native.kernels.worker_loop import Operation
+
+T = TypeVar("T")
 
 
 class Label(IntEnum):
@@ -23,7 +26,7 @@ class Label(IntEnum):
 
 
 class Count:
-    """A number that kernels read, and that Python may change between runs."""
+    """A number that kernels read, and that Python or an earlier operation may change."""
 
     def __init__(self, value: int = 0) -> None:
         self._cell = array("q", [value])
@@ -52,16 +55,21 @@ class Table:
         self._operations: list[Operation[int]] = []
         self._kept: list[object] = []
 
-    def add(self, label: Label, kernel: int, arguments: Iterable[int], tiles: Count | int) -> NDArray[np.int64]:
+    def add(
+        self, label: Label, kernel: int, arguments: Iterable[int], count: Count | int, tiles_each: int = 1
+    ) -> NDArray[np.int64]:
         """Returns the arguments as the kernel will read them, for changing between runs."""
-        stored, count = np.fromiter(arguments, np.int64), tiles if isinstance(tiles, Count) else Count(tiles)
-        self._kept += [stored, count]
-        self._operations.append(Operation(kernel, stored.ctypes.data, count.address, label))
+        stored = self.keep(np.fromiter(arguments, np.int64))
+        count = self.keep(count if isinstance(count, Count) else Count(count))
+        self._operations.append(Operation(kernel, stored.ctypes.data, count.address, tiles_each, label))
         return stored
+
+    def keep(self, memory: T) -> T:
+        """For as long as the table, whose operations hold only addresses."""
+        self._kept.append(memory)
+        return memory
 
     @cached_property
     def address(self) -> int:
-        nothing = Operation(0, 0, 0, 0)
-        rows = np.array([nothing, *self._operations, nothing], np.int64)
-        self._kept.append(rows)
-        return rows.ctypes.data
+        nothing = Operation(0, 0, 0, 0, 0)
+        return self.keep(np.array([nothing, *self._operations, nothing], np.int64)).ctypes.data

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -37,24 +38,36 @@ class Matrix:
     portions: NDArray[np.int64]  # the same, for kernels
 
 
+@dataclass(frozen=True)
+class Experts:
+    matrices: list[Matrix]  # one an expert, all of one shape and format
+    portions: NDArray[np.int64]  # theirs, in one array
+
+
+def runs_of_one_format(file: GgufFile, names: Iterable[str]) -> list[list[Tensor]]:
+    return [list(run) for _, run in groupby((file.tensors[name] for name in names), lambda tensor: tensor.kind)]
+
+
 class Weights:
     """Matrices lie in the order in which they are asked for, so that a pass reads an arena from end to end."""
 
     def __init__(self, file: GgufFile, library: Library, workers: Workers) -> None:
         self._file, self._library, self._workers = file, library, workers
         self._tile_rows = library.isa.tile_rows
-        tensors = [tensor for tensor in file.tensors.values() if len(tensor.shape) == 2]
-        self.widest_row = max(tensor.shape[1] for tensor in tensors)
+        tensors = [tensor for tensor in file.tensors.values() if len(tensor.shape) > 1]
+        self.widest_row = max(tensor.shape[-1] for tensor in tensors)
         self._total_bytes, self._read_bytes, self._reported_at = sum(t.nbytes for t in tensors), 0, time.monotonic()
         # Padding and rounding each add at most a tile to a node's share of a tensor. What is unused costs nothing.
-        spare_bytes = sum(2 * self._tile_bytes(tensor) + CACHE_LINE_BYTES for tensor in tensors)
+        spare_bytes = sum(math.prod(t.shape[:-2]) * (2 * self._tile_bytes(t) + CACHE_LINE_BYTES) for t in tensors)
         self._unused = [reserve(len(share) + spare_bytes) for share in node_tiles(self._total_bytes, workers.seats)]
         self._stacks: dict[tuple[str, ...], list[Matrix]] = {}
+        self._experts: list[Experts] = []
         self._vectors: dict[str, NDArray[np.float32]] = {}
 
     @property
     def matrices(self) -> list[Matrix]:
-        return [matrix for stack in self._stacks.values() for matrix in stack]
+        lists = (*self._stacks.values(), *(experts.matrices for experts in self._experts))
+        return [matrix for matrices in lists for matrix in matrices]
 
     def vector(self, name: str) -> NDArray[np.float32]:
         if name not in self._vectors:
@@ -65,9 +78,17 @@ class Weights:
     def stack(self, *names: str) -> list[Matrix]:
         """The tensors' rows, one after another. Neighbours of one format become one matrix, and so one operation."""
         if names not in self._stacks:
-            runs = groupby((self._file.tensors[name] for name in names), lambda tensor: tensor.kind)
-            self._stacks[names] = [self._load(list(run)) for _, run in runs]
+            self._stacks[names] = [self._load(run) for run in runs_of_one_format(self._file, names)]
         return self._stacks[names]
+
+    def experts(self, *names: str) -> list[Experts]:
+        """As `stack`, for each expert. Every expert is spread over all nodes, since a token may choose any."""
+        loaded = []
+        for run in runs_of_one_format(self._file, names):
+            matrices = [self._load([tensor.slice(index) for tensor in run]) for index in range(run[0].shape[0])]
+            loaded.append(Experts(matrices, np.stack([matrix.portions for matrix in matrices])))
+        self._experts += loaded
+        return loaded
 
     def digest(self) -> str:
         """The same however the weights are spread over nodes."""
@@ -79,7 +100,7 @@ class Weights:
         return digest.hexdigest()
 
     def _tile_bytes(self, tensor: Tensor) -> int:
-        return tensor.nbytes // tensor.shape[0] * self._tile_rows
+        return tensor.nbytes // math.prod(tensor.shape[:-1]) * self._tile_rows
 
     def _load(self, tensors: list[Tensor]) -> Matrix:
         tile_counts, tile_bytes = [-(-t.shape[0] // self._tile_rows) for t in tensors], self._tile_bytes(tensors[0])

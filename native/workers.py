@@ -91,7 +91,7 @@ class Workers:
 
     def _run_single(self, kernel: int, arguments: NDArray[np.int64], tiles: int) -> None:
         self._single_tiles.set(tiles)
-        self._single[1] = loop.Operation(kernel, arguments.ctypes.data, self._single_tiles.address, Label.OTHER)
+        self._single[1] = loop.Operation(kernel, arguments.ctypes.data, self._single_tiles.address, 1, Label.OTHER)
         self._run(self._single_address)
 
     def _run(self, table_address: int) -> None:

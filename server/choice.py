@@ -29,6 +29,7 @@ class Choice:
         self.cached_tokens = 0
         self.processed_tokens = 0
         self.preempted = False
+        self._drafted_tokens = self._accepted_tokens = 0
         self.tokens: list[Token] = []
         self.embedding: NDArray[np.float32] | None = None
         self.arrived_at = self.started_at = self.first_token_at = self.last_token_at = arrived_at
@@ -48,7 +49,15 @@ class Choice:
         prompt_ms = 1000 * (self.first_token_at - self.started_at)
         predicted_ms = 1000 * (self.tokens[count - 1].at - self.first_token_at) if count else 0.0
         computed_tokens = self.prompt_tokens - self.cached_tokens
-        return Timings(self.cached_tokens, computed_tokens, prompt_ms, count, predicted_ms)
+        return Timings(
+            self.cached_tokens,
+            computed_tokens,
+            prompt_ms,
+            count,
+            predicted_ms,
+            self._drafted_tokens,
+            self._accepted_tokens,
+        )
 
     def start(self, event: Started) -> None:
         self.slot, self.cached_tokens = event.slot, event.cached_tokens
@@ -75,6 +84,8 @@ class Choice:
             self.processed_tokens = self.prompt_tokens
         self.last_token_at = event.at
         tokens.append(event)
+        self._drafted_tokens += event.drafted_tokens
+        self._accepted_tokens += event.was_drafted
         piece = self._spelling(event.token)
         overdue = (
             settings.newline_deadline_ms > 0

@@ -30,6 +30,7 @@ from manyslot.server.flags.flag import (
 )
 
 DEFAULT_SLOTS = 128
+NGRAM_DRAFTS = "ngram-simple"
 _MOST = 2**31 - 1
 
 # ruff: noqa: RUF009 (`flag` returns a dataclass field)
@@ -57,6 +58,18 @@ class ModelFlags:
         "Multiplies RoPE's frequencies; 0 is the model's.", env="ROPE_FREQ_SCALE")
     rope_context_scale: float = flag("--rope-scale", number(0), 0.0,
         "Stretches positions by X: the same as --rope-freq-scale 1/X.", env="ROPE_SCALE")
+    rope_scaling: str | None = flag("--rope-scaling", choice(*ROPE_SCALINGS), None,
+        "How --rope-scale applies. Without it, the model's way.", env="ROPE_SCALING_TYPE")
+    yarn_original_tokens: int | None = flag("--yarn-orig-ctx", integer(0, _MOST), None,
+        "The context that YaRN stretches.", env="YARN_ORIG_CTX")
+    yarn_extrapolation: float | None = flag("--yarn-ext-factor", number(), None,
+        "YaRN's share of extrapolation.", env="YARN_EXT_FACTOR")
+    yarn_attention: float | None = flag("--yarn-attn-factor", number(), None,
+        "YaRN's scale of attention.", env="YARN_ATTN_FACTOR")
+    yarn_beta_slow: float | None = flag("--yarn-beta-slow", number(), None,
+        "Turns below which YaRN only interpolates.", env="YARN_BETA_SLOW")
+    yarn_beta_fast: float | None = flag("--yarn-beta-fast", number(), None,
+        "Turns above which it only extrapolates.", env="YARN_BETA_FAST")
     warmup: bool = flag("--warmup", SWITCH, True, "Run one pass before reporting healthy.", off="--no-warmup")
 
 
@@ -82,6 +95,8 @@ class CapacityFlags:
     step_budget_ms: float | None = flag("--step-budget-ms", number(0.001), None,
         "Milliseconds that prompts may add to a step while others generate (see scheduling.md).",
         env="$MANYSLOT_STEP_BUDGET_MS")
+    spec_types: tuple[str, ...] = flag("--spec-type", separated("TYPE,..."), (NGRAM_DRAFTS,),
+        "none turns drafting off. Every ngram-* type is our own drafter, which changes no answer.", env="SPEC_TYPE")
     key_type: str = flag("-ctk --cache-type-k", text("TYPE"), "f16",
         "How keys are stored: f16 or q8_0. Another type warns and becomes f16.", env="CACHE_TYPE_K")
     value_type: str = flag("-ctv --cache-type-v", text("TYPE"), "f16", "The same for values.", env="CACHE_TYPE_V")
@@ -93,6 +108,10 @@ class CapacityFlags:
     @property
     def slots(self) -> int:
         return self.parallel if self.parallel > 0 else DEFAULT_SLOTS
+
+    @property
+    def drafts(self) -> bool:
+        return set(self.spec_types) != {"none"}
 
 
 @dataclass(frozen=True)
@@ -145,18 +164,6 @@ class LlamaCppFlags:
         "The same, each with a scale.", repeats=True)
     overrides: tuple[Override, ...] = flag("--override-kv", OVERRIDES, (),
         "Replaces a value in the file's metadata. TYPE is int, float, bool or str.", repeats=True)
-    rope_scaling: str | None = flag("--rope-scaling", choice(*ROPE_SCALINGS), None,
-        "How --rope-scale applies. Without it, the model's way.", env="ROPE_SCALING_TYPE")
-    yarn_original_tokens: int | None = flag("--yarn-orig-ctx", integer(0, _MOST), None,
-        "The context that YaRN stretches.", env="YARN_ORIG_CTX")
-    yarn_extrapolation: float | None = flag("--yarn-ext-factor", number(), None,
-        "YaRN's share of extrapolation.", env="YARN_EXT_FACTOR")
-    yarn_attention: float | None = flag("--yarn-attn-factor", number(), None,
-        "YaRN's scale of attention.", env="YARN_ATTN_FACTOR")
-    yarn_beta_slow: float | None = flag("--yarn-beta-slow", number(), None,
-        "Turns below which YaRN only interpolates.", env="YARN_BETA_SLOW")
-    yarn_beta_fast: float | None = flag("--yarn-beta-fast", number(), None,
-        "Turns above which it only extrapolates.", env="YARN_BETA_FAST")
 
     @property
     def adapters(self) -> tuple[tuple[str, float], ...]:

@@ -97,7 +97,7 @@ class Dispatcher:
             if choice is None:  # a slot's command, or a request that ended here while the engine ran a step ahead
                 self._end_slot_command(event)
             elif type(event) is Token:
-                self.tally.count_token(choice, event.at)
+                self.tally.count_token(choice, event)
                 if stop := choice.add(event):
                     self._send(Cancel(event.request))
                     self._finish(choice, stop, event.finish, event.at)

@@ -40,9 +40,9 @@ class Metrics(Collector):
             ("tokens_predicted_seconds", "Time from first token to last, over all requests.", tally.generating_seconds),
             ("n_decode", "Steps run.", tally.steps),
             ("n_tokens_max", "The longest sequence so far.", tally.longest_sequence),
-            ("spec_decode_num_draft_tokens", "Tokens drafted; this release does not speculate.", 0),
-            ("spec_decode_num_accepted_tokens", "Drafted tokens accepted.", 0),
-            ("spec_decode_num_drafts", "Drafts checked.", 0),
+            ("spec_decode_num_draft_tokens", "Tokens drafted.", tally.drafted_tokens),
+            ("spec_decode_num_accepted_tokens", "Drafted tokens accepted.", tally.accepted_tokens),
+            ("spec_decode_num_drafts", "Drafts checked.", tally.drafts),
         ):
             yield CounterMetricFamily(f"llamacpp:{name}", meaning, value)
         prompt_rate = ratio(

@@ -15,8 +15,8 @@ def gpu_layers(config: Config) -> int | None:
 def offload_settings(config: Config) -> OffloadSettings:
     shared = native_settings(config)
     rope = {
-        "rope_freq_base": shared.rope_base or None,
-        "rope_freq_scale": shared.rope_scale or None,
+        "rope_freq_base": shared.rope.get("base"),
+        "rope_freq_scale": shared.rope.get("frequency_scale"),
         "yarn_orig_ctx": config.yarn_original_tokens,
         "yarn_ext_factor": config.yarn_extrapolation,
         "yarn_attn_factor": config.yarn_attention,

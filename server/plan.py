@@ -70,7 +70,7 @@ def plan(arguments: Sequence[str]) -> None:
     if not options.machine and (choice := choose_engine(file, config)):
         from manyslot.server.engine.llama_cpp_backend import lay_out
 
-        lay_out(file.path, config, choice, read_host(), print)
+        lay_out(file, config, choice, read_host(), print)
         print("This is the layout on this machine. Speeds are predicted only for the native engine.")
         return
     settings = native_settings(config)

@@ -52,7 +52,7 @@ class Service:
         self.model = model.facts
         self.vocabulary = vocabulary = model.vocabulary
         self.chat = model.chat
-        self.defaults = model.defaults  # from the flags, else the GGUF, else llama.cpp's
+        self.defaults = replace(model.defaults, drafts=ready.drafts)  # from the flags, else the GGUF, else llama.cpp's
         self.context_tokens = ready.context_tokens  # n_ctx: the limit for one request
         self.engine = ready.engine
         self.dispatcher = dispatcher

@@ -78,6 +78,7 @@ class Settings:
     return_tokens: bool = False
     return_progress: bool = False
     timings_per_token: bool = False
+    drafts: bool = False  # the server's choice, only reported
 
 
 def read_settings(body: Fields, defaults: Settings, vocabulary: "Vocabulary") -> Settings:

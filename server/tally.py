@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from manyslot.server.choice import Choice
+from manyslot.slots.events import Token
 from manyslot.slots.messages import Report, StepCost
 
 _SECONDS: Final = (
@@ -58,6 +59,9 @@ class Tally:
     cached_tokens: int = 0
     asked_tokens: int = 0  # of prompts, however they were met
     generated_tokens: int = 0
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     prompt_seconds: float = 0.0  # summed over requests, as the next
     generating_seconds: float = 0.0
     ended_prompt_tokens: int = 0  # the work done in those two times
@@ -85,20 +89,23 @@ class Tally:
             self.slot_steps += step.slots
             self.prompt_tokens += step.prompt_tokens
             self.step_s.observe(step.seconds)
-            self.batch_tokens.observe(step.prompt_tokens + step.generated_tokens)
+            self.batch_tokens.observe(step.prompt_tokens + step.generated_tokens + step.drafted_tokens)
 
     def count_start(self, choice: Choice) -> None:
         self.asked_tokens += choice.prompt_tokens
         self.cached_tokens += choice.cached_tokens
         self.queue_s.observe(choice.started_at - choice.arrived_at)
 
-    def count_token(self, choice: Choice, at: float) -> None:
+    def count_token(self, choice: Choice, token: Token) -> None:
         """Before the choice takes it."""
         self.generated_tokens += 1
+        self.drafts += token.drafted_tokens > 0
+        self.drafted_tokens += token.drafted_tokens
+        self.accepted_tokens += token.was_drafted
         if choice.tokens:
-            self.token_gap_s.observe(at - choice.last_token_at)
+            self.token_gap_s.observe(token.at - choice.last_token_at)
         else:
-            self.first_token_s.observe(at - choice.arrived_at)
+            self.first_token_s.observe(token.at - choice.arrived_at)
 
     def count_end(self, choice: Choice, *, finished: bool) -> None:
         timings = choice.timings()

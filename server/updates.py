@@ -31,10 +31,13 @@ class Timings(NamedTuple):
     prompt_ms: float
     predicted_tokens: int
     predicted_ms: float
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def as_json(self) -> dict[str, float]:
         """llama.cpp's `timings`. The first token's time belongs to the prompt."""
         gaps = max(self.predicted_tokens - 1, 0)
+        drafts = {"draft_n": self.drafted_tokens, "draft_n_accepted": self.accepted_tokens}
         return {
             "cache_n": self.cached_tokens,
             "prompt_n": self.computed_tokens,
@@ -45,6 +48,7 @@ class Timings(NamedTuple):
             "predicted_ms": self.predicted_ms,
             "predicted_per_token_ms": ratio(self.predicted_ms, gaps),
             "predicted_per_second": ratio(1000 * gaps, self.predicted_ms),
+            **(drafts if self.drafted_tokens else {}),
         }
 
 

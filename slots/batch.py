@@ -1,11 +1,14 @@
-"""One step's mixed batch: every generating slot gets its token, and prompt chunks spend what is left."""
+"""One step's mixed batch: every generating slot gets its token, and prompts or drafts spend what is left."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from manyslot.slots.cost_model import Work, depth_of
+from manyslot.slots.draft_budget import DraftBudget
 from manyslot.slots.prompt_budget import PromptBudget
 from manyslot.slots.runner import Span
+from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Slot
 
 
@@ -43,6 +46,24 @@ class Batch(NamedTuple):
                 Span(slot.sequence, slot.computed, chunk, slot.pages, int(is_last and slot.samples), wants_hidden)
             )
             self.prompting.append(slot)
+
+    def add_drafts(self, budget: DraftBudget, scheduler: Scheduler, most_tokens: int) -> None:
+        drafters = [slot.drafter for slot in self.generating if slot.drafter]
+        for drafter in drafters:
+            drafter.catch_up()
+        rooms = map(scheduler.room_for_draft, self.generating)
+        chances = [islice(drafter.chances(), room) for drafter, room in zip(drafters, rooms, strict=True)]
+        for index, count in enumerate(budget.share_out(chances, most_tokens)):
+            if count:
+                scheduler.make_room(self.generating[index], count)
+                span = self.plan[index]
+                self.plan[index] = span._replace(
+                    tokens=[*span.tokens, *drafters[index].draft(count)], logit_rows=1 + count
+                )
+
+    @property
+    def drafted_tokens(self) -> int:
+        return sum([span.logit_rows for span in self.plan[: len(self.generating)]]) - len(self.generating)
 
     @property
     def chunks(self) -> list[Span]:

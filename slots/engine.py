@@ -4,12 +4,15 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.slots.batch import Batch
 from manyslot.slots.cost_model import CostModel
+from manyslot.slots.draft_budget import DraftBudget
+from manyslot.slots.drafter import Drafter
 from manyslot.slots.errors import RequestError
 from manyslot.slots.events import Embedded, Event, Failed, Fault, Finish, Finished, Progress, SlotDone, Started, Token
 from manyslot.slots.messages import Cancel, Command, Load, Report, SlotCommand, StepCost
@@ -36,6 +39,7 @@ class EngineSettings:
     batch_tokens: int = 2048
     step_budget_ms: float = 50.0
     most_running: int | None = None  # if the runner holds fewer sequences than there are slots
+    drafts: bool = False
 
 
 class Engine:
@@ -57,7 +61,7 @@ class Engine:
         self._context_tokens = min(settings.context_tokens, runner.pool_pages * PAGE_TOKENS)
         self._room = WaitingRoom(settings.slots)
         self._slots: dict[int, Slot] = {}
-        self._costs = CostModel()
+        self._costs, self._draft_budget = CostModel(), DraftBudget()
         self._events: list[Event] = []
         # Every running request must be able to have a token in each step.
         self.scheduler = Scheduler(runner, min(settings.batch_tokens, settings.most_running or settings.batch_tokens))
@@ -141,6 +145,7 @@ class Engine:
         elif request.max_new_tokens is not None:
             slot.final_length = min(slot.final_length, prompt_tokens + request.max_new_tokens)
         if slot.samples:
+            slot.drafter = Drafter(slot.tokens) if self._settings.drafts else None
             try:
                 self._sampler.open(request)
             except Exception as error:
@@ -162,20 +167,24 @@ class Engine:
 
     def _plan(self) -> Batch:
         batch = Batch.of_next_tokens(self.scheduler.generating, self._sampler.is_ready)
+        room_tokens = self._settings.batch_tokens - len(batch.plan)
         if prompting := self.scheduler.prompting:
-            room_tokens = self._settings.batch_tokens - len(batch.plan)
             budget = PromptBudget(self._costs, self._settings.step_budget_ms, room_tokens, batch.work(), len(prompting))
             batch.add_prompts(prompting, budget, self._sampler.is_ready)
+        elif self._settings.drafts and batch.plan and self._draft_budget.may_pay(len(batch.plan)):
+            batch.add_drafts(self._draft_budget, self.scheduler, room_tokens)
         return batch
 
     def _run_measured(self, batch: Batch) -> StepCost:
-        work = batch.work()
+        work, drafted_tokens = batch.work(), batch.drafted_tokens
         began = self._clock()
         ran_at_once = self._run(batch)
         seconds = self._clock() - began
-        if ran_at_once:
+        if ran_at_once and not drafted_tokens:
             self._costs.record(work, seconds)
-        return StepCost(seconds, len(batch.plan), int(work.prompt_tokens), len(batch.generating))
+        if ran_at_once and not batch.prompting:
+            self._draft_budget.record(len(batch.plan), drafted_tokens, seconds)
+        return StepCost(seconds, len(batch.plan), int(work.prompt_tokens), len(batch.generating), drafted_tokens)
 
     def _run(self, batch: Batch) -> bool:
         """If the runner fails, each slot is tried alone, so that only one which fails by itself is lost."""
@@ -191,7 +200,10 @@ class Engine:
                 for single in batch.one_by_one():
                     self._run(single)
             return False
-        self._take_outputs(batch, logits, hidden)
+        if len(logits) > len(batch.plan):
+            self._check_drafts(batch, logits)
+        else:
+            self._take_outputs(batch, logits, hidden)
         return True
 
     def _take_outputs(self, batch: Batch, logits: NDArray[np.float32], hidden: NDArray[np.float32]) -> None:
@@ -200,9 +212,7 @@ class Engine:
         draws = self._draw(logits, [slot.request.id for slot in sampling]) if sampling else ()
         now = self._clock()
         for slot in batch.generating:
-            slot.computed += 1
-            if not slot.computed % PAGE_TOKENS:
-                self.scheduler.publish_full_pages(slot)
+            self.scheduler.advance_one_token(slot)
         for slot, span in chunks:
             if slot.pooler and span.wants_hidden:
                 slot.pooler.add(span.first_position, hidden[: len(span.tokens)])
@@ -210,6 +220,25 @@ class Engine:
             self._take_chunk(slot, span, now)
         for slot, drawn in zip(sampling, draws, strict=True):
             self._take_token(slot, drawn, now)
+
+    def _check_drafts(self, batch: Batch, logits: NDArray[np.float32]) -> None:
+        """Draws as a plain step would. Where that gives the drafted token, the next row is the next step's logits."""
+        first_rows = accumulate((span.logit_rows for span in batch.plan), initial=0)
+        going_on, offset = list(zip(batch.generating, batch.plan, first_rows, strict=False)), 0
+        while checked := going_on:
+            rows, going_on = [first + offset for _, _, first in checked], []
+            draws = self._draw(logits[rows], [slot.request.id for slot, _, _ in checked])
+            now, offset = self._clock(), offset + 1
+            for (slot, span, first), drawn in zip(checked, draws, strict=True):
+                is_right = isinstance(drawn, Drawn) and drawn.token in span.tokens[offset : offset + 1]
+                self.scheduler.advance_one_token(slot)
+                self._take_token(slot, drawn, now, len(span.tokens) - 1 if offset == 1 else 0, is_right)
+                if slot.request.id not in self._slots:
+                    continue
+                if is_right and self._sampler.is_ready(slot.request.id):
+                    going_on.append((slot, span, first))
+                elif offset < len(span.tokens):
+                    self._runner.truncate(slot.sequence, slot.computed)
 
     def _draw(self, logits: NDArray[np.float32], requests: Sequence[int]) -> Sequence[Drawn | Exception]:
         try:
@@ -236,7 +265,9 @@ class Engine:
                 self._events.append(Embedded(request.id, rows))
             self._end(Finished(request.id, Finish.TOKEN_LIMIT, now))
 
-    def _take_token(self, slot: Slot, drawn: Drawn | Exception, now: float) -> None:
+    def _take_token(
+        self, slot: Slot, drawn: Drawn | Exception, now: float, drafted_tokens: int = 0, was_drafted: bool = False
+    ) -> None:
         request = slot.request
         if isinstance(drawn, Exception):
             self._end(_failure(request.id, drawn))
@@ -248,7 +279,7 @@ class Engine:
             finish = Finish.STOP_TOKEN
         elif len(slot.tokens) >= slot.final_length:
             finish = Finish.CONTEXT_FULL if len(slot.tokens) >= self._context_tokens else Finish.TOKEN_LIMIT
-        self._events.append(Token(request.id, token, now, probabilities, finish))
+        self._events.append(Token(request.id, token, now, probabilities, finish, drafted_tokens, was_drafted))
         if finish:
             self._end(Finished(request.id, finish, now))
 

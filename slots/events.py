@@ -51,6 +51,8 @@ class Token(NamedTuple):
     at: float
     probabilities: Probabilities | None = None
     finish: Finish | None = None  # set on the last token, whose `Finished` follows in the same report
+    drafted_tokens: int = 0  # that its step checked; set on the step's first token
+    was_drafted: bool = False
 
 
 class Embedded(NamedTuple):

@@ -45,7 +45,8 @@ class StepCost(NamedTuple):
     seconds: float = 0.0
     slots: int = 0
     prompt_tokens: int = 0
-    generated_tokens: int = 0
+    generated_tokens: int = 0  # one a generating slot
+    drafted_tokens: int = 0  # checked beside those
 
 
 class Report(NamedTuple):

@@ -81,10 +81,23 @@ class Scheduler:
             self.waiting = [slot for slot in self.waiting if not slot.pages]
         return admitted
 
+    def room_for_draft(self, slot: Slot) -> int:
+        """How many tokens may follow its last. A draft gets a page only if every neighbour's next one is safe."""
+        spare_pages = not self.waiting and self.pool.available >= 2 * self.running
+        return min((len(slot.pages) + spare_pages) * PAGE_TOKENS, slot.final_length - 1) - len(slot.tokens)
+
+    def make_room(self, slot: Slot, tokens: int) -> None:
+        slot.pages += [self.pool.allocate() for _ in range(len(slot.pages), pages_for(len(slot.tokens) + tokens))]
+
     def advance_prompt(self, slot: Slot, tokens: int) -> None:
         self._prompt_chunks += 1
         slot.computed += tokens
         self.publish_full_pages(slot)
+
+    def advance_one_token(self, slot: Slot) -> None:
+        slot.computed += 1
+        if not slot.computed % PAGE_TOKENS:
+            self.publish_full_pages(slot)
 
     def start_generating(self, slot: Slot) -> None:
         self.prompting.remove(slot)

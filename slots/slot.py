@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from manyslot.slots.drafter import Drafter
 from manyslot.slots.page_pool import SharedPage
 from manyslot.slots.pooling import Pooler
 from manyslot.slots.request import Request
@@ -16,6 +17,7 @@ class Slot:
     tokens: list[int]  # the prompt, then every token drawn
     final_length: int  # where the token limit or the context ends it
     pooler: Pooler | None = None
+    drafter: Drafter | None = None
     stored_tokens: int = 0  # so many are read from a slot file instead of computed
 
     started: bool = False

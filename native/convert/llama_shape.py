@@ -68,8 +68,8 @@ class LlamaShape:
         divisors = self.llama3_rope.divisors(self.rope_base, self.head_size)
         return [PlannedTensor("rope_freqs.weight", divisors.shape, GGMLQuantizationType.F32, [divisors])]
 
-    def header(self, name: str) -> GGUFWriter:
-        header = GGUFWriter(None, "llama")
+    def header(self, name: str, family: str = "llama") -> GGUFWriter:
+        header = GGUFWriter(None, family)
         header.add_name(name)
         header.add_block_count(self.layers)
         header.add_context_length(self.context_tokens)

@@ -50,6 +50,7 @@ class AttentionArguments(NamedTuple, Generic[T]):
     results: T
     target: T
     target_stride: T
+    window_tokens: T
 
 
 class Tile:
@@ -69,7 +70,7 @@ class Tile:
         return buffer + token * stride + head * (4 * self.layout.head_size)
 
     def waiting_result(self, row: Value, segment: Value) -> Value:
-        first_token = self.job.first_result + segment * self.job.tokens
+        first_token = self.job.first_result + (segment - self.job.first_segment) * self.job.tokens
         index = first_token * (self.layout.heads * self.layout.group) + self.kv.head * self.rows + row
         return self.a.results + index * result_bytes(self.layout)
 
@@ -108,6 +109,7 @@ class Tile:
 @dataclass(frozen=True)
 class Attention:
     layout: KvLayout
+    has_window: bool
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         layout, size, most = self.layout, result_bytes(self.layout), isa.attention_rows
@@ -130,13 +132,13 @@ class Attention:
                     row = first.get() + index
                     visible = t.job.first_position + row // layout.group + 1 - segment * SEGMENT_TOKENS
                     result = (results + index * size).where(folds, t.waiting_result(row, segment))
-                    query = QueryRow(
-                        t.place(row, t.a.queries, t.a.query_stride), visible.at_most(SEGMENT_TOKENS), result
+                    passed = (visible - t.a.window_tokens).at_least(0).at_most(SEGMENT_TOKENS)
+                    query = t.place(row, t.a.queries, t.a.query_stride)
+                    e.store_fields(
+                        rows + index * QUERY_ROW_BYTES, QueryRow(query, passed, visible.at_most(SEGMENT_TOKENS), result)
                     )
-                    for field, content in enumerate(query):
-                        e.store(rows + index * QUERY_ROW_BYTES + 8 * field, content)
                 for case in e.each_case(count, range(1, most + 1)):
-                    e.subroutine(f"rows{case}", partial(emit_segment, layout, isa, case), rows, strips)
+                    e.subroutine(f"rows{case}", partial(emit_segment, layout, isa, case, self.has_window), rows, strips)
                 with e.loop(0, count.where(folds, 0)) as index:
                     t.fold(totals + (first.get() + index) * size, results + index * size)
                 first.set(first.get() + count)
@@ -154,6 +156,6 @@ class FoldSegments:
         t, total = Tile(e, isa, self.layout, arguments, tile), e.stack(result_bytes(self.layout))
         with e.loop(0, t.rows) as row:
             t.clear(total)
-            with e.loop(0, t.job.end_segment) as segment:
+            with e.loop(t.job.first_segment, t.job.end_segment) as segment:
                 t.fold(total, t.waiting_result(row, segment))
             t.finish(total, row)

@@ -84,6 +84,10 @@ class Emitter:
         """Loads a NamedTuple of 64-bit integers."""
         return record(*(self.load(address + 8 * index) for index in range(len(record._fields))))
 
+    def store_fields(self, address: Value, record: Sequence[Value]) -> None:
+        for index, content in enumerate(record):
+            self.store(address + 8 * index, content)
+
     def prefetch(self, address: Value, *, to_write: bool = False) -> None:
         """Into the first-level cache. Never faults."""
         intent, data = self.constant(int(to_write), I32), self.constant(1, I32)

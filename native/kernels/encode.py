@@ -7,7 +7,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from manyslot.native.kernels.emitter import Emitter
 from manyslot.native.kernels.formats import Format, Quantised
 from manyslot.native.kernels.isa import Isa
-from manyslot.native.kernels.maths import byte_scale, fold_lanes, magnitudes, silu, to_steps
+from manyslot.native.kernels.maths import byte_scale, float_of, gelu, inverse_rms, magnitudes, silu, to_steps
 from manyslot.native.kernels.value import F32, I8, I16, I32, Value, vector
 
 T = TypeVar("T")
@@ -56,25 +56,29 @@ class EncodeArguments(NamedTuple, Generic[T]):
     target_stride: T
     norm_weights: T
     epsilon_bits: T
+    scale_bits: T
 
 
-Source = Literal["plain", "normed", "gated"]
+Source = Literal["plain", "normed", "silu", "gelu"]
+GATES = {"silu": silu, "gelu": gelu}
 
 
 @dataclass(frozen=True)
 class Encode:
-    """One tile a token. A "normed" row is RMS-normalised first; a "gated" one is silu(first half) * second half."""
+    """One tile a token. A "normed" row is RMS-normalised first; a gated one is gate(first half) * second half."""
 
     source: Source
     encoding: Encoding
+    adds: bool  # to the floats that are there
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: EncodeArguments[Value] = e.fields(arguments, EncodeArguments)
-        run_at = self._reader(e, isa, a, a.source + tile * a.source_stride)
+        read, scale = self._reader(e, isa, a, a.source + tile * a.source_stride), float_of(a.scale_bits)
         target, encoding = a.target + tile * a.target_stride, self.encoding
         if encoding.block_values == 1:
             with e.loop(0, a.values, RUN_VALUES) as column:
-                e.store(target + column * 4, run_at(column))
+                run = read(column) * scale
+                e.store(target + column * 4, run + e.load(target + column * 4, RUN) if self.adds else run)
             return
         # In separate loops, each block's long chain of reductions overlaps its neighbours'.
         staged_values = 256
@@ -85,7 +89,7 @@ class Encode:
                 largest = e.variable(e.constant(0, vector(I32, RUN_VALUES)))
                 with e.loop(0, encoding.block_values, RUN_VALUES) as within:
                     column = block * encoding.block_values + within
-                    run = run_at(first + column)
+                    run = read(first + column) * scale
                     e.store(staged + column * 4, run)
                     largest.set(largest.get().at_least(magnitudes(run)))
                 e.store(scales + block * 4, byte_scale(largest.get()))
@@ -100,13 +104,9 @@ class Encode:
 
         if self.source == "plain":
             return plain
-        if self.source == "gated":
-            return lambda column: silu(isa, plain(column)) * plain(column + a.values)
-        squares = e.variable(e.constant(0, RUN))
-        with e.loop(0, a.values, RUN_VALUES) as column:
-            squares.set(isa.fma(plain(column), plain(column), squares.get()))
-        mean = fold_lanes(squares.get(), Value.__add__) / a.values.to(F32) + a.epsilon_bits.to(I32).view(F32)
-        inverse = mean.like(1) / mean.call("llvm.sqrt.f32")
+        if gate := GATES.get(self.source):
+            return lambda column: gate(isa, plain(column)) * plain(column + a.values)
+        inverse = inverse_rms(e, isa, row, a.values, RUN_VALUES, float_of(a.epsilon_bits))
         return lambda column: plain(column) * inverse * e.load(a.norm_weights + column * 4, RUN)
 
     def _write_block(self, e: Emitter, isa: Isa, floats: Value, scale: Value, record: Value) -> None:

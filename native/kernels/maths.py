@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 
+from manyslot.native.kernels.emitter import Emitter
 from manyslot.native.kernels.isa import LARGEST_ACTIVATION, Isa
-from manyslot.native.kernels.value import F32, I32, Value
+from manyslot.native.kernels.value import F32, I32, Value, vector
 
 # Adding this leaves a small number's nearest integer in the low bits of the sum.
 ROUNDER = 1.5 * 2**23
@@ -27,7 +28,30 @@ def exp(isa: Isa, x: Value) -> Value:
 
 
 def silu(isa: Isa, x: Value) -> Value:
-    return x / (exp(isa, (-x).at_most(80.0)) + 1)
+    return times_sigmoid(isa, x, x)
+
+
+def gelu(isa: Isa, x: Value) -> Value:
+    """The usual form with tanh, which is a sigmoid of twice its argument."""
+    return times_sigmoid(isa, x, isa.fma(x * x, 0.044715, 1) * x * math.sqrt(8 / math.pi))
+
+
+def times_sigmoid(isa: Isa, x: Value, of: Value) -> Value:
+    return x / (exp(isa, (-of).at_most(80.0)) + 1)
+
+
+def float_of(argument: Value) -> Value:
+    """Arguments are integers, so a float travels as its bits."""
+    return argument.to(I32).view(F32)
+
+
+def inverse_rms(e: Emitter, isa: Isa, floats: Value, count: Value, lanes: int, epsilon: Value) -> Value:
+    squares = e.variable(e.constant(0, vector(F32, lanes)))
+    with e.loop(floats, floats + count * 4, 4 * lanes) as at:
+        run = e.load(at, vector(F32, lanes))
+        squares.set(isa.fma(run, run, squares.get()))
+    mean = fold_lanes(squares.get(), Value.__add__) / count.to(F32) + epsilon
+    return mean.like(1) / mean.call("llvm.sqrt.f32")
 
 
 def fold_lanes(values: Value, combine: Callable[[Value, Value], Value]) -> Value:

@@ -8,7 +8,7 @@ from manyslot.native.kernels.emitter import CACHE_LINE_BYTES, Emitter
 from manyslot.native.kernels.isa import Isa
 from manyslot.native.kernels.kv_layout import STRIP_TOKENS, KvLayout
 from manyslot.native.kernels.maths import exp, fold_lanes
-from manyslot.native.kernels.value import Value
+from manyslot.native.kernels.value import I32, Value
 
 T = TypeVar("T")
 SEGMENT_TOKENS = 256
@@ -18,7 +18,8 @@ NO_SCORE = -1e30
 
 class QueryRow(NamedTuple, Generic[T]):
     query: T
-    visible: T  # how many of the segment's positions it may see; it never falls from one row to the next
+    passed: T  # the segment's positions that a sliding window has left behind, perhaps all
+    visible: T  # the end of those that it may see; neither count falls from one row to the next
     result: T  # gets the weighted sum of values, then the largest score and the sum of weights
 
 
@@ -29,10 +30,12 @@ def result_bytes(layout: KvLayout) -> int:
     return 4 * layout.head_size + CACHE_LINE_BYTES
 
 
-def emit_segment(layout: KvLayout, isa: Isa, count: int, e: Emitter, rows_at: Value, strips: Value) -> None:
+def emit_segment(
+    layout: KvLayout, isa: Isa, count: int, has_window: bool, e: Emitter, rows_at: Value, strips: Value
+) -> None:
     """`strips` lists the addresses of this segment's strips, then those of the segment that runs next."""
     rows = [e.fields(rows_at + QUERY_ROW_BYTES * index, QueryRow) for index in range(count)]
-    segment = Segment(e, isa, layout, rows, strips, e.stack(4 * SEGMENT_TOKENS * count))
+    segment = Segment(e, isa, layout, has_window, rows, strips, e.stack(4 * SEGMENT_TOKENS * count))
     segment.score_keys()
     with e.loop(0, count) as index:
         segment.weigh(e.fields(rows_at + index * QUERY_ROW_BYTES, QueryRow), index)
@@ -45,6 +48,7 @@ class Segment:
     e: Emitter
     isa: Isa
     layout: KvLayout
+    has_window: bool
     rows: list[QueryRow[Value]]
     strips: Value
     scores: Value
@@ -53,6 +57,9 @@ class Segment:
     def vectors(self) -> int:
         """Few rows need more independent sums, to hide the latency of a multiply-add."""
         return 4 if len(self.rows) <= 3 else self.isa.attention_vectors
+
+    def start(self, row: QueryRow[Value], multiple: int = 1) -> Value:
+        return row.passed // multiple * multiple if self.has_window else self.e.constant(0)
 
     def score_at(self, row: Value | int, position: Value) -> Value:
         return self.scores + position * 4 + row * (4 * SEGMENT_TOKENS)
@@ -65,7 +72,8 @@ class Segment:
         line_bytes, block_bytes = STRIP_TOKENS * keys.code_bytes, STRIP_TOKENS * keys.block_bytes
         places = [divmod(index * isa.lanes, STRIP_TOKENS) for index in range(self.vectors)]
         value_share = layout.values_at, STRIP_TOKENS * layout.value_bytes // (layout.head_size // 4)
-        with e.loop(0, self.rows[-1].visible, self.vectors * isa.lanes) as position:
+        stride = self.vectors * isa.lanes
+        with e.loop(self.start(self.rows[0], stride), self.rows[-1].visible, stride) as position:
             strips = [self.strip(position, later=index) for index in range(places[-1][0] + 1)]
             cells = product(range(len(self.rows)), range(self.vectors))
             sums = {cell: e.variable(e.constant(0, isa.floats)) for cell in cells}
@@ -96,16 +104,24 @@ class Segment:
     def weigh(self, row: QueryRow[Value], index: Value) -> None:
         """Replaces each score by exp(score - largest). Masked by select: a stale page may hold NaN."""
         e, isa = self.e, self.isa
-        last = (row.visible - 1) // isa.lanes * isa.lanes
-        seen = e.constants(range(isa.lanes), isa.integers.element) < (row.visible - last).to(isa.integers.element)
-        tail = e.load(self.score_at(index, last), isa.floats).where(seen, NO_SCORE)
-        e.store(self.score_at(index, last), tail)
-        running = e.variable(tail)
-        with e.loop(0, last, isa.lanes) as position:
+        first, last = self.start(row, isa.lanes), (row.visible - 1) // isa.lanes * isa.lanes
+        lanes = e.constants(range(isa.lanes), I32)
+
+        def mask(position: Value, seen: Value) -> None:
+            e.store(
+                self.score_at(index, position), e.load(self.score_at(index, position), isa.floats).where(seen, NO_SCORE)
+            )
+
+        mask(last, lanes < (row.visible - last).to(I32))
+        if self.has_window:
+            with e.when(first < row.visible):
+                mask(first, lanes >= (row.passed - first).to(I32))
+        running = e.variable(e.constant(NO_SCORE, isa.floats))
+        with e.loop(first, row.visible, isa.lanes) as position:
             running.set(running.get().at_least(e.load(self.score_at(index, position), isa.floats)))
         largest = fold_lanes(running.get(), Value.at_least)
         total = e.variable(e.constant(0, isa.floats))
-        with e.loop(0, row.visible, isa.lanes) as position:
+        with e.loop(first, row.visible, isa.lanes) as position:
             weights = exp(isa, e.load(self.score_at(index, position), isa.floats) - largest)
             e.store(self.score_at(index, position), weights)
             total.set(total.get() + weights)
@@ -131,24 +147,34 @@ class Segment:
                 decoded[dimension] = values.decode(e, isa, block_at + within * values.code_bytes, scale)
             for index, row in enumerate(self.rows):
                 weight = e.load(self.score_at(index, position), isa.floats.element).splat(isa.lanes)
+                seen = (
+                    (position < row.visible) & (position >= row.passed) if self.has_window else position < row.visible
+                )
                 for dimension, value in decoded.items():
                     before = sums[index, dimension].get()
                     after = isa.fma(value, weight, before)
-                    sums[index, dimension].set(after.where(position < row.visible, before) if masked else after)
+                    sums[index, dimension].set(after.where(seen, before) if masked else after)
 
-        seen_by_all = self.rows[0].visible
-        with e.loop(0, seen_by_all, STRIP_TOKENS) as first:
-            value_at = e.variable(self.strip(first) + layout.values_at)
+        def add_masked(first: Value, end: Value) -> None:
+            with e.loop(first, end) as position:
+                value_at = self.strip(position) + layout.values_at + position % STRIP_TOKENS * layout.value_bytes
+                add(position, value_at, masked=True)
+
+        # Every row sees the positions between these two.
+        start, end = self.start(self.rows[-1]), self.rows[0].visible
+        if len(self.rows) > 1 and self.has_window:
+            add_masked(self.rows[0].passed, start.at_most(end))
+        with e.loop(self.start(self.rows[-1], STRIP_TOKENS), end, STRIP_TOKENS) as strip_start:
+            first = strip_start.at_least(start) if self.has_window else strip_start
+            value_at = e.variable(self.strip(first) + layout.values_at + (first - strip_start) * layout.value_bytes)
             next_keys = e.variable(self.strip(first, later=SEGMENT_STRIPS))
-            with e.loop(first, seen_by_all.at_most(first + STRIP_TOKENS)) as position:
+            with e.loop(first, end.at_most(strip_start + STRIP_TOKENS)) as position:
                 for line in key_share:
                     e.prefetch(next_keys.get() + line)
                 add(position, value_at.get(), masked=False)
                 value_at.set(value_at.get() + layout.value_bytes)
                 next_keys.set(next_keys.get() + layout.key_bytes)
         if len(self.rows) > 1:
-            with e.loop(seen_by_all, self.rows[-1].visible) as position:
-                value_at_tail = self.strip(position) + layout.values_at + position % STRIP_TOKENS * layout.value_bytes
-                add(position, value_at_tail, masked=True)
+            add_masked(end, self.rows[-1].visible)
         for (index, dimension), total in sums.items():
             e.store(self.rows[index].result + 4 * dimension, total.get())

@@ -38,7 +38,8 @@ class Operation(NamedTuple, Generic[T]):
 
     kernel: T
     arguments: T
-    tile_count_at: T
+    count_at: T
+    tiles_each: T
     label: T
 
 
@@ -190,7 +191,7 @@ class Worker:
             e.store(self.control + OPERATION_AT, e.load(self.control + OPERATION_AT) + OPERATION_BYTES)
             operation = self.operation()
             leave_if(operation.kernel.equals(0))
-            tiles.set(e.load(operation.tile_count_at))
+            tiles.set(e.load(operation.count_at) * operation.tiles_each)
             leave_if(tiles.get() > 0)
         epoch = (self.read(self.control + PHASE_AT) >> TILE_BITS) + 1
         self.change("xchg", self.control + PHASE_AT, epoch << TILE_BITS | tiles.get())

@@ -33,24 +33,30 @@ def step_seconds(plan: BatchPlan, shape: Shape, machine: Machine, pass_tokens: i
 def pass_seconds(spans: BatchPlan, shape: Shape, machine: Machine) -> float:
     tokens, outputs = sum(len(span.tokens) for span in spans), sum(span.logit_rows for span in spans)
     products = sum(
-        count * product_seconds(product, outputs if product.outputs_only else tokens, machine)
+        count * product_seconds(product, outputs if product.outputs_only else tokens, shape, machine)
         for product, count in shape.products.items()
     )
-    attention = shape.model.layers * attention_seconds(spans, shape, machine)
+    attention = sum(
+        layers * attention_seconds(spans, window, shape, machine) for window, layers in shape.windows.items()
+    )
     return (products + attention) * (1 + OTHER_KERNELS) + shape.model.layers * OPERATIONS_A_LAYER * machine.wait_seconds
 
 
-def product_seconds(product: Product, tokens: int, machine: Machine) -> float:
+def product_seconds(product: Product, tokens: int, shape: Shape, machine: Machine) -> float:
+    if not tokens:
+        return 0.0
+    matrices, rows = shape.matrices_and_rows(product, tokens)
     shares = PRODUCTS_WITH_AVX2 if machine.isa.name == "avx2" else PRODUCTS
-    operations = 2 * product.weights * tokens / shares.get(product.kind, shares[Kind.Q4_K])
-    return operation_seconds(product.nbytes / WEIGHT_READS, operations, product.tiles, machine) if tokens else 0.0
+    operations = 2 * product.weights * rows / shares.get(product.kind, shares[Kind.Q4_K])
+    return operation_seconds(matrices * product.nbytes / WEIGHT_READS, operations, matrices * product.tiles, machine)
 
 
-def attention_seconds(spans: BatchPlan, shape: Shape, machine: Machine) -> float:
+def attention_seconds(spans: BatchPlan, window_tokens: int, shape: Shape, machine: Machine) -> float:
     """Of one layer. Long jobs are split by segment when there are too few tiles, so each segment counts as one."""
     layout, read_positions, pairs, tiles = shape.layout, 0, 0.0, 0
     for span in spans:
         count, end = len(span.tokens), span.first_position + len(span.tokens)
+        end = min(end, window_tokens + count - 1) if window_tokens else end
         read_positions += end
         pairs += count * (end - (count - 1) / 2)
         tiles += layout.heads * -(-count // PAGE_TOKENS) * -(-end // SEGMENT_TOKENS)

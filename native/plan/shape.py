@@ -1,28 +1,28 @@
 """The sizes that decide what a pass costs, read from a file's header."""
 
 from collections import Counter
-from itertools import groupby
 from typing import NamedTuple
 
 from gguf import GGMLQuantizationType
 
-from manyslot.native.architecture import EMBEDDING, OUTPUT, Architecture, layer_tensor, read_architecture
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.architecture import Architecture, layer_tensor
+from manyslot.native.architecture_reader import read_architecture
+from manyslot.native.gguf_file import GgufFile, Tensor
 from manyslot.native.kernels.kv_layout import KvLayout
 from manyslot.native.kv_pool import kv_layout
 from manyslot.native.settings import NativeSettings
-
-# As in llama.py. Neighbours of one format are one operation.
-STACKS = (("q", "k", "v"), ("attn_output",), ("gate", "up"), ("down",))
-TENSOR_NAMES = {"q": "attn_q", "k": "attn_k", "v": "attn_v", "gate": "ffn_gate", "up": "ffn_up", "down": "ffn_down"}
+from manyslot.native.weights import runs_of_one_format
 
 
 class Product(NamedTuple):
+    """Its sizes are those of one expert, if it has any."""
+
     name: str
     kind: GGMLQuantizationType
     tiles: int
     weights: int
     nbytes: int
+    of_experts: bool
     outputs_only: bool  # after the last attention, only tokens that need logits go on
 
 
@@ -32,22 +32,35 @@ class Shape(NamedTuple):
     products: Counter[Product]  # how often each runs in a pass
     weight_bytes: int
 
+    def matrices_and_rows(self, product: Product, tokens: int) -> tuple[int, int]:
+        """How many matrices so many tokens read, if they choose experts at random, and how many rows they multiply."""
+        if not product.of_experts:
+            return 1, tokens
+        experts, chosen = self.model.experts, self.model.chosen_experts
+        return round(experts * (1 - (1 - chosen / experts) ** tokens)), tokens * chosen
+
+    @property
+    def windows(self) -> Counter[int]:
+        """How many layers have each size of window."""
+        return Counter(map(self.model.window_of, range(self.model.layers)))
+
 
 def read_shape(file: GgufFile, settings: NativeSettings, tile_rows: int) -> Shape:
-    model = read_architecture(file)
+    model = read_architecture(file, settings)
     products: Counter[Product] = Counter()
 
-    def add(name: str, tensor_names: list[str], outputs_only: bool) -> None:
-        tensors = [file.tensors[tensor] for tensor in tensor_names]
+    def add(name: str, tensors: list[Tensor], outputs_only: bool) -> None:
+        if of_experts := len(tensors[0].shape) > 2:
+            tensors = [tensor.slice(0) for tensor in tensors]
         tiles = sum(-(-tensor.shape[0] // tile_rows) for tensor in tensors)
         weights, nbytes = tiles * tile_rows * tensors[0].shape[1], sum(tensor.nbytes for tensor in tensors)
-        products[Product(name, tensors[0].kind, tiles, weights, nbytes, outputs_only)] += 1
+        products[Product(name, tensors[0].kind, tiles, weights, nbytes, of_experts, outputs_only)] += 1
 
+    stacks = model.stacks
     for layer in range(model.layers):
-        for stack in STACKS:
-            named = {name: layer_tensor(layer, TENSOR_NAMES.get(name, name)) for name in stack}
-            for _, run in groupby(named.items(), lambda pair: file.tensors[pair[1]].kind):
-                fused = dict(run)
-                add("+".join(fused), list(fused.values()), layer == model.layers - 1 and stack is not STACKS[0])
-    add("logits", [EMBEDDING if model.tied_output else OUTPUT], outputs_only=True)
+        for stack in stacks:
+            for run in runs_of_one_format(file, (layer_tensor(layer, name) for name in stack)):
+                name = "+".join(tensor.name.split(".")[2].split("_", 1)[1] for tensor in run)
+                add(name, run, layer == model.layers - 1 and stack is not stacks.qkv)
+    add("logits", [file.tensors[model.head]], outputs_only=True)
     return Shape(model, kv_layout(model, settings), products, sum(tensor.nbytes for tensor in file.tensors.values()))

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from random import Random
 from typing import NamedTuple
 
+from manyslot.native.attention_jobs import TILES_A_WORKER, WAITING_RESULTS
 from manyslot.native.kernels.segment import SEGMENT_TOKENS
-from manyslot.native.pass_inputs import TILES_A_WORKER, WAITING_RESULTS
 from manyslot.native.plan.shape import Shape
 from manyslot.native.shares import Seat, node_heads, node_tiles, node_workers, share, visiting_order
 
@@ -31,26 +31,31 @@ def phases(shape: Shape, seats: Sequence[Seat], users: int, context_tokens: int)
     layers, heads = shape.model.layers, shape.layout.heads
     nodes = [seats[owners.start].node for owners in node_workers(seats)]
 
-    def by_head(name: str, item_costs: list[int]) -> Phase:
+    def by_head(name: str, repeats: int, item_costs: list[int]) -> Phase:
         held = zip(nodes, node_heads(heads, seats), strict=True)
         tiles = [(cost, node) for node, own in held for cost in item_costs for _ in own]
-        return Phase(name, layers, [cost for cost, _ in tiles], [node for _, node in tiles])
+        return Phase(name, repeats, [cost for cost, _ in tiles], [node for _, node in tiles])
 
     products: Counter[tuple[str, int]] = Counter()
     for product, count in shape.products.items():
-        products[product.name, product.tiles] += count
+        products[product.name, product.tiles * shape.matrices_and_rows(product, users)[0]] += count
     for (name, count), repeats in products.items():
         homes = [node for node, own in zip(nodes, node_tiles(count, seats), strict=True) for _ in own]
         yield Phase(name, repeats, [1] * count, homes)
     yield Phase("norm or activation", 4 * layers, [1] * users)
-    yield by_head("KV store", [1] * users)
-    segments = [min(SEGMENT_TOKENS, context_tokens - first) for first in range(0, context_tokens, SEGMENT_TOKENS)]
-    # As in pass_inputs.py: jobs are split when they are too few to even out, while their results have room.
-    splits = len(seats) > 1 and len(segments) > 1 and users * heads < len(seats) * TILES_A_WORKER
-    split_users = min(users, WAITING_RESULTS // len(segments)) if splits else 0
-    yield by_head("attention", segments * split_users + [context_tokens] * (users - split_users))
-    if split_users:
-        yield Phase("fold segments", layers, [1] * (split_users * heads))
+    yield by_head("KV store", layers, [1] * users)
+    for window, repeats in shape.windows.items():
+        start, of_window = (max(context_tokens - window, 0), " of a window") if window else (0, "")
+        edges = range(start - start % SEGMENT_TOKENS, context_tokens, SEGMENT_TOKENS)
+        segments = [min(edge + SEGMENT_TOKENS, context_tokens) - max(edge, start) for edge in edges]
+        # As in attention_jobs.py: jobs are split when they are too few to even out, while their results have room.
+        splits = len(seats) > 1 and len(segments) > 1 and users * heads < len(seats) * TILES_A_WORKER
+        split_users = min(users, WAITING_RESULTS // len(segments)) if splits else 0
+        yield by_head(
+            f"attention{of_window}", repeats, segments * split_users + [sum(segments)] * (users - split_users)
+        )
+        if split_users:
+            yield Phase(f"fold segments{of_window}", repeats, [1] * (split_users * heads))
 
 
 def uneven_speeds(workers: int) -> list[float]:

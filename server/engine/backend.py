@@ -17,3 +17,4 @@ class Backend(NamedTuple):
     trained_tokens: int
     most_running: int | None = None
     engine: Mapping[str, Any] = {"name": "native"}  # for /props
+    checks_drafts: bool = False  # whether a token's logits are the same however many tokens follow it

@@ -60,7 +60,12 @@ def engine_settings(config: Config, backend: Backend) -> EngineSettings:
         raise StartupError(f"A request would have room for {context_tokens} tokens. Raise -c, or lower -np.")
     settings = EngineSettings(config.slots, context_tokens, backend.vocabulary_size, config.batch_tokens)
     budget_ms = config.step_budget_ms or settings.step_budget_ms
-    return replace(settings, step_budget_ms=budget_ms, most_running=backend.most_running)
+    return replace(
+        settings,
+        step_budget_ms=budget_ms,
+        most_running=backend.most_running,
+        drafts=config.drafts and backend.checks_drafts,
+    )
 
 
 def _warm_up(engine: Engine) -> None:
@@ -85,7 +90,7 @@ def _start(link: Link, lifeline: Lifeline) -> Engine:
         _warm_up(Engine(backend.runner, backend.sampler, settings))
     engine = Engine(backend.runner, backend.sampler, settings)
     gc.freeze()  # or each full collection would walk the libraries' objects in mid-step
-    link.send(Ready(settings.context_tokens, backend.runner.pool_pages, backend.engine))
+    link.send(Ready(settings.context_tokens, backend.runner.pool_pages, backend.engine, settings.drafts))
     return engine
 
 

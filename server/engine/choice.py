@@ -5,8 +5,9 @@ from dataclasses import fields
 from typing import NamedTuple
 
 from manyslot.gpu_offload.devices import Device, find_devices, named_devices, why_no_gpu
-from manyslot.native.architecture import Unsupported, read_architecture
+from manyslot.native.architecture_reader import read_architecture
 from manyslot.native.gguf_file import GgufFile
+from manyslot.native.model_settings import Unsupported
 from manyslot.server.config import Config, LlamaCppFlags
 from manyslot.server.offload_settings import gpu_layers
 from manyslot.slots.errors import StartupError

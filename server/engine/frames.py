@@ -22,6 +22,7 @@ class Ready(NamedTuple):
     context_tokens: int
     pool_pages: int
     engine: Mapping[str, Any]
+    drafts: bool
 
 
 def frame(message: object) -> bytes:

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 
+from manyslot.gpu_offload.amx_probe import may_repack
 from manyslot.gpu_offload.fitting import Fit, fit
 from manyslot.gpu_offload.model import Model
 from manyslot.gpu_offload.runner import LlamaCppRunner
@@ -24,9 +25,9 @@ from manyslot.server.offload_settings import offload_settings
 log = logging.getLogger(__name__)
 
 
-def lay_out(path: Path, config: Config, choice: LlamaCpp, host: Host, say: Callable[[str], None]) -> Fit:
+def lay_out(file: GgufFile, config: Config, choice: LlamaCpp, host: Host, say: Callable[[str], None]) -> Fit:
     say(f"Engine: llama.cpp ({choice.reason}). Its answers may vary with the load.")
-    fitted = fit(path, offload_settings(config), choice.devices, host.available_bytes)
+    fitted = fit(file, offload_settings(config), choice.devices, host.available_bytes)
     for line in (*describe(host, native_settings(config)), f"KV pool: {fitted.layout.pool_tokens:,} tokens."):
         say(line)
     for line in fitted.describe():
@@ -36,10 +37,10 @@ def lay_out(path: Path, config: Config, choice: LlamaCpp, host: Host, say: Calla
 
 def load(file: GgufFile, config: Config, choice: LlamaCpp) -> Backend:
     path, host = file.path, read_host()
-    fitted = lay_out(path, config, choice, host, lambda line: log.info("%s", line))
+    fitted = lay_out(file, config, choice, host, lambda line: log.info("%s", line))
     if choice.devices and not fitted.layout.devices:
         log.warning("0 LAYERS ARE OFFLOADED: none fits in the free memory of %s.", ", ".join(map(str, choice.devices)))
-    model = Model(path, offload_settings(config), fitted.layout)
+    model = Model(path, replace(offload_settings(config), repacks=may_repack()), fitted.layout)
     if model.most_running < config.slots:
         log.info("%d requests run at once on this model, and further ones wait.", model.most_running)
     seats = sorted(place_workers(host, native_settings(config)), key=lambda seat: seat.cpu or 0)

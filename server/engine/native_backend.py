@@ -9,7 +9,7 @@ from manyslot.native.runner import NativeRunner
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.server.config import Config
 from manyslot.server.engine.backend import Backend
-from manyslot.server.model import trained_tokens, vocabulary_size
+from manyslot.server.model import vocabulary_size
 from manyslot.server.native_settings import native_settings
 
 log = logging.getLogger(__name__)
@@ -20,4 +20,5 @@ def load(file: GgufFile, config: Config) -> Backend:
     for line in describe(host, settings):
         log.info("%s", line)
     runner = NativeRunner(file, settings, host)
-    return Backend(runner, NativeSampler(runner.workers, file.path), vocabulary_size(file), trained_tokens(file))
+    sampler = NativeSampler(runner.workers, file.path)
+    return Backend(runner, sampler, vocabulary_size(file), runner.architecture.trained_context, checks_drafts=True)

@@ -63,9 +63,9 @@ GROUPS: Final = (
     ),
     Foreign(
         Treatment.WARN,
-        "this release has no speculative decoding",
+        "drafts come from the request's own text, and their length from measured costs",
         """-md|--model-draft|--spec-draft-model=@SPEC_DRAFT_MODEL -hfd|-hfrd|--hf-repo-draft=@SPEC_DRAFT_HF_REPO
-        --spec-type=@SPEC_TYPE --spec-default --spec-draft-backend-sampling --no-spec-draft-backend-sampling
+        --spec-default --spec-draft-backend-sampling --no-spec-draft-backend-sampling
         -cmoed|--cpu-moe-draft|--spec-draft-cpu-moe --spec-*= --draft*= --*-draft= -td|-tbd|-Cd|-Crd|-Cbd|-cd=
         -ctkd|-ctvd|-otd|-ncmoed|-devd|-ngld= -lcs|--lookup-cache-static= -lcd|--lookup-cache-dynamic=""",
     ),

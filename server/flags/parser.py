@@ -113,6 +113,8 @@ class _Reader:
             raise StartupError("HTTPS needs both --ssl-key-file and --ssl-cert-file.")
         if not config.jinja:
             self.warnings["jinja"] = "--no-jinja is ignored: chat templates are always Jinja."
+        if others := [kind for kind in config.spec_types if kind != "none" and not kind.startswith("ngram-")]:
+            self.warnings["drafts"] = f"--spec-type {others[0]} is ignored: drafts come from the request's own text."
         changes: dict[str, Any] = {}
         if config.split_mode not in SPLIT_MODES:
             self.warnings["split"] = f"--split-mode {config.split_mode} becomes layer: it has only none, layer and row."

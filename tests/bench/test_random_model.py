@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from manyslot.bench.random_model import LOGIT_DEVIATION, QUANTS, SHAPES, main, matrix_kind, write_random_model
+from manyslot.bench.model_shapes import SHAPES
+from manyslot.bench.random_model import LOGIT_DEVIATION, QUANTS, main, matrix_kind, write_random_model
 from manyslot.native.convert.quantiser import quantise
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.vocabulary import Vocabulary

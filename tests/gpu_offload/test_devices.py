@@ -15,6 +15,7 @@ import pytest
 from manyslot.gpu_offload.devices import find_devices
 from manyslot.gpu_offload.fitting import DEVICE_MARGIN_BYTES, fit
 from manyslot.gpu_offload.settings import OffloadSettings
+from manyslot.native.gguf_file import GgufFile
 from manyslot.slots.errors import StartupError
 from tests.gpu_offload.harness import offload_driver, reference
 from tests.gpu_offload.scenarios import SCENARIOS, long_chat
@@ -87,7 +88,7 @@ def test_a_real_model_answers_as_on_the_cpu(smollm_f16, device_flags, layers, of
 def test_too_little_memory_names_the_most_layers_that_fit(smollm_f16, device):
     def fitted(layers, free_bytes):
         small = device._replace(free_bytes=free_bytes)
-        return fit(smollm_f16, OffloadSettings(layers, pool_tokens=4096), [small], 1 << 34)
+        return fit(GgufFile(smollm_f16), OffloadSettings(layers, pool_tokens=4096), [small], 1 << 34)
 
     room = sum(fitted(12, device.free_bytes).needs[device.address])
     assert fitted(12, room).layout.layers == fitted(None, room + DEVICE_MARGIN_BYTES).layout.layers == 12

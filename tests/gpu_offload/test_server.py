@@ -60,8 +60,14 @@ def test_eight_users_of_a_family_that_the_native_engine_lacks(models, family, tm
             )
 
 
-@pytest.mark.parametrize("change", ["--lora", "--lora-scaled", "--override-kv", "--rope-scaling"])
-def test_a_flag_changes_the_answer_as_it_does_in_llama_cpp(models, change, tmp_path):
+@pytest.mark.parametrize(
+    ("change", "engine"),
+    [
+        *((change, "auto") for change in ("--lora", "--lora-scaled", "--override-kv")),
+        *(("--rope-scaling", engine) for engine in ("native", "llama.cpp")),
+    ],
+)
+def test_a_flag_changes_the_answer_as_it_does_in_llama_cpp(models, change, engine, tmp_path):
     path, prompt = models["llama"], list(text("prompt", 50))
     adapter = str(write_adapter(tmp_path / "adapter.gguf", path))
     flags, options = {
@@ -76,7 +82,7 @@ def test_a_flag_changes_the_answer_as_it_does_in_llama_cpp(models, change, tmp_p
             {"rope_scaling_type": 2, "rope_freq_scale": 1 / 8, "yarn_orig_ctx": 16},
         ),
     }[change]
-    with running_server("-m", path, "-c", 512, change, *flags) as server:
+    with running_server("-m", path, "-c", 512, "--engine", engine, change, *flags) as server:
         answer = greedy(server, prompt)
         assert len(get(server, "/lora-adapters")) == ("lora" in change)
         tokenised = httpx.post(f"{server.url}/tokenize", json={"content": "", "add_special": True}, trust_env=False)
@@ -109,7 +115,7 @@ def test_the_plan_shows_the_layout(models):
         ("llama", ["--engine", "llama.cpp", "-ngl", 0, "-c", 2**30], "Use a smaller -c"),
         ("llama", ["--override-kv", "llama.block_count=str:x"], "expected int but got str"),
         ("llama", ["--override-kv", "llama.attention.causal=bool:false"], "is an encoder"),
-        ("gemma3", ["-ctv", "q8_0", "-fa", "off"], "Use -fa on"),
+        ("gemma3", ["--engine", "llama.cpp", "-ctv", "q8_0", "-fa", "off"], "Use -fa on"),
         ("llama", ["--rpc", "nonsense"], "--rpc takes HOST:PORT"),
     ],
 )

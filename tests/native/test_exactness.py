@@ -1,24 +1,19 @@
 """A request's logits are the same bits, whatever else is going on."""
 
-from contextlib import closing
 from random import Random
 
 import numpy as np
 import pytest
 
 from manyslot.bench.random_model import write_random_model
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.host import Cpu, Host
 from manyslot.native.kernels.library import host_isas
-from manyslot.native.runner import NativeRunner
-from manyslot.native.settings import NativeSettings
 from manyslot.slots.runner import PAGE_TOKENS, Span
-from tests.support.models import random_tokens
+from tests.support.models import FAMILY_SHAPES, random_tokens
 from tests.support.references import float_logits, kl_divergence
+from tests.support.runners import alone, open_runner
 
 ISAS = [isa.name for isa in host_isas()]
 LENGTHS = (600, 1, 17, 33, 270, 64)
-POOL_TOKENS = 2048
 
 
 @pytest.fixture(scope="module")
@@ -27,18 +22,9 @@ def models(tmp_path_factory):
     return lambda shape, quant: write_random_model(folder / f"{shape}-{quant}.gguf", shape, quant)
 
 
-def open_runner(path, workers=1, groups=1, nodes=1, **settings):
-    host = Host(tuple(Cpu(n, n, n * groups // workers, n * nodes // workers) for n in range(workers)), 1 << 34)
-    return closing(NativeRunner(GgufFile(path), NativeSettings(pool_tokens=POOL_TOKENS, **settings), host))
-
-
 def fill_pool_with_nan(runner):
     for page in range(runner.pool_pages):
         runner.write_page(page, b"\xff" * runner.page_bytes)
-
-
-def alone(runner, tokens):
-    return runner.run([Span(0, 0, tokens, range(runner.pool_pages), len(tokens))]).logits.copy()
 
 
 def in_a_crowd(runner, prompts, random):
@@ -69,6 +55,21 @@ def test_logits_do_not_depend_on_company_chunks_passes_or_threads(models, isa, s
     with open_runner(path, **settings) as runner:
         expected = [alone(runner, prompt) for prompt in prompts]
     assert kl_divergence(float_logits(path, prompts[0]), expected[0]) < (1e-5 if quant == "F16" else 5e-3)
+    assert_the_same_in_crowds(path, settings, prompts, expected)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("shape", FAMILY_SHAPES)
+def test_the_same_holds_for_every_family(models, isa, shape):
+    path, prompts = models(shape, "Q4_K_M"), [random_tokens(length, 1000) for length in (360, 1, 17, 33, 90)]
+    with open_runner(path, isa=isa) as runner:
+        expected = [alone(runner, prompt) for prompt in prompts]
+    with open_runner(path, isa="portable") as runner:
+        assert kl_divergence(alone(runner, prompts[-1]), expected[-1]) < 5e-3
+    assert_the_same_in_crowds(path, {"isa": isa}, prompts, expected)
+
+
+def assert_the_same_in_crowds(path, settings, prompts, expected):
     for workers, nodes, pass_tokens in ((2, 1, 512), (3, 2, 5)):
         with open_runner(path, workers, nodes=nodes, pass_tokens=pass_tokens, **settings) as runner:
             fill_pool_with_nan(runner)
@@ -77,11 +78,12 @@ def test_logits_do_not_depend_on_company_chunks_passes_or_threads(models, isa, s
 
 
 @pytest.mark.parametrize(("workers", "groups", "nodes"), [(48, 1, 1), (192, 24, 8)])
-def test_many_workers_on_fewer_cores_finish_with_the_same_bits(tiny_model, workers, groups, nodes):
-    prompt = random_tokens(600, 1000)
-    with open_runner(tiny_model) as runner:
+@pytest.mark.parametrize(("shape", "tokens"), [("tiny", 600), ("tiny-qwen3moe", 60)])
+def test_many_workers_on_fewer_cores_finish_with_the_same_bits(models, shape, tokens, workers, groups, nodes):
+    path, prompt = models(shape, "Q4_K_M"), random_tokens(tokens, 1000)
+    with open_runner(path) as runner:
         expected = alone(runner, prompt)
-    with open_runner(tiny_model, workers, groups, nodes) as runner:
+    with open_runner(path, workers, groups, nodes) as runner:
         assert runner.workers.count == workers
         assert np.array_equal(in_a_crowd(runner, [prompt], Random(0))[0], expected)
 

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from manyslot.native.architecture import read_architecture
+from manyslot.native.architecture_reader import read_architecture
 from manyslot.native.gguf_file import GgufFile
 from manyslot.slots.errors import StartupError
 
@@ -67,15 +67,13 @@ def test_a_damaged_header_is_refused_or_still_matches_its_tensors(tmp_path, tiny
     ("key", "value", "cause"),
     [
         ("general.architecture", "mamba", "architecture 'mamba'"),
-        ("split.count", 3, "split into parts"),
-        ("llama.expert_count", 8, "experts"),
-        ("llama.attention.causal", False, "both directions"),
-        ("llama.attention.scale", 0.015625, "an attention scale"),
-        ("llama.rope.scaling.attn_factor", 1.2, "an attention scale"),
+        ("llama.expert_count", 8, "expert_used_count is missing"),
+        ("llama.attention.causal", False, "attention.causal"),
+        ("llama.attention.scale", 0.015625, "attention.scale"),
         ("llama.rope.scaling.factor", -2.0, "factor is missing or out of range"),
         ("llama.rope.dimension_count", 32, "rotates 32 of"),
         ("llama.attention.head_count_kv", np.int32([2, 1]), "layer by layer"),
-        ("llama.rope.scaling.type", "yarn", "'yarn' RoPE"),
+        ("llama.rope.scaling.type", "dynamic", "'dynamic' RoPE"),
         ("llama.attention.head_count", 0, "head_count is missing or out of range"),
         ("llama.attention.head_count_kv", 3, "4 heads over 3 KV heads"),
         ("llama.block_count", 3, "lacks the tensor blk.2"),
@@ -112,6 +110,8 @@ def test_fused_projections_are_named_and_not_called_missing(tiny_model):
 )
 def test_optional_settings_mean_what_they_do_to_llama_cpp(tiny_model, settings, rope_scale):
     file = GgufFile(tiny_model)
-    expected = replace(read_architecture(file), rope_scale=rope_scale)
+    plain = read_architecture(file)
     file.metadata.update({f"llama.{key}": value for key, value in settings.items()})
-    assert read_architecture(file) == expected
+    model = read_architecture(file)
+    assert np.allclose(model.rope.frequencies(), plain.rope.frequencies() * rope_scale, atol=0)
+    assert replace(model, rope=plain.rope) == plain and model.rope.whole_magnitude == 1

@@ -84,7 +84,8 @@ def test_tiles_are_counted_as_the_runner_makes_them(tmp_path, users, context_tok
         runner.run([Span(user, context_tokens - 1, [1], range(20), 1) for user in range(users)])
         shape = read_shape(file, settings, runner.library.isa.tile_rows)
         counted = {phase.name: len(phase.costs) for phase in phases(shape, runner.workers.seats, users, context_tokens)}
-        assert counted["attention"] == ctypes.c_int64.from_address(runner._inputs.jobs.tiles.address).value
+        jobs = ctypes.c_int64.from_address(runner._inputs.attention[0].jobs.count.address).value
+        assert counted["attention"] == jobs * shape.layout.heads
         assert sorted(product.tiles for product in shape.products.elements()) == sorted(
             matrix.tiles for matrix in runner.weights.matrices
         )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from manyslot.bench.random_model import random_matrix
-from manyslot.native.blocks import Blocks
+from manyslot.native.blocks.dense import Blocks
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.kernels.formats import FORMATS, Quantised
 from manyslot.native.kernels.library import Library, host_isas
@@ -34,7 +34,7 @@ class Bench:
         file = GgufFile(folder / "matrix.gguf")
         self.workers, self.blocks = (
             Workers(library(isa), [Seat(node=0), Seat(node=1)]),
-            Blocks(library(isa), ROWS, COLUMNS),
+            Blocks(library(isa), ROWS, COLUMNS, workers=2),
         )
         self.weights = Weights(file, library(isa), self.workers)
         self.matrix = self.weights.stack("matrix")

@@ -73,7 +73,8 @@ def least_local(folder, seats):
 def prepare(folder):
     from dataclasses import replace
 
-    from manyslot.bench.random_model import SHAPES, write_random_model
+    from manyslot.bench.model_shapes import SHAPES
+    from manyslot.bench.random_model import write_random_model
 
     shape = replace(SHAPES["tiny-llama-3.2"], layers=8, kv_heads=4)
     model = write_random_model(folder / "model.gguf", shape, "Q4_0")

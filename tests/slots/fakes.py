@@ -33,6 +33,8 @@ def hidden_rows(states):
 
 
 def pick(logit, seed, tokens_drawn):
+    if seed == FakeSampler.LOOPS and int(logit) % 16:
+        return tokens_drawn % 7
     return (int(logit) + seed + tokens_drawn) % POISON
 
 
@@ -174,6 +176,8 @@ class SequenceRunner(FakeRunner):
 
 class FakeSampler:
     """Its tokens depend on how many it has drawn, so a draw repeated or lost changes the answer."""
+
+    LOOPS = 11  # with this seed it mostly goes round a few tokens, which drafts can guess
 
     def __init__(self):
         self.states = {}

@@ -8,14 +8,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from manyslot.bench.random_model import write_random_model
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.runner import NativeRunner
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.settings import NativeSettings
-from manyslot.slots.events import Finish
+from manyslot.slots.events import Finish, Token
 from manyslot.slots.request import Pooling, Sampling
 from tests.slots.driver import Driver, text
 from tests.slots.fakes import Machine
+from tests.support.models import FAMILY_SHAPES
 
 ROOMY = NativeSettings(pool_tokens=4096, slots=16, threads=1)
 NEW_TOKENS = 70
@@ -44,9 +46,10 @@ class FastMachine(Machine):
 
 
 @contextmanager
-def native_driver(model, batch_tokens=2048, **settings):
+def native_driver(model, batch_tokens=2048, drafts=False, **settings):
     with closing(NativeRunner(GgufFile(model), replace(ROOMY, **settings))) as runner:
-        yield Driver(runner, RecordingSampler(runner.workers, model), batch_tokens=batch_tokens, machine=FastMachine())
+        sampler = RecordingSampler(runner.workers, model)
+        yield Driver(runner, sampler, batch_tokens=batch_tokens, drafts=drafts, machine=FastMachine())
 
 
 def outcome(driver, client):
@@ -85,6 +88,22 @@ def test_requests_that_need_three_times_the_pool_end_as_they_do_alone(tiny_model
     with native_driver(tiny_model, pool_tokens=640) as driver:
         assert crowd(driver) == alone
         assert driver.preempted
+
+
+@pytest.mark.parametrize("shape", ["tiny", *FAMILY_SHAPES])
+def test_drafts_and_a_cached_prefix_change_no_logit_in_any_family(tmp_path, shape):
+    path, few_tokens = write_random_model(tmp_path / "model.gguf", shape), ((300, 16.0), (301, 15.0))
+    requests = [(PROMPTS[user + 8], Sampling(seed=user, temperature=user, logit_bias=few_tokens)) for user in range(3)]
+    with native_driver(path) as driver:
+        expected = [outcome(driver, driver.ask(p, NEW_TOKENS, sampling=s, cache_prompt=False)) for p, s in requests]
+    with native_driver(path, drafts=True, threads=2) as driver:
+        for _ in range(2):
+            clients = [driver.send(prompt, NEW_TOKENS, sampling=sampling) for prompt, sampling in requests]
+            driver.run()
+            assert [outcome(driver, client) for client in clients] == expected
+    assert clients[0].started.cached_tokens == 192  # past Gemma's window
+    tokens = [token for client in clients for token in client.heard(Token)]
+    assert sum(token.drafted_tokens for token in tokens) > sum(token.was_drafted for token in tokens) > 10
 
 
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])

@@ -9,7 +9,7 @@ import pytest
 
 from manyslot.slots import slot_store
 from manyslot.slots.engine import Engine
-from manyslot.slots.events import SlotDone, Started
+from manyslot.slots.events import SlotDone, Started, Token
 from manyslot.slots.page_pool import PagePool
 from manyslot.slots.pooling import Pooler
 from manyslot.slots.scheduler import Scheduler
@@ -33,6 +33,7 @@ def simulate(kind, seeds, folder):
         seen["runner errors"] += driver.runner.lone_failures
         for client in driver.clients.values():
             seen["cache hits"] += any(started.cached_tokens for started in client.heard(Started))
+            seen["accepted drafts"] += any(token.was_drafted for token in client.heard(Token))
             seen["slot files"] += isinstance(client.ending, SlotDone) and client.ending.tokens > 0
     return seen
 
@@ -64,6 +65,8 @@ PLANTED_BUGS = {
     "a shortened hit is ignored": ("by-sequence", Scheduler._start, "if granted < len(hit)", "if 0 > len(hit)"),
     "a fork has the wrong source": ("by-sequence", Scheduler._start, "hit[-1].sequence", "hit[0].sequence"),
     "an eviction is not passed on": ("by-sequence", PagePool._evict, "self._runner.truncate", "max"),
+    "a wrong draft is accepted": ("paged", Engine._check_drafts, "if is_right and", "if offset < len(span.tokens) and"),
+    "a wrong draft is not undone": ("by-sequence", Engine._check_drafts, "self._runner.truncate", "max"),
     "a failed batch is not undone": ("by-sequence", Engine._run, "self._runner.truncate", "max"),
 }
 

@@ -10,7 +10,7 @@ from manyslot.slots.messages import Cancel, SlotCommand
 from manyslot.slots.request import Pooling, Request, Sampling
 from manyslot.slots.runner import PAGE_TOKENS
 from tests.slots.driver import Driver
-from tests.slots.fakes import POISON, Machine, PagedRunner, SequenceRunner, attend, hidden_rows
+from tests.slots.fakes import POISON, FakeSampler, Machine, PagedRunner, SequenceRunner, attend, hidden_rows
 
 KINDS = ("paged", "by-sequence")
 
@@ -33,9 +33,10 @@ class World:
             context_tokens=min(pool_pages * PAGE_TOKENS, random.choice([75, 128, 192])),
             batch_tokens=random.choice([3, 17, 32, 50, 2048, 2048]),
             step_budget_ms=random.choice([1, 50]),
+            drafts=random.random() < 0.7,
         )
         self.scheduler = self.driver.engine.scheduler
-        self.outgrows_pool = 2 < pool_pages < 8 and random.random() < 0.3
+        self.outgrows_pool = 2 < pool_pages < 8 and random.random() < 0.4
         self.texts = [self.new_text(200)]
         self.cancelled = set()
         self.plan_defects = []
@@ -71,7 +72,7 @@ class World:
         client = driver.send(
             tokens,
             random.choice([10, 45] if self.outgrows_pool else [0, 1, 3, 10, 34, unlimited]),
-            sampling=Sampling(seed=random.choice([0, 0, 7])),
+            sampling=Sampling(seed=random.choice([0, 7, FakeSampler.LOOPS, FakeSampler.LOOPS])),
             stop_tokens=frozenset(random.choices(range(POISON), k=10)),
             cache_prompt=random.random() < 0.9,
             cache_salt=random.choice(["", "", "", "tenant"]),

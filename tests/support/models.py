@@ -1,9 +1,10 @@
-"""The real model that tests use, and what they feed to models."""
+"""The models that tests use, and what they feed to models."""
 
 from pydoc_data.topics import topics
 from random import Random
 
 SMOLLM_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAMILY_SHAPES = [f"tiny-{name}" for name in ("mixtral", "qwen2", "qwen3", "qwen3moe", "gemma3", "phi", "granite")]
 
 
 def english_text():

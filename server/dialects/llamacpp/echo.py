@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from manyslot.server.config import NGRAM_DRAFTS
 from manyslot.server.settings import RANDOM_SEED, SAMPLER_NAMES, SAMPLING_NUMBERS, Settings
 
 
@@ -20,6 +21,7 @@ def numeric_settings(settings: Settings) -> dict[str, Any]:
         "n_probs": sampling.n_probs or 0,
         "timings_per_token": settings.timings_per_token,
         "post_sampling_probs": sampling.post_sampling_probs,
+        "speculative.types": NGRAM_DRAFTS if settings.drafts else "none",
         # Features that have no counterpart here, as llama-server reports them when they are off.
         "n_keep": 0,
         "n_discard": 0,
@@ -27,7 +29,6 @@ def numeric_settings(settings: Settings) -> dict[str, Any]:
         "reasoning_format": "none",
         "reasoning_in_content": False,
         "generation_prompt": "",
-        "speculative.types": "none",
         "backend_sampling": False,
         "lora": [],
     }

@@ -38,7 +38,12 @@ async def slots(http: Request) -> Response:
 def _slot(number: int, service: Service) -> dict[str, Any]:
     choice = service.dispatcher.last_in_slot.get(number)
     busy = choice is not None and choice.request.id in service.dispatcher.open
-    entry = {"id": number, "n_ctx": service.context_tokens, "speculative": False, "is_processing": busy}
+    entry = {
+        "id": number,
+        "n_ctx": service.context_tokens,
+        "speculative": service.defaults.drafts,
+        "is_processing": busy,
+    }
     if choice is None:
         return entry
     limit, generated = choice.request.max_new_tokens, len(choice.tokens)

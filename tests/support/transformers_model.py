@@ -1,0 +1,19 @@
+"""Run by a Python that has transformers: saves a random model in a folder, with its logits for some tokens."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+folder, order = Path(sys.argv[1]), json.loads(sys.argv[2])
+torch.manual_seed(0)
+model = AutoModelForCausalLM.from_config(AutoConfig.for_model(order["model_type"], **order["config"])).eval()
+with torch.no_grad():
+    for weights in model.parameters():  # its own initial weights are so small that attention would not matter
+        deviation = 1.3 * weights.shape[-1] ** -0.5 if weights.ndim > 1 else 0.2
+        weights.copy_((torch.randn_like(weights) * deviation + weights * (weights.ndim == 1)).half())
+    np.save(folder / "logits.npy", model(torch.tensor([order["tokens"]])).logits[0].numpy())
+model.save_pretrained(folder)
