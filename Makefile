@@ -10,7 +10,7 @@ MODEL_FLAGS := -m --model --model=% -hf -hfr --hf-repo --hf-repo=%
 NAMES_A_MODEL = $(filter $(MODEL_FLAGS),$(ARGS))$(LLAMA_ARG_MODEL)$(LLAMA_ARG_HF_REPO)
 
 .PHONY: help install install-dev run test lint format test-slow test-install test-converter test-arm test-numa differential
-.PHONY: test-systemd test-container test-router test-rpc test-gpu
+.PHONY: test-systemd test-container test-router test-rpc test-gpu fuzz soak
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -39,6 +39,13 @@ format: install-dev ## Mend what ruff can
 
 test-slow: install-dev ## Run every slow test (see the needs below), or those in ARGS
 	@$(BIN)/pytest -m slow $(ARGS)
+
+fuzz: install-dev ## Feed damaged model files, slot files and requests to their readers, for some minutes
+	@$(BIN)/pytest -m slow tests/fuzz $(ARGS)
+
+soak: install ## Load a tiny model's server for 30 minutes with 200 unruly clients; ARGS="--minutes 3" shortens it
+	@folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && $(BIN)/manyslot bench model tiny "$$folder/tiny.gguf" && \
+		$(BIN)/manyslot bench soak -m "$$folder/tiny.gguf" $(ARGS)
 
 test-install: install-dev ## Install the wheel and the last commit into new venvs, and serve from them
 	@$(BIN)/pytest -m slow tests/packaging $(ARGS)

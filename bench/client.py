@@ -67,6 +67,7 @@ class Exchange(asyncio.Protocol):
         self.sent_at = 0.0
         self.received: list[tuple[float, bytes]] = []
         self.failure = ""
+        self.unread_seconds = 0.0  # how long it leaves the reply in the socket
         self.streaming = asyncio.Event()  # set at the first event, or at the end if none comes
         self._ended = asyncio.Event()
         self._transport: asyncio.Transport | None = None
@@ -95,6 +96,9 @@ class Exchange(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.write(self.message)
+        if self.unread_seconds:
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_later(self.unread_seconds, self._transport.resume_reading)
 
     def data_received(self, data: bytes) -> None:
         self.received.append((time.perf_counter(), data))

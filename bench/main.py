@@ -24,6 +24,7 @@ from manyslot.bench.plot import check_can_plot, plot
 from manyslot.bench.progress import progress_bar
 from manyslot.bench.results import Finding, Results, Run, load, merge
 from manyslot.bench.servers import MANYSLOT, Program
+from manyslot.bench.soak import CHECKS, soak
 from manyslot.bench.speculation import TASKS, measure_speculation
 from manyslot.bench.startup import measure_startup
 from manyslot.bench.sweep import Sweep, Target, rounded_up
@@ -197,6 +198,12 @@ def run_speculation(session: Session) -> None:
     session.record_all(measure_speculation(session.manyslot(), session.model), len(TASKS))
 
 
+def run_soak(session: Session) -> None:
+    options = session.options
+    assert session.model
+    session.record_all(soak(session.manyslot(), session.model, options.clients, 60 * options.minutes), CHECKS)
+
+
 MEASURING_MODES: Final[dict[str, Callable[[Session], None]]] = {
     "sweep": run_sweep,
     "scenarios": run_scenarios,
@@ -204,6 +211,7 @@ MEASURING_MODES: Final[dict[str, Callable[[Session], None]]] = {
     "overhead": run_probe,
     "idle": run_probe,
     "startup": run_startup,
+    "soak": run_soak,
     "speculation": run_speculation,
 }
 

@@ -1,4 +1,4 @@
-"""Follows the resident memory of a process with all its descendants."""
+"""Follows the memory and files of a process with all its descendants."""
 
 import threading
 from contextlib import suppress
@@ -38,6 +38,9 @@ class MemoryWatch:
         """Since the processes started."""
         self.resident_bytes()
         return self._peak_bytes
+
+    def open_files(self) -> int:
+        return sum(process.num_fds() for process in self._processes())
 
     def close(self) -> None:
         self._closed.set()

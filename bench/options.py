@@ -25,6 +25,7 @@ MODES: Final = {
     "idle": "How long the workers stand idle between steps, under HTTP load.",
     "startup": "Start to first token with the kernel cache empty and filled, and peak memory.",
     "speculation": "What drafts gain when one user asks a chat model to repeat, edit or invent a passage.",
+    "soak": "A long, unruly load on every dialect, and whether the server is then as it was.",
     "report": "Merge saved results, and print or plot them again.",
     "model": "Write a GGUF file of a real shape with random weights.",
 }
@@ -159,6 +160,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         add[mode]("--users", type=_counts, default=users, help="(%(default)s)")
         add[mode]("--new-tokens", type=_whole(2, MOST_TOKENS), default=new_tokens, help="a user (%(default)s)")
         add[mode]("--fields", type=_fields, default="{}", metavar="JSON", help="added to every request")
+    add["soak"]("--clients", type=_whole(1, MOST_USERS), default=200, help="(%(default)s)")
+    add["soak"]("--minutes", type=_positive, default=30.0, help="(%(default)g)")
     add["report"]("files", type=Path, nargs="+", metavar="FILE")
     if not argv:
         parser.print_help(sys.stderr)

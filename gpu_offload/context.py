@@ -36,6 +36,10 @@ class Context:
         self._memory: Any = llama_cpp.llama_get_memory(self._address)
         self._ids = np.arange(model.ids, dtype=np.int32)
         self._thread_pool = self._attach_threads(seats[:MOST_THREADS])
+        # After each operation ggml asks a callback whether to stop. ftime notes the time and says no, without Python.
+        self._last_operation_at = ctypes.create_string_buffer(32)
+        set_callback = c_function("llama_set_abort_callback", None, c_void_p, c_void_p, c_void_p)
+        set_callback(self._address, ctypes.cast(ctypes.CDLL(None).ftime, c_void_p), self._last_operation_at)
         self.window_tokens = model.window_tokens
         self.rewinds = not model.is_recurrent and self._can_cut()
 
@@ -95,6 +99,9 @@ class Context:
             raise RuntimeError(f"llama.cpp refused the batch with status {status}")
         if status:
             raise RunnerLost(f"llama.cpp failed in mid-batch with status {status}: its device is lost or full.")
+
+    def pulse(self) -> bytes:
+        return self._last_operation_at.raw
 
     def copy(self, source: int, target: int, tokens: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, tokens if self.rewinds else -1)

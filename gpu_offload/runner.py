@@ -27,7 +27,7 @@ class LlamaCppRunner:
         self._sequences = Sequences(self._context, model.ids, model.most_running)
         self._no_hidden = np.empty((0, model.hidden_width), np.float32)
         self.fork, self.truncate, self.drop = self._sequences.fork, self._sequences.truncate, self._sequences.drop
-        self.close = self._context.close
+        self.close, self.pulse = self._context.close, self._context.pulse
 
     def run(self, plan: BatchPlan) -> Outputs:
         hidden = [self._hidden(piece) for span in plan if span.wants_hidden for piece in self._pieces(span)]

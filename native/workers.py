@@ -100,6 +100,10 @@ class Workers:
         self._loop(self._address, 0, 0)
         self.busy_seconds += time.perf_counter() - began
 
+    def pulse(self) -> bytes:
+        """Changes with every tile that a worker claims. Any thread may ask."""
+        return bytes(self._control)
+
     def profile(self) -> dict[str, float]:
         """The mean seconds that a worker spent under each label, and waiting within a run, since the last call."""
         spent_ns = self._control[loop.FIRST_WORKER_AT // 8 :].reshape(self.count, -1)[:, -loop.LABELS :]

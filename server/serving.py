@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import math
 import os
 import socket
 import threading
@@ -16,7 +17,8 @@ from manyslot.native.gguf_file import GgufFile
 from manyslot.server.app import create_app
 from manyslot.server.config import Config
 from manyslot.server.dispatcher import Dispatcher
-from manyslot.server.engine.connection import EngineConnection, is_well
+from manyslot.server.engine.connection import EngineConnection
+from manyslot.server.engine.lifeline import stalled_seconds
 from manyslot.server.engine.process import STOP_SIGNALS, EngineProcess
 from manyslot.server.errors import ApiError
 from manyslot.server.gate import Gate
@@ -29,6 +31,8 @@ from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import PAGE_TOKENS
 
 SHUTTING_DOWN: Final = "The server is shutting down."
+STALL_S = 120
+STALLED: Final = "The engine has work but makes no progress."
 
 log = logging.getLogger(__name__)
 
@@ -99,8 +103,12 @@ class Serving:
         self._gate.closed_because = ""
         self._announce(service)
         self._systemd.ready()
-        watchdog = asyncio.create_task(self._systemd.feed_watchdog(lambda: is_well(self._engine.lifeline)))
-        await asyncio.wait([signalled, lost], return_when=asyncio.FIRST_COMPLETED)
+        watchdog = asyncio.create_task(self._watch_engine())
+        await asyncio.wait([signalled, lost, watchdog], return_when=asyncio.FIRST_COMPLETED)
+        if watchdog.done():
+            message = f"The engine made no progress for {STALL_S:g} s (--stall-seconds)."
+            service.dispatcher.fail_all(ApiError(500, message))
+            raise StartupError(message)
         watchdog.cancel()  # systemd stops its watchdog on hearing that we stop
         self._systemd.stopping(self._config.drain_s)
         self._gate.closed_because = SHUTTING_DOWN
@@ -111,6 +119,21 @@ class Serving:
             service.dispatcher.fail_all(ApiError(500, message))
             raise StartupError(message)
         service.dispatcher.fail_all(ApiError(503, f"{SHUTTING_DOWN} This request did not finish in time."))
+
+    async def _watch_engine(self) -> None:
+        """Returns if the engine is stuck for good. It runs on the event loop, so a stuck loop starves systemd too."""
+        limit_s = STALL_S or math.inf
+        async for stalled_s in stalled_seconds(
+            self._engine.lifeline, min(1, limit_s / 8, self._systemd.feed_interval_s)
+        ):
+            if stalled_s >= limit_s:
+                return
+            if not stalled_s:
+                self._systemd.feed_watchdog()
+            is_red = stalled_s >= limit_s / 4
+            if is_red and not self._gate.closed_because:
+                log.warning("%s New requests get a 503, and the server exits after %g s in all.", STALLED, limit_s)
+            self._gate.closed_because = STALLED if is_red else ""
 
     async def _drain(self, lost: asyncio.Future[None]) -> None:
         """A second signal cuts it short."""

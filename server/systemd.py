@@ -1,10 +1,10 @@
 """Tells systemd how the server is, as sd_notify(3) describes. Without NOTIFY_SOCKET it says nothing."""
 
-import asyncio
 import logging
+import math
 import os
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import Final
 
 _FEEDS_PER_LIMIT: Final = 4
@@ -20,6 +20,7 @@ class Systemd:
         limit_us = environment.get("WATCHDOG_USEC", "")
         is_ours = environment.get("WATCHDOG_PID") in (None, str(os.getpid()))
         self._watchdog_s = int(limit_us) / 1e6 if address and is_ours and limit_us.isdecimal() else 0.0
+        self.feed_interval_s = self._watchdog_s / _FEEDS_PER_LIMIT or math.inf
         self._warned = False
 
     def loading(self) -> None:
@@ -31,14 +32,9 @@ class Systemd:
     def stopping(self, drain_s: float) -> None:
         self._send(f"STOPPING=1\nSTATUS=Stopping\nEXTEND_TIMEOUT_USEC={(drain_s + _EXIT_MARGIN_S) * 1e6:.0f}")
 
-    async def feed_watchdog(self, engine_is_well: Callable[[], Awaitable[bool]]) -> None:
-        """It runs on the event loop, so a stuck loop starves the watchdog as a stuck engine does."""
-        while self._watchdog_s:
-            if await engine_is_well():
-                self._send("WATCHDOG=1")
-            else:
-                log.warning("The engine has work but makes no progress. systemd waits %g s in all.", self._watchdog_s)
-            await asyncio.sleep(self._watchdog_s / _FEEDS_PER_LIMIT)
+    def feed_watchdog(self) -> None:
+        if self._watchdog_s:
+            self._send("WATCHDOG=1")
 
     def _send(self, message: str) -> None:
         if not self._address:

@@ -5,6 +5,7 @@ import os
 import stat
 import struct
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ _HEADER = struct.Struct("<8sIIIIIQ32s")
 _TOKEN = np.dtype("<u4")
 _DIGEST_BYTES = 32
 _MOST_SALT_BYTES = 1 << 20
+_ABANDONED_SECONDS = 3600
 
 
 def _digest(*parts: bytes) -> bytes:
@@ -33,6 +35,14 @@ def _digest(*parts: bytes) -> bytes:
 def _page_digest(head_digest: bytes, index: int, content: bytes) -> bytes:
     """Also ties the page to its place, and to the tokens that it was computed from."""
     return _digest(head_digest, index.to_bytes(4, "little"), content)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """What a killed server left. A living one, which may share the folder, writes to its file at every step."""
+    for path in folder.glob(".slot-*.partial"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
 
 
 class SlotFileWriter:
@@ -52,6 +62,7 @@ class SlotFileWriter:
         self._unwritten = [head, self._head_digest]
         self.pages_added = 0
         self.file_bytes = 0
+        _remove_abandoned(path.parent)
         descriptor, self._partial_path = tempfile.mkstemp(prefix=".slot-", suffix=".partial", dir=path.parent)
         self._file = os.fdopen(descriptor, "wb")
 

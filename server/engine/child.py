@@ -81,7 +81,7 @@ def _start(link: Link, lifeline: Lifeline) -> Engine:
     configure_logging(config)
     load = pkgutil.resolve_name(backend_name)  # the slow imports, while the server finds and checks the model
     backend: Backend = load(link.receive(), config)
-    lifeline.runner = backend.runner
+    lifeline.pulse = backend.pulse
     settings = engine_settings(config, backend)
     if config.slot_save_path:
         _ = backend.runner.fingerprint  # reads every weight, which would otherwise stall the streams at the first save

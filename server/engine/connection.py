@@ -1,24 +1,11 @@
 """The server's end of the link to the engine. It never blocks the event loop."""
 
 import asyncio
-import socket
 from collections.abc import Callable
 
 from manyslot.server.engine.frames import Ready, Unframer, frame
-from manyslot.server.engine.lifeline import WELL
 from manyslot.slots.errors import StartupError
 from manyslot.slots.messages import Command, Report
-
-
-async def is_well(lifeline: socket.socket) -> bool:
-    """Never returns if the engine's whole process is frozen."""
-    loop = asyncio.get_running_loop()
-    lifeline.setblocking(False)
-    try:
-        await loop.sock_sendall(lifeline, b"?")
-        return await loop.sock_recv(lifeline, 1) == WELL
-    except ConnectionError:
-        return False
 
 
 class EngineConnection(asyncio.Protocol):

@@ -49,7 +49,8 @@ def load(file: GgufFile, config: Config, choice: LlamaCpp) -> Backend:
     workers = Workers(Library(config.isa), [Seat(cpu=seat.cpu) for seat in (seats[-1], *seats[:-1])])
     sampler = NativeSampler(workers, Vocabulary(path, config.overrides) if config.overrides else path)
     engine = {"name": "llama.cpp", "layer_devices": model.layer_devices}
-    return Backend(runner, sampler, model.vocabulary_size, _longest_context(model, file), model.most_running, engine)
+    sizes = model.vocabulary_size, _longest_context(model, file), model.most_running
+    return Backend(runner, sampler, *sizes, engine, pulse=runner.pulse)
 
 
 def _longest_context(model: Model, file: GgufFile) -> int:

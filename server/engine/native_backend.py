@@ -21,4 +21,5 @@ def load(file: GgufFile, config: Config) -> Backend:
         log.info("%s", line)
     runner = NativeRunner(file, settings, host)
     sampler = NativeSampler(runner.workers, file.path)
-    return Backend(runner, sampler, vocabulary_size(file), runner.architecture.trained_context, checks_drafts=True)
+    sizes = vocabulary_size(file), runner.architecture.trained_context
+    return Backend(runner, sampler, *sizes, checks_drafts=True, pulse=runner.workers.pulse)

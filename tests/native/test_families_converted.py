@@ -5,15 +5,17 @@ LLAMA_CONVERTER is the path of convert_hf_to_gguf.py, and LLAMA_CONVERTER_PYTHON
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 
 from tests.support.checkpoints import write_sentencepiece
-from tests.support.models import random_tokens
+from tests.support.models import SMOLLM_REPO, random_tokens
 from tests.support.references import kl_divergence, llama_cpp_logits
 from tests.support.runners import alone, open_runner
 
@@ -34,7 +36,7 @@ CONFIGS = {
     "qwen2": {},
     "qwen3": {"head_dim": 80, "rope_parameters": YARN},
     "qwen3_moe": {"head_dim": 64, "num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
-    | {"norm_topk_prob": True},
+    | {"norm_topk_prob": True, "vocab_size": 49152},
     "mixtral": {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gemma3_text": {"head_dim": 256, "num_hidden_layers": 7, "sliding_window": 70, "rope_parameters": GEMMA_ROPES},
     "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 128},
@@ -50,7 +52,11 @@ def test_all_three_agree(tmp_path, model_type):
     order = {"model_type": model_type, "config": SIZES | CONFIGS[model_type], "tokens": TOKENS}
     script = Path(__file__).parents[1] / "support" / "transformers_model.py"
     subprocess.run([python, "-P", script, folder, json.dumps(order)], check=True)
-    write_sentencepiece(folder)
+    if model_type == "qwen3_moe":  # the converter wants a byte-level vocabulary that it knows
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(hf_hub_download(SMOLLM_REPO, name), folder / name)
+    else:
+        write_sentencepiece(folder)
     subprocess.run([python, os.environ["LLAMA_CONVERTER"], folder, "--outtype", "f16", "--outfile", path], check=True)
     with open_runner(path) as runner:
         ours = alone(runner, TOKENS)

@@ -1,5 +1,8 @@
 """A second start compiles nothing, and no state of the cache stops a start."""
 
+import os
+import subprocess
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -40,6 +43,29 @@ def test_an_unwritable_cache_warns_and_works(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("MANYSLOT_CACHE", str(tmp_path / "file"))
     assert Library().address(CopyRows())
     assert "MANYSLOT_CACHE" in caplog.text
+
+
+def test_a_full_disk_and_then_two_starts_at_once_leave_a_whole_cache(tmp_path):
+    start = """
+import resource, sys
+from manyslot.native.kernels.library import Library
+from manyslot.native.kernels.rows import CopyRows, Touch
+from manyslot.native.kernels.worker_loop import WorkerLoop
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
+library = Library()
+assert all(map(library.address, (CopyRows(), Touch(), WorkerLoop())))
+print(library.cache.compiled)
+"""
+
+    def started(*largest_files):
+        env = os.environ | {"MANYSLOT_CACHE": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+        commands = [[sys.executable, "-c", start, str(size)] for size in largest_files]
+        starts = [subprocess.Popen(command, env=env, stdout=subprocess.PIPE) for command in commands]
+        return [int(process.communicate()[0]) for process in starts]
+
+    assert started(100) == [3] and not list(tmp_path.glob("kernels/*/*"))
+    assert sum(started(-1, -1)) >= 3
+    assert started(-1) == [0] and len(list(tmp_path.glob("kernels/*/*"))) == 3
 
 
 def test_other_cpu_features_have_another_cache():

@@ -15,6 +15,7 @@ from manyslot.native.shares import Seat
 from manyslot.native.table import Count, Numbers
 from manyslot.native.weights import Weights
 from manyslot.native.workers import Workers
+from tests.support.guard_pages import guard_buffers
 
 ROWS, COLUMNS, TOKENS = 75, 512, 27
 library = cache(Library)
@@ -22,6 +23,11 @@ pytestmark = [
     pytest.mark.parametrize("isa", [isa.name for isa in host_isas()]),
     pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name),
 ]
+
+
+@pytest.fixture(autouse=True)
+def buffers_end_at_guard_pages(monkeypatch):
+    guard_buffers(monkeypatch, "end")
 
 
 class Bench:

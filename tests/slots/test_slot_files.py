@@ -121,6 +121,13 @@ def test_an_interrupted_save_leaves_the_old_file_and_nothing_else(saved, monkeyp
     assert driver.engine.load.held_pages == 0
 
 
+def test_a_save_clears_what_a_killed_server_left_long_ago(tmp_path):
+    abandoned, growing = tmp_path / ".slot-old.partial", tmp_path / ".slot-new.partial"
+    abandoned.touch(), growing.touch(), os.utime(abandoned, (0, 0))
+    Driver.paged().act("save", 0, tmp_path / "chat")
+    assert set(tmp_path.iterdir()) == {growing, tmp_path / "chat"}
+
+
 def test_a_changed_byte_or_length_is_refused_and_poisons_nothing(saved):
     sound = saved.read_bytes()
     flipped = [

@@ -1,0 +1,69 @@
+"""The soak test's requests, in every dialect. A request's number decides all of it, so it can be asked again alone."""
+
+import json
+from collections.abc import Iterator
+from random import Random
+from string import ascii_lowercase
+from typing import Any, Final
+
+from manyslot.bench.client import Endpoint, Exchange
+from manyslot.bench.replies import Response
+
+SYSTEM_PROMPTS: Final = 6
+TEXT_FIELDS: Final = ("content", "text", "generated_text")
+BAD_BODIES: Final = (
+    b"",
+    b"{",
+    b"[]",
+    b'{"prompt": 7.5, "inputs": 7, "messages": 7, "text": 7}',
+    b"[" * 5000,
+    b"\xff\0",
+)
+
+
+def _words(random: Random, count: int) -> str:
+    return " ".join("".join(random.choices(ascii_lowercase, k=random.randint(1, 4))) for _ in range(count))
+
+
+def _route_and_body(number: int) -> tuple[str, dict[str, Any]]:
+    random = Random(number)
+    prompt = f"{_words(Random(random.randrange(SYSTEM_PROMPTS)), 40)} {_words(random, random.choice([1, 5, 20, 60]))}"
+    tokens, stream, temperature = random.choice([1, 8, 30, 90]), random.random() < 0.7, random.choice([0, 0.9])
+    usual = {"max_tokens": tokens, "stream": stream, "temperature": temperature, "seed": number}
+    chat = {"messages": [{"role": "user", "content": prompt}]}
+    tgi = {"max_new_tokens": tokens, "do_sample": temperature > 0, "seed": number}
+    sglang = {"max_new_tokens": tokens, "temperature": 0}
+    requests: list[tuple[str, dict[str, Any]]] = [
+        ("/completion", {"prompt": prompt, "repeat_penalty": 1.1, **usual}),
+        ("/completion", {"prompt": prompt, "grammar": 'root ::= [a-m ]* "."', **usual}),
+        ("/v1/completions", {"prompt": prompt, "stop": ["q"], **usual}),
+        ("/v1/chat/completions", chat | usual),
+        ("/v1/messages", chat | usual | {"temperature": 0}),
+        ("/generate_stream" if stream else "/generate", {"inputs": prompt, "parameters": tgi}),
+        ("/generate", {"text": prompt, "stream": stream, "sampling_params": sglang}),
+    ]
+    return random.choice(requests)
+
+
+def good_request(endpoint: Endpoint, number: int) -> Exchange:
+    route, body = _route_and_body(number)
+    return Exchange(endpoint, endpoint.message("POST", route, json.dumps(body).encode()))
+
+
+def bad_request(endpoint: Endpoint, number: int) -> Exchange:
+    return Exchange(endpoint, endpoint.message("POST", _route_and_body(number)[0], Random(number).choice(BAD_BODIES)))
+
+
+def answer_in(response: Response) -> str | None:
+    """All its text, whatever the dialect. None if it did not end well."""
+    events = [] if response.failure else [event for _, event in response.events()]
+    return None if not events or any("error" in event for event in events) else "".join(_texts(events))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from [item] if name in TEXT_FIELDS and isinstance(item, str) else _texts(item)
