@@ -1,0 +1,55 @@
+"""The native back end, in surroundings that a test chooses through the environment.
+
+$STAGED_ROOT stands for `/` when limits are read.
+$STAGED_PAUSE names a file. While it exists, a step that reaches `PAUSE_POSITION` waits.
+$STAGED_NO_PINNING refuses every change of affinity, as a strict seccomp profile does.
+"""
+
+import errno
+import os
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+from manyslot.native.host import read_host
+
+STAGED = (sys.executable, "-m", "tests.faults.staged")
+PAUSE_POSITION = 64
+
+
+def refuse(*_):
+    raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
+
+
+def refuse_pinning_if_asked():
+    if "STAGED_NO_PINNING" in os.environ:
+        os.sched_setaffinity = refuse
+
+
+def paused_by(pause, run):
+    def run_after_pause(plan):
+        while pause.exists() and any(span.first_position >= PAUSE_POSITION for span in plan):
+            pause.with_suffix(".reached").touch()
+            time.sleep(0.005)
+        return run(plan)
+
+    return run_after_pause
+
+
+def load(path, config):
+    from manyslot.server.engine import any_backend, native_backend
+
+    refuse_pinning_if_asked()
+    native_backend.read_host = partial(read_host, Path(os.environ.get("STAGED_ROOT", "/")))
+    backend = any_backend.load(path, config)
+    if pause := os.environ.get("STAGED_PAUSE"):
+        backend.runner.run = paused_by(Path(pause), backend.runner.run)
+    return backend
+
+
+if __name__ == "__main__":
+    from manyslot.server.main import main
+
+    refuse_pinning_if_asked()
+    main(backend="tests.faults.staged:load")
