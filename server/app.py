@@ -6,6 +6,7 @@ from starlette.exceptions import HTTPException
 from manyslot.server.config import Config
 from manyslot.server.dialects import anthropic, llamacpp, openai, openai_chat, tgi, vllm
 from manyslot.server.errors import ApiError
+from manyslot.server.intake import Intake
 from manyslot.server.replies import as_api_error, error_reply
 from manyslot.slots.errors import RequestError
 
@@ -20,6 +21,7 @@ def create_app(config: Config) -> FastAPI:
     """`app.state.service` is set once the model is loaded."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.config = config
+    app.state.intake = Intake(config.timeout_s)
     for kind in (ApiError, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply_to_error)
     for dialect in (llamacpp, openai, openai_chat, anthropic, tgi, vllm):

@@ -32,11 +32,15 @@ async def embed(http: HttpRequest, body: Fields, *, needs_pooling: bool) -> list
     results = await (await service.submit(http, jobs)).results()
     if pooling is Pooling.NONE:
         return results
-    return [replace(result, embedding=_normalised(result.embedding, norm)) for result in results]
+    return [replace(result, embedding=_normalised(rows_of(result), norm)) for result in results]
 
 
-def _normalised(rows: NDArray[np.float32] | None, norm: int) -> NDArray[np.float32]:
-    assert rows is not None
+def rows_of(result: Result) -> NDArray[np.float32]:
+    assert result.embedding is not None
+    return result.embedding
+
+
+def _normalised(rows: NDArray[np.float32], norm: int) -> NDArray[np.float32]:
     largest = float(np.abs(rows).max())
     if norm < 0 or not largest:
         return rows

@@ -1,19 +1,15 @@
-"""Reads a JSON body and its typed fields. Null means absent, and a wrong type is a 400 that names the field."""
+"""Reads the typed fields of a JSON object. Null means absent, and a wrong type is a 400 that names the field."""
 
-import asyncio
-import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, TypeVar
 
-import orjson
-from starlette.requests import ClientDisconnect
-from starlette.requests import Request as HttpRequest
+from manyslot.server.errors import ApiError, field_error
 
-from manyslot.server.errors import CLIENT_GONE, ApiError, field_error
-
-MAX_BODY_BYTES: Final = 16 << 20
-MAX_JSON_DEPTH: Final = 255  # orjson's limit for writing
+# Parsing JSON, collecting its objects and freeing them each hold the GIL throughout, for a time that these bound.
+MAX_JSON_VALUES: Final = 1 << 21
+MAX_JSON_PARTS: Final = 1 << 19  # keys, strings, lists and objects, which cost several times what a number does
+_COUNTED_BYTES: Final = 1 << 16  # at a time
 INT32_MAX: Final = 2**31 - 1
 FLOAT32_MAX: Final = 3.4028235e38
 _JSON_NAMES: Final = {
@@ -37,8 +33,9 @@ def describe(value: object) -> str:
 class Fields:
     """One JSON object. Each reader takes a name and the default for when it is absent or null."""
 
-    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], path: str = "", *, size_bytes: int = 0) -> None:
         self.values = values
+        self.size_bytes = size_bytes  # of a whole body: a bound on the work that reading it can be
         self._path = path
 
     def __contains__(self, name: str) -> bool:
@@ -130,36 +127,22 @@ class Fields:
         return value
 
 
-def parse_body(body: bytes) -> Fields:
-    if not body.strip():
-        raise ApiError(400, "The request has no body. Send a JSON object.")
-    try:
-        encoding = json.detect_encoding(body)  # Windows tools write byte-order marks and UTF-16
-        value = orjson.loads(body if encoding == "utf-8" else body.decode(encoding))
-        if body.count(b"[") + body.count(b"{") > MAX_JSON_DEPTH:
-            orjson.dumps(value)
-    except (orjson.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}") from None
-    except orjson.JSONEncodeError:
-        raise ApiError(400, f"The body nests more than {MAX_JSON_DEPTH} levels deep.") from None
-    if not isinstance(value, dict):
-        raise ApiError(400, f"The body must be a JSON object, but is {describe(value)}.")
-    return Fields(value)
-
-
-async def read_body(http: HttpRequest) -> Fields:
-    """The body as a JSON object, whatever `Content-Type` says."""
-    body = bytearray()
-    stall_s = http.app.state.config.timeout_s
-    try:
-        async with asyncio.timeout(stall_s) as deadline:
-            async for chunk in http.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less at a time.")
-                deadline.reschedule(asyncio.get_running_loop().time() + stall_s)
-    except TimeoutError:
-        raise ApiError(408, f"The body stopped arriving for {stall_s} s (--timeout).") from None
-    except ClientDisconnect:
-        raise ApiError(CLIENT_GONE, "The client closed the connection.") from None
-    return parse_body(bytes(body))
+def count_values(text: bytes, what: str) -> int:
+    """About how many values JSON text holds, found without parsing it. Refuses too many. Blocks."""
+    commas = brackets = quotes = 0
+    escape = b""
+    for start in range(0, len(text), _COUNTED_BYTES):
+        piece = (escape + text[start : start + _COUNTED_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        stretches = piece.split(b'"')
+        outside_strings = b"".join(stretches[quotes % 2 :: 2])
+        quotes += len(stretches) - 1
+        commas += outside_strings.count(b",")
+        brackets += outside_strings.count(b"[") + outside_strings.count(b"{")
+        if commas > MAX_JSON_VALUES or brackets + quotes // 2 > MAX_JSON_PARTS:
+            raise ApiError(
+                413,
+                f"{what} may hold at most {MAX_JSON_VALUES:,} JSON values, and {MAX_JSON_PARTS:,} keys, strings, "
+                "lists and objects. Send less at a time.",
+            )
+    return commas + brackets + quotes // 2

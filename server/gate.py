@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Final
 
+from fastapi import FastAPI
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 class Gate:
     """Plain ASGI: the framework's middleware would cost a task and a queue for every token."""
 
-    def __init__(self, routes: ASGIApp, config: Config) -> None:
+    def __init__(self, routes: FastAPI, config: Config) -> None:
         self.closed_because = "Loading model"
         self.open_requests = 0
         self._routes = routes
@@ -55,6 +56,7 @@ class Gate:
                 await handler(scope, receive, send_with_cors)
         finally:
             self.open_requests -= 1
+            self._routes.state.intake.release(scope)
             _log_request(scope, status)
 
     def _choose(self, scope: Scope, headers: Mapping[bytes, bytes], added: Headers) -> ASGIApp:

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, taught to drop clients that stall and to decline upgrades without losing the body."""
+"""uvicorn's HTTP connection, taught to drop stalled or surplus clients and to decline upgrades but keep the body."""
 
 import asyncio
 import socket
@@ -7,16 +7,44 @@ from contextlib import suppress
 from typing import Final
 
 import httptools
+import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from manyslot.server.errors import ApiError, llamacpp_shape
+from manyslot.server.replies import RETRY_AFTER_S
+
 MAX_HEADER_BYTES: Final = 1 << 16
+FAREWELL_S: Final = 1  # closing at once would reset a client that is still sending, before it reads its 503
 _RESET: Final = struct.pack("ii", 1, 0)  # linger, for no time
+
+
+class Crowd:
+    """The connections that count against the limit."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.members: set[HttpConnection] = set()
+        self.idle: dict[HttpConnection, None] = {}  # those with no request open, longest idle first
+
+    def join(self, newcomer: "HttpConnection") -> None:
+        """Past the limit the longest idle must go, which is the newcomer if all others are busy."""
+        self.members.add(newcomer)
+        self.idle[newcomer] = None
+        if len(self.members) > self.limit:
+            surplus = next(member for member in self.idle if not member.transport.get_write_buffer_size())
+            self.leave(surplus)
+            surplus.turn_away(f"The server has {self.limit:,} connections open, which is its limit. Try again shortly.")
+
+    def leave(self, member: "HttpConnection") -> None:
+        self.members.discard(member)
+        self.idle.pop(member, None)
 
 
 class HttpConnection(HttpToolsProtocol):
     """Times the headers and the writes. `read_body` times the body."""
 
     stall_s: float
+    crowd: Crowd
     _timer: asyncio.TimerHandle | None = None
     _header_bytes: int | None = None  # counted while they arrive
 
@@ -35,8 +63,21 @@ class HttpConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._wait_for_client(True)
+        self.crowd.join(self)
+
+    def turn_away(self, reason: str) -> None:
+        body = orjson.dumps(llamacpp_shape(ApiError(503, reason))[1])
+        if not self.transport.is_closing():
+            self.transport.write(
+                b"HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json; charset=utf-8\r\n"
+                b"content-length: %d\r\nretry-after: %d\r\nconnection: close\r\n\r\n%b"
+                % (len(body), RETRY_AFTER_S, body)
+            )
+        self.loop.call_later(FAREWELL_S, self._drop)
 
     def data_received(self, data: bytes) -> None:
+        if self not in self.crowd.members:
+            return
         self._unset_keepalive_if_required()
         if self._header_bytes is not None:
             if self._header_bytes > MAX_HEADER_BYTES:
@@ -69,11 +110,17 @@ class HttpConnection(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             self._wait_for_client(False)
             self._header_bytes = None
+            self.crowd.idle.pop(self, None)
             super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if self in self.crowd.members and not self.pipeline:
+            self.crowd.idle[self] = None
+        super().on_response_complete()
 
     def pause_writing(self) -> None:
         self._wait_for_client(True)
@@ -85,4 +132,5 @@ class HttpConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._wait_for_client(False)
+        self.crowd.leave(self)
         super().connection_lost(exc)

@@ -12,19 +12,10 @@ async def read_prompts(body: Fields, name: str, service: Service) -> list[list[i
     value = body.required(name)
     if value == []:
         raise field_error(name, "must not be empty.")
-    several = isinstance(value, list) and not any(type(item) is int for item in value)
+    several = isinstance(value, list) and int not in map(type, value)
     prompts = value if several else [value]
     service.dispatcher.check_room(len(prompts))  # before any work is spent on them
-    size = sum(map(prompt_size, prompts))
-    return await service.off_loop(size, lambda: [encode_prompt(prompt, name, service) for prompt in prompts])
-
-
-def prompt_size(prompt: Any) -> int:
-    if isinstance(prompt, dict):
-        prompt = prompt.get("prompt_string")
-    if isinstance(prompt, list) and len(prompt) < 4096:
-        return sum(len(part) if isinstance(part, str) else 1 for part in prompt)
-    return len(prompt) if isinstance(prompt, str | list) else 0
+    return await service.off_loop(body.size_bytes, lambda: [encode_prompt(prompt, name, service) for prompt in prompts])
 
 
 def encode_prompt(

@@ -1,8 +1,10 @@
 """JSON replies and server-sent event streams."""
 
 import asyncio
+import io
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from itertools import islice
 from typing import Any, Final
 
 import orjson
@@ -29,6 +31,18 @@ def json_reply(content: Any, status: int = 200, headers: Mapping[str, str] | Non
     """`content` may hold contiguous numpy arrays."""
     body = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
     return Response(body, status, headers, "application/json; charset=utf-8")
+
+
+def json_list(items: Iterable[Any], at_a_time: int = 1024) -> orjson.Fragment:
+    """A list, written in slices: orjson holds the GIL throughout a call, and text is smaller than objects."""
+    remaining, text = iter(items), io.BytesIO()
+    text.write(b"[")
+    while some := list(islice(remaining, at_a_time)):
+        if text.tell() > 1:
+            text.write(b",")
+        text.write(orjson.dumps(some, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1])
+    text.write(b"]")
+    return orjson.Fragment(text.getvalue())
 
 
 def as_api_error(error: Exception) -> ApiError:

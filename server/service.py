@@ -3,7 +3,7 @@
 A route reads like this:
 
     service, body = service_of(http), await read_body(http)
-    settings = read_settings(body, service.defaults, service.vocabulary)
+    settings = await service.read_settings(body)
     prompts = await read_prompts(body, "prompt", service)
     generation = await service.submit(http, [Job(tokens, settings) for tokens in prompts])
     if settings.stream:
@@ -12,6 +12,7 @@ A route reads like this:
 """
 
 import asyncio
+import io
 import math
 import secrets
 import time
@@ -20,16 +21,19 @@ from dataclasses import replace
 from typing import Final, TypeVar
 
 from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 
 from manyslot.server.choice import Choice
 from manyslot.server.config import Config
 from manyslot.server.dispatcher import Dispatcher
 from manyslot.server.engine.frames import Ready
 from manyslot.server.errors import CLIENT_GONE, ApiError, field_error
+from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
 from manyslot.server.loading import LoadedModel
 from manyslot.server.metrics import Metrics
-from manyslot.server.settings import MAX_STOP_STRINGS, RANDOM_SEED, Settings
+from manyslot.server.replies import json_reply
+from manyslot.server.settings import MAX_STOP_STRINGS, RANDOM_SEED, Settings, read_settings
 from manyslot.server.text import Spellings
 from manyslot.server.updates import Job
 from manyslot.server.work_line import WorkLine
@@ -39,9 +43,9 @@ ARRIVED_AT: Final = "manyslot.arrived_at"  # keys of a request's ASGI scope
 GENERATION: Final = "manyslot.generation"
 INLINE_CHARACTERS: Final = 1024  # shorter work costs less than the hop to a thread
 ORDINARY_CHARACTERS: Final = 1 << 18  # longer work waits in a line of its own
-MOST_HUGE_JOBS: Final = 32
 FREE_N_PROBS: Final = 128
 MAX_PROBABILITIES: Final = 1 << 18
+MAX_COPIED_BYTES: Final = 32 << 20  # each result has its own copy of the settings, in the engine and in the reply
 
 Value = TypeVar("Value")
 
@@ -62,7 +66,7 @@ class Service:
         self.metrics = Metrics(dispatcher, self.model.name) if config.endpoint_metrics else None
         capacity = config.slots + max(config.max_queue, 256)
         self._ordinary_work = WorkLine("texts", threads=2, most_jobs=2 * capacity)
-        self._huge_work = WorkLine("very long texts", threads=1, most_jobs=MOST_HUGE_JOBS)
+        self._huge_work = WorkLine("very long texts", threads=1, most_jobs=capacity)
         self._grammar_work = WorkLine("grammars", threads=4, most_jobs=capacity)
         self._watchers: set[asyncio.Task[None]] = set()
 
@@ -72,6 +76,14 @@ class Service:
             return work()
         return await (self._ordinary_work if size <= ORDINARY_CHARACTERS else self._huge_work).run(work)
 
+    async def read_settings(self, body: Fields) -> Settings:
+        size = ORDINARY_CHARACTERS if "logit_bias" in body else 0  # the one field that can be long work
+        return await self.off_loop(size, lambda: read_settings(body, self.defaults, self.vocabulary))
+
+    async def reply(self, size: int, content: Callable[[], object]) -> Response:
+        """Makes and writes JSON of about `size` values. Its long lists should be `json_list`s."""
+        return await self.off_loop(size, lambda: json_reply(content()))
+
     async def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
         return await self.off_loop(
             len(text), lambda: self.vocabulary.encode(text, add_special=add_special, parse_special=parse_special)
@@ -79,7 +91,9 @@ class Service:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Control tokens are spelled out."""
-        return b"".join(map(self.spelled_out.exact, tokens)).decode(errors="replace")
+        text = io.BytesIO()  # `join` would take 80 bytes a token
+        text.writelines(map(self.spelled_out.exact, tokens))
+        return text.getvalue().decode(errors="replace")
 
     async def submit(self, http: HttpRequest, jobs: Sequence[Job]) -> Generation:
         """Admits all the jobs or none. They live no longer than `http`, whose body must have been read."""
@@ -88,6 +102,7 @@ class Service:
             self._check(job)
         count = sum(job.settings.completions for job in jobs)
         self.dispatcher.check_room(count)
+        _check_copies(jobs, count)
         for constraint in {job.settings.sampling.constraint for job in jobs}:
             if constraint:
                 await self.check_constraint(constraint)
@@ -152,6 +167,15 @@ class Service:
             slot=None if settings.slot is None else settings.slot % self.config.slots,
             report_progress=True,  # /slots and /status show it
             pooling=settings.pooling,
+        )
+
+
+def _check_copies(jobs: Sequence[Job], results: int) -> None:
+    if results > 1 and sum(job.settings.size_bytes * job.settings.completions for job in jobs) > MAX_COPIED_BYTES:
+        raise ApiError(
+            400,
+            f"Repeated for each of {results:,} results, the logit biases, grammar and other settings come to over "
+            f"{MAX_COPIED_BYTES >> 20} MiB. Ask for fewer results at a time.",
         )
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 RANDOM_SEED: Final = 2**32 - 1
 MAX_STOP_STRINGS: Final = 256
 MAX_LISTED_CHARACTERS: Final = 1 << 16  # text in one field that is tokenised or searched on the event loop
+ENTRY_BYTES: Final = 32  # a logit bias, as a reply repeats it
 SAMPLER_NAMES: Final = {
     "e": "penalties",
     "d": "dry",
@@ -80,9 +81,18 @@ class Settings:
     timings_per_token: bool = False
     drafts: bool = False  # the server's choice, only reported
 
+    @property
+    def size_bytes(self) -> int:
+        """Roughly, and only of what a client can make large."""
+        sampling = self.sampling
+        texts = [self.cache_salt, *self.stop, *sampling.dry_sequence_breakers]
+        if sampling.constraint:
+            texts += [sampling.constraint.text, *sampling.constraint.trigger_patterns]
+        return sum(map(len, texts)) + ENTRY_BYTES * (len(sampling.logit_bias) + len(self.stop_tokens))
+
 
 def read_settings(body: Fields, defaults: Settings, vocabulary: "Vocabulary") -> Settings:
-    """Every /completion field but `prompt` and `response_fields`. `defaults` is usually `service.defaults`."""
+    """Every /completion field but `prompt` and `response_fields`. Routes call it through `service.read_settings`."""
     if body.array("lora", None):
         raise ApiError(501, "A request cannot choose its LoRA adapters. Start the server with --lora.")
     limit = body.integer(body.first("n_predict", "max_completion_tokens", "max_tokens"), -1, -1, 2**64)

@@ -1,6 +1,7 @@
 """The one path from tokens to text: whole characters, stop strings, and what is held back for them."""
 
 import codecs
+from bisect import bisect_left
 from typing import TYPE_CHECKING
 
 from manyslot.server.settings import Settings
@@ -38,12 +39,12 @@ class TextCutter:
     """Decides, token by token, how much of one answer's text can be sent."""
 
     def __init__(self, settings: Settings) -> None:
-        self._stops = settings.stop
+        self._stops = sorted(settings.stop)
         self._keeps_stop = settings.keep_stop_string
         self._least_indent = settings.least_indent
         self._cut_character = b""
-        self._unsent = ""
-        self._sent_tail = ""  # a kept stop string may begin in text that has gone out
+        self._unsent: list[str] = []
+        self._begun = ""  # the longest end of the text so far that may begin a stop string
         self._indent: int | None = None  # of the current line, until its text begins
         self.stop_string = ""
         self.dedented = False
@@ -56,37 +57,35 @@ class TextCutter:
             self._cut_character = pending[used:]
         if self._least_indent and not self.dedented:
             piece = self._before_dedent(piece)
-        text = self._unsent + piece
-        if self._stops and (stopped := self._before_stop(text)) is not None:
-            return stopped
+        self._unsent.append(piece)
+        if self._stops and (excess := self._find_stop(piece)) is not None:
+            text = "".join(self._unsent)
+            return text[: len(text) - excess]
         if not (last or self.dedented):
             if self._cut_character:
-                self._unsent = text
                 return None
-            if self._stops and self._keeps_stop:
-                self._sent_tail = (self._sent_tail + text)[-max(map(len, self._stops)) :]
-            elif self._stops and self._ends_inside_stop(text):
-                self._unsent = text
+            if self._begun and not self._keeps_stop:
                 return ""
-        self._unsent = ""
+        text, self._unsent = "".join(self._unsent), []
         return text
 
-    def _before_stop(self, unsent: str) -> str | None:
-        text = self._sent_tail + unsent
-        matches = [(at, len(stop), stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if not matches:
-            return None
-        at, length, self.stop_string = min(matches)
-        return text[len(self._sent_tail) : at + length] if self._keeps_stop else text[:at]
+    def _find_stop(self, piece: str) -> int | None:
+        """If the piece completes a stop string: how many characters at the text's end are not part of the answer."""
+        text, old = self._begun + piece, len(self._begun)
+        matches = [
+            (at, len(stop), stop) for stop in self._stops if (at := text.find(stop, max(old - len(stop), 0))) >= 0
+        ]
+        if matches:
+            at, length, self.stop_string = min(matches)
+            return len(text) - at - (length if self._keeps_stop else 0)
+        while text and not self._begins_stop(text):
+            text = text[1:]
+        self._begun = text
+        return None
 
-    def _ends_inside_stop(self, text: str) -> bool:
-        for stop in self._stops:
-            at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-            while at >= 0:
-                if stop.startswith(text[at:]):
-                    return True
-                at = text.find(stop[0], at + 1)
-        return False
+    def _begins_stop(self, text: str) -> bool:
+        at = bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)
 
     def _before_dedent(self, piece: str) -> str:
         for at, character in enumerate(piece):

@@ -16,7 +16,7 @@ from manyslot.server.updates import Job
 async def chat_prompt(http: HttpRequest, body: Fields, read: Callable[[Fields], Conversation]) -> ChatPrompt:
     """Always in a thread: even a short conversation runs the template, which is a program of unknown length."""
     service = service_of(http)
-    size = max(int(http.headers.get("content-length", 0)), INLINE_CHARACTERS + 1)
+    size = max(body.size_bytes, INLINE_CHARACTERS + 1)
     return await service.off_loop(size, lambda: service.chat.prepare(read(body)))
 
 

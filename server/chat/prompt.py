@@ -10,6 +10,7 @@ from manyslot.server.chat.reply_grammar import reply_constraint
 from manyslot.server.chat.shield import Encoder, Shield, unused_mark
 from manyslot.server.chat.stand_ins import with_system_as_user, with_tools_as_text
 from manyslot.server.chat.template import ChatTemplate, template_source
+from manyslot.server.fields import count_values
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, ThinkingBudget
 
@@ -194,5 +195,7 @@ def _check(conversation: Conversation) -> None:
         raise RequestError(
             f"Field 'tool_choice': it asks for {wanted}, but the tools are: {', '.join(names) or 'none'}."
         )
+    for_parsing = ",".join(call.arguments for message in conversation.messages for call in message.tool_calls)
+    count_values(for_parsing.encode(), "The arguments of all tool calls")
     if conversation.reasoning_format not in (None, *REASONING_FORMATS):
         raise RequestError(f"Field 'reasoning_format': it must be one of {', '.join(REASONING_FORMATS)}.")

@@ -2,9 +2,10 @@
 
 import json
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import wraps
 from typing import Any, Final, NoReturn
@@ -20,6 +21,7 @@ from manyslot.slots.errors import RequestError, StartupError
 
 MAX_CHARACTERS: Final = 32 << 20
 MAX_STEPS: Final = 1_000_000  # loop turns and calls; a real template takes a few dozen for each message
+MAX_CPU_S: Final = 30  # a step can be long, such as a search through the whole chat
 MAX_CHARACTERS_MADE: Final = 256 << 20  # over all values of one run, since a template may keep each of them
 _MAX_WIDTH: Final = 10_000  # of padding, indentation and a number's digits
 _PADDING: Final = frozenset({"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"})
@@ -30,6 +32,7 @@ _WIDE_FORMAT: Final = re.compile(r"[%{][^%{}\s]*(\d{5}|\*)")
 class _Spent:
     steps: int = 0
     characters: int = 0
+    began_cpu_s: float = field(default_factory=time.thread_time)
 
 
 _spent: ContextVar[_Spent] = ContextVar("spent")
@@ -44,6 +47,8 @@ def _step() -> None:
     spent.steps += 1
     if spent.steps > MAX_STEPS:
         raise RequestError(f"The chat template ran for over {MAX_STEPS:,} steps. Send fewer messages, or fix it.")
+    if spent.steps % 64 == 0 and time.thread_time() - spent.began_cpu_s > MAX_CPU_S:
+        raise RequestError(f"The chat template ran for over {MAX_CPU_S} s. Shorten the chat, or fix it.")
 
 
 def _check_size(size: int, limit: int = MAX_CHARACTERS) -> None:

@@ -11,6 +11,7 @@ from manyslot.slots.errors import RequestError
 _TAG: Final = re.compile(r"</?\w{2,40}>|\[/?[A-Z_]{2,40}\]")
 # Printable, so that neither repr nor JSON escapes them; without case, and no blank to trim.
 _MARK_CODES: Final = (range(0x2A000, 0x2A6D0), range(0x20000, 0x2A000))
+_SLICE_CHARACTERS: Final = 1 << 16  # a call into C holds the GIL, however long its text
 
 
 class Encoder(Protocol):
@@ -21,7 +22,10 @@ class Encoder(Protocol):
 
 
 def unused_mark(*values: Any) -> str:
-    used = set(json.dumps(values, ensure_ascii=False))
+    text = json.dumps(values, ensure_ascii=False)
+    used: set[str] = set()
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        used.update(text[start : start + _SLICE_CHARACTERS])
     for code in chain(*_MARK_CODES):
         if chr(code) not in used:
             return chr(code)
@@ -43,16 +47,22 @@ class Shield:
         starts = {spelling if spelling[0].isalnum() or spelling[0].isspace() else spelling[0] for spelling in spellings}
         self._spelling = re.compile(_any_of(spellings))
         self._start = re.compile(f"(?={_any_of(sorted(starts))})(?!{_any_of(tags)})")
+        self._lookahead = max(map(len, (*starts, *tags)), default=0)
 
     def cover(self, value: Any, mark: str) -> Any:
         """`value` is JSON-like; every string in it is marked, keys too."""
         if isinstance(value, str):
-            return self._start.sub(mark, value)
+            return "".join(self._cover_slice(value, start, mark) for start in range(0, len(value), _SLICE_CHARACTERS))
         if isinstance(value, Mapping):
             return {self.cover(key, mark): self.cover(item, mark) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.cover(item, mark) for item in value]
         return value
+
+    def _cover_slice(self, text: str, start: int, mark: str) -> str:
+        end = start + _SLICE_CHARACTERS
+        covered = self._start.sub(mark, text[start : end + self._lookahead])
+        return covered.removesuffix(self._start.sub(mark, text[end : end + self._lookahead]))
 
     def encode(self, rendered: str, mark: str) -> list[int]:
         tokens: list[int] = []

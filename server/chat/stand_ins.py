@@ -12,19 +12,14 @@ from manyslot.server.chat.template import parsed_arguments, tool_definition
 def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
     """Teaches the Hermes convention in the system message, and writes earlier calls and results that way."""
     plain: list[Message] = []
-    after_result = False
-    for message in messages:
-        if message.role == "tool":
-            result = f"<tool_response>\n{message.content}\n</tool_response>"
-            plain.append(Message("user", f"{plain.pop().content}\n{result}" if after_result else result))
-        elif after_result and message.role == "user":  # many templates insist that roles alternate
-            plain.append(Message("user", f"{plain.pop().content}\n{message.content}"))
+    for run in _runs(messages, opener="tool"):  # many templates insist that roles alternate
+        if (message := run[0]).role == "tool":
+            plain.append(Message("user", "\n".join(map(_result_text, run))))
         else:
             calls = [
                 _call_text({"name": call.name, "arguments": parsed_arguments(call)}) for call in message.tool_calls
             ]
             plain.append(replace(message, content="\n".join(filter(None, [message.content, *calls])), tool_calls=()))
-        after_result = message.role == "tool"
     if not tools:
         return plain
     listing = "\n".join(json.dumps(tool_definition(tool), ensure_ascii=False) for tool in tools)
@@ -37,16 +32,27 @@ def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> li
 
 def with_system_as_user(messages: Sequence[Message]) -> list[Message]:
     """System text opens the user message that follows it."""
-    kept: list[Message] = []
-    after_system = False
+    return [
+        replace(run[-1], role="user", content="\n".join(message.content for message in run))
+        if run[0].role == "system"
+        else run[0]
+        for run in _runs(messages, opener="system")
+    ]
+
+
+def _runs(messages: Sequence[Message], opener: str) -> list[list[Message]]:
+    """Neighbours with the role `opener` share a run, with the user message that follows them. Others are alone."""
+    runs: list[list[Message]] = []
     for message in messages:
-        if message.role in ("system", "user"):
-            content = f"{kept.pop().content}\n{message.content}" if after_system else message.content
-            kept.append(replace(message, role="user", content=content))
+        if runs and runs[-1][-1].role == opener and message.role in (opener, "user"):
+            runs[-1].append(message)
         else:
-            kept.append(message)
-        after_system = message.role == "system"
-    return kept
+            runs.append([message])
+    return runs
+
+
+def _result_text(message: Message) -> str:
+    return f"<tool_response>\n{message.content}\n</tool_response>" if message.role == "tool" else message.content
 
 
 def _call_text(call: dict[str, object]) -> str:

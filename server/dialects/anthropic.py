@@ -12,11 +12,12 @@ from manyslot.server.chat.template import parsed_arguments
 from manyslot.server.dialects.anthropic_conversation import read_conversation
 from manyslot.server.dialects.openai_reply import Json, finish_reason, reply_id
 from manyslot.server.errors import ApiError, llamacpp_shape, use_error_shape
-from manyslot.server.fields import Fields, read_body
+from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
+from manyslot.server.intake import read_body
 from manyslot.server.replies import event_stream, json_reply, sse
 from manyslot.server.service import Service, service_of
-from manyslot.server.settings import Settings, read_settings
+from manyslot.server.settings import Settings
 from manyslot.server.updates import Piece, Result
 
 DEFAULT_MAX_TOKENS: Final = 4096
@@ -41,7 +42,7 @@ async def count_tokens(http: Request) -> Response:
 async def messages(http: Request) -> Response:
     use_error_shape(http.scope, anthropic_shape)
     service, body = service_of(http), await read_body(http)
-    settings = _read_settings(body, service)
+    settings = await _read_settings(body, service)
     prompt = await chat_prompt(http, body, read_conversation)
     generation = await service.submit(http, [chat_job(prompt, settings)])
     if settings.stream:
@@ -68,12 +69,12 @@ def _error_event(error: ApiError) -> bytes:
     return sse(llamacpp_shape(error)[1]["error"], "error")
 
 
-def _read_settings(body: Fields, service: Service) -> Settings:
+async def _read_settings(body: Fields, service: Service) -> Settings:
     own = {name: body.raw(name) for name in ("max_tokens", "temperature", "top_p", "top_k", "stream") if name in body}
     if stop := body.strings("stop_sequences", None):
         own["stop"] = list(stop)
     fields = Fields({"max_tokens": DEFAULT_MAX_TOKENS, **body.object("extra_params").values, **own})
-    settings = read_settings(fields, service.defaults, service.vocabulary)
+    settings = await service.read_settings(fields)
     if settings.completions != 1:
         raise body.error("extra_params", "a message is one completion. Send the request again for another.")
     return settings

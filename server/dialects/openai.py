@@ -14,13 +14,13 @@ from manyslot.server.dialects.openai_reply import (
     usage,
     whole_reply,
 )
-from manyslot.server.embeddings import embed
-from manyslot.server.fields import read_body
+from manyslot.server.embeddings import embed, rows_of
 from manyslot.server.generation import Generation
+from manyslot.server.intake import read_body
 from manyslot.server.prompts import read_prompts
-from manyslot.server.replies import DONE, event_stream, json_reply, sse
+from manyslot.server.replies import DONE, event_stream, json_list, sse
 from manyslot.server.service import Service, service_of
-from manyslot.server.settings import Settings, read_settings
+from manyslot.server.settings import Settings
 from manyslot.server.updates import Job, Piece, Result
 
 router = APIRouter()
@@ -29,7 +29,7 @@ router = APIRouter()
 @router.post("/v1/completions")
 async def completions(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
-    settings = read_settings(body, service.defaults, service.vocabulary)
+    settings = await service.read_settings(body)
     prompts = await read_prompts(body, "prompt", service)
     generation = await service.submit(http, [Job(tokens, settings) for tokens in prompts])
     if settings.stream:
@@ -78,21 +78,22 @@ async def embeddings(http: Request) -> Response:
         raise body.error("dimensions", f"this model's vectors have {service.model.embedding_width}. Leave it out.")
     results = await embed(http, body, needs_pooling=True)
     tokens = sum(len(result.job.tokens) for result in results)
-    return json_reply(
-        {
+    vectors = ({"object": "embedding", "index": result.index, **_vector(result, encoding)} for result in results)
+    return await service.reply(
+        len(results) * service.model.embedding_width,
+        lambda: {
             "object": "list",
             "model": service.model.name,
-            "data": [{"object": "embedding", "index": result.index, **_vector(result, encoding)} for result in results],
+            "data": json_list(vectors, at_a_time=16),
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
+        },
     )
 
 
 def _vector(result: Result, encoding: str) -> Json:
-    assert result.embedding is not None
     if encoding == "float":
-        return {"embedding": result.embedding[0].copy()}
+        return {"embedding": rows_of(result)[0].copy()}
     return {
-        "embedding": base64.b64encode(result.embedding[0].astype("<f4").tobytes()).decode(),
+        "embedding": base64.b64encode(rows_of(result)[0].astype("<f4").tobytes()).decode(),
         "encoding_format": encoding,
     }

@@ -19,11 +19,12 @@ from manyslot.server.dialects.openai_reply import (
     usage,
     whole_reply,
 )
-from manyslot.server.fields import Fields, read_body
+from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
+from manyslot.server.intake import read_body
 from manyslot.server.replies import DONE, event_stream, json_reply, sse
 from manyslot.server.service import Service, service_of
-from manyslot.server.settings import Settings, read_settings
+from manyslot.server.settings import Settings
 from manyslot.server.updates import Piece, Result
 from manyslot.slots.events import Token
 
@@ -42,7 +43,7 @@ async def apply_template(http: Request) -> Response:
 @router.post("/chat/completions")
 async def chat_completions(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
-    settings = _with_logprobs(body, read_settings(body, service.defaults, service.vocabulary), service.vocabulary.size)
+    settings = _with_logprobs(body, await service.read_settings(body), service.vocabulary.size)
     include_usage = body.object("stream_options").boolean("include_usage", False)
     prompt = await chat_prompt(http, body, read_conversation)
     generation = await service.submit(http, [chat_job(prompt, settings)])

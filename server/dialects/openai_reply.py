@@ -9,7 +9,6 @@ from fastapi import Response
 from manyslot import __version__
 from manyslot.server.chat.reply import random_id
 from manyslot.server.probabilities import probabilities_json
-from manyslot.server.replies import json_reply
 from manyslot.server.service import Service
 from manyslot.server.settings import Settings
 from manyslot.server.updates import Result, Stop
@@ -36,12 +35,12 @@ def envelope(service: Service, kind: str) -> Json:
 async def whole_reply(
     service: Service, kind: str, results: Sequence[Result], choice: Callable[[Result], Json]
 ) -> Response:
-    def reply() -> Response:
+    def reply() -> Json:
         totals = {"usage": usage(results), "timings": results[0].timings.as_json()}
-        return json_reply({"choices": list(map(choice, results)), **envelope(service, kind), **totals})
+        return {"choices": list(map(choice, results)), **envelope(service, kind), **totals}
 
     entries = sum(len(result.tokens) * (1 + (result.job.settings.sampling.n_probs or 0)) for result in results)
-    return await service.off_loop(entries, reply)
+    return await service.reply(entries, reply)
 
 
 def finish_reason(result: Result, called_tools: bool = False) -> str:

@@ -19,6 +19,7 @@ from manyslot.server.updates import Job, Piece, Result, Stop
 from manyslot.slots.request import Constraint, GrammarKind
 
 DEFAULT_NEW_TOKENS: Final = 128
+MAX_ID_CHARACTERS: Final = 4096  # every event repeats it
 _GRAMMARS: Final = {"json_schema": GrammarKind.JSON_SCHEMA, "regex": GrammarKind.REGEX, "ebnf": GrammarKind.GBNF}
 _UNSUPPORTED: Final = ("image_data", "audio_data", "video_data", "input_embeds", "lora_path", "return_logprob")
 
@@ -34,8 +35,10 @@ async def generate(http: Request, body: Fields) -> Response:
         raise body.error("input_ids", "cannot be sent together with 'text'. Send one of them.")
     stream = body.boolean("stream", False)
     prompts = await read_prompts(body, name, service)
-    settings = _settings_for_each(service, body, len(prompts))
+    settings = await service.off_loop(body.size_bytes, lambda: _settings_for_each(service, body, len(prompts)))
     ids = body.strings("rid", None) or [uuid.uuid4().hex for _ in prompts]
+    if max(map(len, ids)) > MAX_ID_CHARACTERS:
+        raise body.error("rid", f"an id may have at most {MAX_ID_CHARACTERS:,} characters.")
     if len(ids) not in (1, len(prompts)):
         raise body.error("rid", f"has {len(ids)} entries for {len(prompts)} prompts.")
     jobs = [Job(tokens, replace(own, stream=stream)) for tokens, own in zip(prompts, settings, strict=True)]

@@ -4,15 +4,17 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
+import orjson
 from fastapi import APIRouter, Request, Response
 
 from manyslot import __version__
 from manyslot.server.dialects import sglang
 from manyslot.server.dialects.neutral import neutral_settings
 from manyslot.server.errors import ApiError, use_error_shape
-from manyslot.server.fields import FLOAT32_MAX, Fields, read_body
+from manyslot.server.fields import FLOAT32_MAX, Fields
 from manyslot.server.generation import Generation
-from manyslot.server.replies import event_stream, json_reply, sse
+from manyslot.server.intake import read_body
+from manyslot.server.replies import event_stream, json_list, json_reply, sse
 from manyslot.server.service import Service, service_of
 from manyslot.server.settings import MAX_STOP_STRINGS, Settings, schema_constraint
 from manyslot.server.updates import Job, Piece, Result, Stop
@@ -141,16 +143,18 @@ class _Answer:
 
     async def whole(self) -> Json:
         tokens: list[Json] = []
+        top_tokens: list[orjson.Fragment] = []
         if self.details:
-            tokens = [
-                token async for piece in self.generation if isinstance(piece, Piece) for token in self._tokens(piece)
-            ]
+            async for piece in self.generation:
+                for entry in self._tokens(piece) if isinstance(piece, Piece) else ():
+                    tokens.append(entry["token"])
+                    top_tokens.append(json_list(entry.get("top_tokens", ())))
         (result,) = await self.generation.results()
         reply: Json = {"generated_text": self.echo + result.text}
         if self.details:
-            reply["details"] = {**self._details(result), "prefill": [], "tokens": [entry["token"] for entry in tokens]}
+            reply["details"] = {**self._details(result), "prefill": [], "tokens": tokens}
             if result.job.settings.sampling.n_probs:
-                reply["details"]["top_tokens"] = [entry["top_tokens"] for entry in tokens]
+                reply["details"]["top_tokens"] = top_tokens
         return reply
 
     async def streamed(self) -> Response:

@@ -4,9 +4,9 @@ from fastapi import APIRouter, Request, Response
 
 from manyslot.server.chat.jobs import chat_prompt
 from manyslot.server.dialects.openai_conversation import read_conversation
-from manyslot.server.fields import read_body
+from manyslot.server.intake import read_body
 from manyslot.server.prompts import read_prompts
-from manyslot.server.replies import json_reply
+from manyslot.server.replies import json_list
 from manyslot.server.service import service_of
 
 router = APIRouter()
@@ -14,11 +14,12 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions/render")
 async def render_chat(http: Request) -> Response:
-    prompt = await chat_prompt(http, await read_body(http), read_conversation)
-    return json_reply({"token_ids": prompt.tokens})
+    tokens = (await chat_prompt(http, await read_body(http), read_conversation)).tokens
+    return await service_of(http).reply(len(tokens), lambda: {"token_ids": json_list(tokens)})
 
 
 @router.post("/v1/completions/render")
 async def render_completions(http: Request) -> Response:
-    prompts = await read_prompts(await read_body(http), "prompt", service_of(http))
-    return json_reply([{"token_ids": tokens} for tokens in prompts])
+    service = service_of(http)
+    prompts = await read_prompts(await read_body(http), "prompt", service)
+    return await service.reply(sum(map(len, prompts)), lambda: [{"token_ids": json_list(tokens)} for tokens in prompts])

@@ -68,7 +68,7 @@ class Parrot:
         if count == len(request.tokens) and (self.end_token, -math.inf) not in request.sampling.logit_bias:
             token = self.end_token
         wanted = request.sampling.n_probs
-        return Drawn(token, wanted and Probabilities(0.0, ((token, 0.0), (0, -math.inf))[:wanted]))
+        return Drawn(token, None if wanted is None else Probabilities(0.0, ((token, 0.0), (0, -math.inf))[:wanted]))
 
 
 def load(path, config):

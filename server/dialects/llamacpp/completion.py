@@ -1,18 +1,19 @@
 """POST /completion."""
 
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from manyslot.server.dialects.llamacpp.echo import generation_settings
-from manyslot.server.fields import read_body
 from manyslot.server.generation import Generation
+from manyslot.server.intake import read_body
 from manyslot.server.probabilities import probabilities_json
 from manyslot.server.prompts import read_prompts
-from manyslot.server.replies import event_stream, json_reply, sse
+from manyslot.server.replies import event_stream, sse
 from manyslot.server.service import Service, service_of
-from manyslot.server.settings import Settings, bounded_strings, read_settings
+from manyslot.server.settings import Settings, bounded_strings
 from manyslot.server.updates import Job, Piece, PromptProgress, Result, Stop
 
 router = APIRouter()
@@ -22,17 +23,19 @@ router = APIRouter()
 @router.post("/completions")
 async def completion(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
-    settings = read_settings(body, service.defaults, service.vocabulary)
+    settings = await service.read_settings(body)
     kept_fields = bounded_strings(body, "response_fields")
     jobs = [Job(tokens, settings) for tokens in await read_prompts(body, "prompt", service)]
     generation = await service.submit(http, jobs)
     if settings.stream:
         return await event_stream(generation, _events(generation, settings, kept_fields, service))
     results = await generation.results()
-    finals = await service.off_loop(
-        sum(map(_size, results)), lambda: [_final(result, kept_fields, service) for result in results]
-    )
-    return json_reply(finals if len(finals) > 1 else finals[0])
+
+    def finals() -> Any:
+        each = [_final(result, kept_fields, service) for result in results]
+        return each if len(each) > 1 else each[0]
+
+    return await service.reply(sum(map(_size, results)), finals)
 
 
 async def _events(
@@ -54,7 +57,7 @@ async def _events(
             if settings.timings_per_token:
                 event["timings"] = choice.timings(0).as_json()
         else:
-            event = _final(update, kept_fields, service)
+            event = await service.off_loop(len(sampling.logit_bias), partial(_final, update, kept_fields, service))
         yield sse(event)
 
 
@@ -71,7 +74,8 @@ def _partial(index: int, text: str, tokens: list[int], predicted: int, prompt_to
 
 
 def _size(result: Result) -> int:
-    return len(result.job.tokens) + len(result.tokens) * (1 + (result.job.settings.sampling.n_probs or 0))
+    prompt, settings = result.job
+    return len(prompt) + len(settings.sampling.logit_bias) + len(result.tokens) * (1 + (settings.sampling.n_probs or 0))
 
 
 def _final(result: Result, kept_fields: Sequence[str], service: Service) -> dict[str, Any]:

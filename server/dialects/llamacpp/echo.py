@@ -3,6 +3,7 @@
 from typing import Any
 
 from manyslot.server.config import NGRAM_DRAFTS
+from manyslot.server.replies import json_list
 from manyslot.server.settings import RANDOM_SEED, SAMPLER_NAMES, SAMPLING_NUMBERS, Settings
 
 
@@ -44,7 +45,7 @@ def generation_settings(settings: Settings, index: int) -> dict[str, Any]:
         "seed": RANDOM_SEED if settings.seed is None else settings.seed + index % settings.completions,
         "stop": settings.stop,
         "dry_sequence_breakers": sampling.dry_sequence_breakers,
-        "logit_bias": [{"bias": bias, "token": token} for token, bias in sampling.logit_bias],
+        "logit_bias": json_list({"bias": bias, "token": token} for token, bias in sampling.logit_bias),
         "grammar": constraint.text if constraint else "",
         "grammar_lazy": bool(triggers),
         "grammar_triggers": triggers,

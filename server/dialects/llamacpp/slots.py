@@ -11,7 +11,8 @@ from fastapi import APIRouter, Request, Response
 from manyslot.server.choice import Choice
 from manyslot.server.dialects.llamacpp.echo import numeric_settings
 from manyslot.server.errors import CLIENT_GONE, ApiError, switched_off
-from manyslot.server.fields import Fields, read_body
+from manyslot.server.fields import Fields
+from manyslot.server.intake import read_body
 from manyslot.server.replies import json_reply
 from manyslot.server.service import Service, disconnected, service_of
 from manyslot.slots.messages import SlotAction

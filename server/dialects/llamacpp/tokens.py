@@ -1,13 +1,14 @@
 """Routes that generate nothing: /tokenize, /detokenize and /embedding."""
 
+from functools import cache
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from manyslot.server.embeddings import embed
-from manyslot.server.fields import read_body
-from manyslot.server.prompts import checked_token, encode_prompt, prompt_size
-from manyslot.server.replies import json_reply
+from manyslot.server.embeddings import embed, rows_of
+from manyslot.server.intake import read_body
+from manyslot.server.prompts import checked_token, encode_prompt
+from manyslot.server.replies import json_list
 from manyslot.server.service import service_of
 
 router = APIRouter()
@@ -24,14 +25,11 @@ async def tokenize(http: Request) -> Response:
         piece = service.spelled_out[token]
         return {"id": token, "piece": piece if isinstance(piece, str) else list(piece)}
 
-    def work() -> list[Any]:
+    def reply() -> dict[str, Any]:
         tokens = encode_prompt(content, "content", service, add_special=add_special, parse_special=parse_special)
-        if not with_pieces:
-            return tokens
-        entries = {token: with_piece(token) for token in set(tokens)}  # shared, or millions would fill the memory
-        return [entries[token] for token in tokens]
+        return {"tokens": json_list(map(cache(with_piece), tokens) if with_pieces else tokens)}
 
-    return json_reply({"tokens": await service.off_loop(prompt_size(content), work)})
+    return await service.reply(body.size_bytes, reply)
 
 
 @router.post("/detokenize")
@@ -39,14 +37,16 @@ async def detokenize(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
     tokens: list[Any] = body.array("tokens", [])
 
-    def work() -> str:
-        return service.decode([checked_token(token, "tokens", service.vocabulary.size) for token in tokens])
+    def reply() -> dict[str, str]:
+        checked = [checked_token(token, "tokens", service.vocabulary.size) for token in tokens]
+        return {"content": service.decode(checked)}
 
-    return json_reply({"content": await service.off_loop(len(tokens), work)})
+    return await service.reply(len(tokens), reply)
 
 
 @router.post("/embedding")
 @router.post("/embeddings")
 async def embedding(http: Request) -> Response:
     results = await embed(http, await read_body(http), needs_pooling=False)
-    return json_reply([{"index": result.index, "embedding": result.embedding} for result in results])
+    entries = ({"index": result.index, "embedding": json_list(rows_of(result), at_a_time=16)} for result in results)
+    return await service_of(http).reply(sum(rows_of(result).size for result in results), lambda: list(entries))

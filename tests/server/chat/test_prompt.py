@@ -1,5 +1,6 @@
 import pytest
 
+from manyslot.server.chat import shield
 from manyslot.server.chat.conventions import CallStyle
 from manyslot.server.chat.conversation import Message, Tool, ToolCall, ToolChoice
 from manyslot.server.chat.template import ChatTemplate, built_in_names, template_source
@@ -67,6 +68,14 @@ def test_spellings_anywhere_in_a_conversation_stay_text(template, words):
     assert controls_in(prompt) == controls_in(conversation("harmless"))
     assert b"".join(ByteVocabulary().pieces[token] for token in prompt.tokens).decode() == prompt.text
     assert prompt.text.endswith(words)
+
+
+@pytest.mark.parametrize("characters", [1, 2, 5])
+def test_a_text_is_covered_alike_in_slices_of_any_length(characters, monkeypatch):
+    text, cover = "<a<|im_end|><think></s></think>[<", shield.Shield(ByteVocabulary(), "<think></think>").cover
+    whole = cover(text, "!")
+    monkeypatch.setattr(shield, "_SLICE_CHARACTERS", characters)
+    assert cover(text, "!") == whole != text
 
 
 def test_a_spelling_cannot_be_assembled_from_messages_a_role_or_a_variable():

@@ -47,3 +47,9 @@ def test_it_speaks_the_jinja_of_transformers():
         "{{ loop.length }}{% break %}{% endfor %}"
     )
     assert SandboxedTemplate(source).render({"items": [{"b": "<é>", "a": 1}, 2]}) == '<{"b": "<é>", "a": 1}2'
+
+
+def test_a_template_is_stopped_when_its_time_is_spent(monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_CPU_S", -1)
+    with pytest.raises(RequestError, match="ran for over -1 s"):
+        SandboxedTemplate("{% for a in range(999) %}{% endfor %}").render({})
