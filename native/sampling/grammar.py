@@ -1,8 +1,10 @@
 """Constraints in llguidance's terms. Both processes use this, so it stays clear of the compiled sampler."""
 
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +12,7 @@ from llguidance import LLMatcher
 
 from manyslot.native.sampling.gbnf import lark_from_gbnf
 from manyslot.native.sampling.matcher import Matcher, TokenIndex
-from manyslot.native.sampling.schema import with_closed_objects
+from manyslot.native.sampling.schema import check_numbers, with_closed_objects
 from manyslot.native.sampling.triggers import Triggers
 from manyslot.native.vocabulary import Vocabulary
 from manyslot.slots.errors import RequestError
@@ -57,6 +59,9 @@ def _index(vocabulary: Vocabulary, *, with_words: bool) -> TokenIndex:
 
 def _from_lark(text: str) -> str:
     """As JSON, since a C string would end at the first NUL."""
+    for opening in re.finditer(r"%json\s*(?=\{)", text):
+        with suppress(json.JSONDecodeError):  # it is part of a string, or llguidance will explain
+            check_numbers(json.JSONDecoder().raw_decode(text, opening.end())[0])
     return json.dumps({"grammars": [{"lark_grammar": text}]})
 
 
@@ -70,6 +75,7 @@ def _definition(constraint: Constraint) -> str:
             return LLMatcher.grammar_from_regex(constraint.text)
         case GrammarKind.JSON_SCHEMA:
             schema = json.loads(constraint.text)
+            check_numbers(schema)
             schema = {"type": "object"} if schema == {} else with_closed_objects(schema)
             return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=None, overrides=JSON_OPTIONS)
 

@@ -11,6 +11,20 @@ _HOLD_NAMED_SCHEMAS: Final = ("properties", "patternProperties", "$defs", "defin
 _HOLD_SCHEMAS: Final = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _ASK_FOR_MORE: Final = frozenset({"patternProperties", "minProperties"})
 _DESCRIBE_THE_OBJECT: Final = frozenset({"properties", "required", "$ref", "anyOf", "oneOf", "allOf"})
+_BOUND_FROM_ABOVE: Final = frozenset({"const", "enum", "maximum", "exclusiveMaximum"})
+LOWEST_NUMBER: Final = -9.2e18
+
+
+def check_numbers(value: Any, is_bound: bool = False) -> None:
+    """llguidance negates a range that ends at the lowest int64 again and again, until its stack overflows."""
+    if isinstance(value, dict):
+        for key, item in value.items():  # all of them, since a $ref may point anywhere
+            check_numbers(item, is_bound or key in _BOUND_FROM_ABOVE)
+    elif isinstance(value, list):
+        for item in value:
+            check_numbers(item, is_bound)
+    elif is_bound and isinstance(value, int | float) and value < LOWEST_NUMBER:
+        raise ValueError(f"a const, enum or maximum holds {value}, and the lowest it may hold is {LOWEST_NUMBER}.")
 
 
 def with_closed_objects(schema: Any) -> Any:

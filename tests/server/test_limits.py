@@ -67,6 +67,14 @@ def test_a_limit_is_served_and_one_more_is_refused(server, name):
     assert (refusal.status_code, words in refusal.text) == (refused_with, True), refusal.text
 
 
+@pytest.mark.parametrize("bound", [{"const": -(2**63)}, {"enum": [[-1e19]]}, {"minimum": -1e19, "maximum": -1e19}])
+def test_a_number_too_low_to_compile_is_refused_wherever_the_schema_stands(server, bound):
+    schema = {"properties": {"a": {"type": "integer", **bound}}}
+    for more in ({"json_schema": schema}, {"tools": [{"function": {"name": "f", "parameters": schema}}]}):
+        refusal = server.http.post("/chat/completions", json={"messages": [{"role": "user", "content": "a"}], **more})
+        assert (refusal.status_code, "the lowest it may hold" in refusal.text) == (400, True)
+
+
 def test_what_lies_inside_strings_is_not_counted(monkeypatch):
     monkeypatch.setattr(fields, "_COUNTED_BYTES", 5)
     for seed in range(300):
