@@ -7,11 +7,18 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from typing import Any, Final, NamedTuple
 
+from manyslot.native.kernels.library import host_features
 from manyslot.native.llama_library import library_path
 from manyslot.native.llama_log import transcribed
 from manyslot.slots.errors import StartupError
 
 GPU, INTEGRATED_GPU = 1, 2  # of ggml_backend_dev_type
+X86_FEATURES: Final = {  # ggml's names, and LLVM's
+    **{name: name for name in ("avx", "avx2", "fma", "f16c", "bmi2")},
+    **{name: name.replace("_", "") for name in ("avx_vnni", "avx512_vnni", "avx512_vbmi", "avx512_bf16")},
+    "avx512": "avx512f",
+    "amx_int8": "amx-int8",
+}
 DRIVERS: Final = {
     "CUDA": "Check that nvidia-smi lists the card, and give a container --gpus all.",
     "ROCm": "Check that rocminfo lists the card, and give a container /dev/kfd and /dev/dri.",
@@ -51,8 +58,20 @@ def _registry(back_end: str) -> int | None:
     return registry
 
 
+def missing_cpu_features() -> list[str]:
+    """Those that llama.cpp was compiled for. A build whose back ends are modules chooses one that suits."""
+    library, present = ctypes.CDLL(str(library_path())), host_features()
+    questions = {name: getattr(library, f"ggml_cpu_has_{name}", None) for name in X86_FEATURES}
+    return [name for name, is_used in questions.items() if is_used and is_used() and X86_FEATURES[name] not in present]
+
+
 @cache
 def start_back_ends() -> None:
+    if missing := missing_cpu_features():
+        raise StartupError(
+            f"llama.cpp was compiled for a CPU with {', '.join(missing)}, which this one lacks. "
+            "Run `make install` here, or reinstall llama-cpp-python with --no-cache-dir."
+        )
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or an abort would wait for a debugger to attach
     with transcribed():
         if not c_function("ggml_backend_reg_count", c_size_t)():  # a build whose back ends are modules

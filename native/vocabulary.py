@@ -6,9 +6,11 @@ llama.cpp answers a bad argument by aborting the process, so every argument is c
 import ctypes
 import logging
 import os
+import re
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from manyslot.native.llama_library import Override, llama_library, override_array
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 NO_TOKENISER, SENTENCE_PIECE = 0, 1  # of llama_vocab_type
 UNKNOWN, CONTROL, BYTE = 1, 8, 32  # of llama_token_attr
 MAX_TEXT_BYTES = 1 << 30
+CONTROL_TOKENS_AT_ONCE = 512  # llama.cpp takes time in the square of their number: 5 s for 30,000
 
 
 def _load_model(path: Path, overrides: Sequence[Override]) -> int:
@@ -102,6 +105,27 @@ class Vocabulary:
             raise RequestError(f"The text has {len(data):,} bytes, but at most {MAX_TEXT_BYTES:,} can be tokenised.")
         if self.characters is not None and (strangers := set(data.decode()) - self.characters):
             raise RequestError(f"This model's vocabulary cannot spell {min(strangers)!r}. Remove it from the text.")
+        step = CONTROL_TOKENS_AT_ONCE
+        cuts = (
+            [*islice(self._control_spelling.finditer(data), step, None, step)]
+            if parse_special and len(data) > step
+            else []
+        )
+        if not cuts:
+            return self._tokenize(data, add_special, parse_special)
+        tokens: list[int] = []
+        # Neighbouring stretches both hold the control token between them, which may strip blanks on either side.
+        for start, end in zip([0, *(cut.start() for cut in cuts)], [*(cut.end() for cut in cuts), None], strict=True):
+            tokens[-1:] = self._tokenize(data[start:end], False, True)
+        added, leading = self._tokenize(b"", add_special, False), int(self.adds_bos)
+        return added[:leading] + tokens + added[leading:]
+
+    @cached_property
+    def _control_spelling(self) -> re.Pattern[bytes]:
+        spellings = sorted(filter(None, self.special_spellings), key=len, reverse=True)
+        return re.compile(b"|".join(re.escape(spelling.encode()) for spelling in spellings) or b"(?!)")
+
+    def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> list[int]:
         room = len(data) + 8  # a token a byte, and those that are added
         while True:
             tokens = (ctypes.c_int32 * room)()

@@ -264,6 +264,9 @@ class HttpFlags:
         "Seconds of silence in a stream before a ping; -1 is never.", env="SSE_PING_INTERVAL")
     drain_s: float = flag("--drain-seconds", number(0), 8,
         "Seconds that open requests get to finish after SIGTERM.", env="$MANYSLOT_DRAIN_SECONDS")
+    stall_s: float = flag("--stall-seconds", number(0), 120,
+        "The server exits if the engine has work but makes no progress for so long; 0 is never.",
+        env="$MANYSLOT_STALL_SECONDS")
     api_keys: tuple[str, ...] = flag("--api-key", separated("KEY,..."), (),
         "Keys that requests must carry.", env="$LLAMA_API_KEY", repeats=True)
     api_keys_from_file: tuple[str, ...] = flag("--api-key-file", KEY_FILE, (),

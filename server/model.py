@@ -11,7 +11,7 @@ from manyslot.native.gguf_file import GgufFile
 from manyslot.server.config import Config
 from manyslot.slots.request import Pooling
 
-_POOLINGS: Final = {1: Pooling.MEAN, 2: Pooling.CLS, 3: Pooling.LAST}
+_POOLINGS: Final = {"1": Pooling.MEAN, "2": Pooling.CLS, "3": Pooling.LAST}
 _SAMPLING_KEYS: Final = {  # under general.sampling, with their names in a request
     **{name: name for name in ("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold")},
     **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
@@ -43,7 +43,7 @@ class ModelFacts:
 
 def read_facts(file: GgufFile, config: Config) -> ModelFacts:
     aliases = tuple(sorted(set(config.aliases))) or (config.hf_repo or config.model or str(file.path),)
-    pooling = _POOLINGS.get(file.metadata.get(_own_key(file, "pooling_type"), 0), Pooling.NONE)
+    pooling = _POOLINGS.get(str(file.metadata.get(_own_key(file, "pooling_type"))), Pooling.NONE)
     return ModelFacts(
         name=aliases[0],
         aliases=aliases,
@@ -79,6 +79,6 @@ def _size(file: GgufFile, name: str) -> int:
 
 def _file_type_name(number: Any) -> str:
     """As llama.cpp spells it, such as `Q4_K - Medium`."""
-    name = next((kind.name for kind in LlamaFileType if kind == number), "unknown")
+    name = next((kind.name for kind in LlamaFileType if isinstance(number, int) and kind == number), "unknown")
     name = name.removeprefix("MOSTLY_").replace("ALL_", "all ")
     return name.replace("_K_S", "_K - Small").replace("_K_M", "_K - Medium").replace("_K_L", "_K - Large")

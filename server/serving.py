@@ -31,7 +31,6 @@ from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import PAGE_TOKENS
 
 SHUTTING_DOWN: Final = "The server is shutting down."
-STALL_S = 120
 STALLED: Final = "The engine has work but makes no progress."
 
 log = logging.getLogger(__name__)
@@ -106,7 +105,7 @@ class Serving:
         watchdog = asyncio.create_task(self._watch_engine())
         await asyncio.wait([signalled, lost, watchdog], return_when=asyncio.FIRST_COMPLETED)
         if watchdog.done():
-            message = f"The engine made no progress for {STALL_S:g} s (--stall-seconds)."
+            message = f"The engine made no progress for {self._config.stall_s:g} s (--stall-seconds)."
             service.dispatcher.fail_all(ApiError(500, message))
             raise StartupError(message)
         watchdog.cancel()  # systemd stops its watchdog on hearing that we stop
@@ -122,7 +121,7 @@ class Serving:
 
     async def _watch_engine(self) -> None:
         """Returns if the engine is stuck for good. It runs on the event loop, so a stuck loop starves systemd too."""
-        limit_s = STALL_S or math.inf
+        limit_s = self._config.stall_s or math.inf
         async for stalled_s in stalled_seconds(
             self._engine.lifeline, min(1, limit_s / 8, self._systemd.feed_interval_s)
         ):

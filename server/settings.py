@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Final
 
-import orjson
-
+from manyslot.server.constraints import read_constraint
 from manyslot.server.errors import ApiError
 from manyslot.server.fields import FLOAT32_MAX, INT32_MAX, Fields
-from manyslot.slots.request import Constraint, GrammarKind, Pooling, Sampling
+from manyslot.slots.request import Pooling, Sampling
 
 if TYPE_CHECKING:
     from manyslot.native.vocabulary import Vocabulary
@@ -147,7 +146,7 @@ def _read_sampling(body: Fields, defaults: Sampling, vocabulary: "Vocabulary") -
         given["chain"] = _read_chain(body)
     if "logit_bias" in body:
         given["logit_bias"] = _read_logit_bias(body, vocabulary)
-    if constraint := _read_constraint(body, vocabulary):
+    if constraint := read_constraint(body, vocabulary):
         given["constraint"] = constraint
     # In chat, `logprobs` is a switch that its dialect reads.
     count_name = "n_probs" if isinstance(body.raw("logprobs"), bool) else body.first("n_probs", "logprobs")
@@ -194,41 +193,3 @@ def _read_logit_bias(body: Fields, vocabulary: "Vocabulary") -> tuple[tuple[int,
 
 def _is_id(key: str) -> bool:
     return len(key) < 20 and key.isascii() and key.removeprefix("-").isdecimal()
-
-
-def schema_constraint(schema: Any) -> Constraint:
-    """The empty schema means any object."""
-    return Constraint(GrammarKind.JSON_SCHEMA, orjson.dumps(schema or {"type": "object"}).decode())
-
-
-def _read_constraint(body: Fields, vocabulary: "Vocabulary") -> Constraint | None:
-    if grammar := body.string("grammar", ""):
-        constraint = Constraint(GrammarKind.GBNF, grammar)
-    elif "json_schema" in body:
-        constraint = schema_constraint(body.object("json_schema").values)
-    else:
-        return None
-    return _with_triggers(constraint, body, vocabulary) if body.boolean("grammar_lazy", False) else constraint
-
-
-def _with_triggers(constraint: Constraint, body: Fields, vocabulary: "Vocabulary") -> Constraint:
-    """A trigger's `type` is llama.cpp's: 0 a token, 1 a word, 2 a pattern, 3 a pattern for the whole output."""
-    triggers = body.array("grammar_triggers", [])
-    if not 0 < len(triggers) <= MAX_STOP_STRINGS or not all(isinstance(trigger, dict) for trigger in triggers):
-        raise body.error("grammar_triggers", f"a lazy grammar needs 1 to {MAX_STOP_STRINGS} of {{type, value}}.")
-    patterns: list[str] = []
-    tokens: list[int] = []
-    for trigger in (Fields(values, "grammar_triggers.") for values in triggers):
-        kind, value = trigger.integer("type", 1, 0, 3), trigger.string("value", "")
-        if kind == 0:
-            trigger.required("token")
-            tokens.append(trigger.integer("token", 0, 0, vocabulary.size - 1))
-        elif not value:
-            raise trigger.error("value", "is required.")
-        elif kind == 1 and value in vocabulary.special_spellings:
-            tokens.append(vocabulary.special_spellings[value])
-        elif kind == 1:
-            patterns.append("".join(f"\\{letter}" if letter in r"\.^$*+?()[]{}|" else letter for letter in value))
-        else:
-            patterns.append(value if kind == 2 else f"^(?:{value})$")
-    return replace(constraint, trigger_patterns=tuple(patterns), trigger_tokens=tuple(tokens))

@@ -23,7 +23,8 @@ def read_conversation(body: Fields) -> Conversation:
     choice, thinking, extra = body.object("tool_choice"), body.object("thinking"), body.object("extra_params")
     if (kind := choice.string("type", "auto")) not in _CHOICES:
         raise choice.error("type", f"must be one of {', '.join(_CHOICES)}, but is '{kind}'.")
-    answer = body.object("output_config").object("format") if "output_config" in body else body.object("output_format")
+    config = body.object("output_config")
+    answer = config.object("format") if "format" in config else body.object("output_format")
     messages = [message for turn in body.objects("messages") for message in _messages(turn)]
     conversation = Conversation(
         messages=(*_system(body), *messages) if messages else (),

@@ -1,11 +1,10 @@
 """Reads the body of an OpenAI chat request as a conversation."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
 
 from manyslot.server.chat.body import read_tool, text_of
 from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from manyslot.server.constraints import read_grammar, read_schema
 from manyslot.server.fields import Fields
 
 
@@ -24,7 +23,7 @@ def read_conversation(body: Fields) -> Conversation:
         tool_choice=tool_choice,
         chosen_tool=chosen_tool,
         parallel_calls=body.boolean("parallel_tool_calls", None),
-        answer_schema=_answer_schema(body),
+        answer_schema=read_schema(body),
         add_generation_prompt=body.boolean("add_generation_prompt", True),
         continue_last=True if body.raw("continue_final_message") else None,
         variables=variables,
@@ -32,7 +31,7 @@ def read_conversation(body: Fields) -> Conversation:
         thinking_tokens=body.integer(body.first("reasoning_budget_tokens", "thinking_budget_tokens"), None, -1),
         reasoning_format=body.string("reasoning_format", None),
     )
-    if body.string("grammar", "") and (conversation.callable_tools or conversation.answer_schema is not None):
+    if read_grammar(body) and (conversation.callable_tools or conversation.answer_schema is not None):
         raise body.error("grammar", "cannot be combined with tools or a JSON schema. Send one of them.")
     return conversation
 
@@ -73,17 +72,3 @@ def _tool_choice(body: Fields) -> tuple[ToolChoice, str | None]:
         return ToolChoice(body.string("tool_choice", "auto")), None
     except ValueError:
         raise body.error("tool_choice", "must be 'auto', 'none', 'required' or a named function.") from None
-
-
-def _answer_schema(body: Fields) -> Mapping[str, Any] | None:
-    wanted = body.object("response_format")
-    kind = wanted.string("type", "text")
-    if kind not in ("text", "json_object", "json_schema"):
-        raise wanted.error("type", f"must be 'text', 'json_object' or 'json_schema', but is '{kind}'.")
-    schema = body.object("json_schema").values
-    if kind != "text":
-        holder = wanted.object("json_schema") if "json_schema" in wanted else wanted
-        schema = holder.object("schema").values or schema
-    elif "json_schema" not in body:
-        return None
-    return schema or {"type": "object"}

@@ -8,6 +8,7 @@ import orjson
 from fastapi import APIRouter, Request, Response
 
 from manyslot import __version__
+from manyslot.server.constraints import schema_constraint
 from manyslot.server.dialects import sglang
 from manyslot.server.dialects.neutral import neutral_settings
 from manyslot.server.errors import ApiError, use_error_shape
@@ -16,7 +17,7 @@ from manyslot.server.generation import Generation
 from manyslot.server.intake import read_body
 from manyslot.server.replies import event_stream, json_list, json_reply, sse
 from manyslot.server.service import Service, service_of
-from manyslot.server.settings import MAX_STOP_STRINGS, Settings, schema_constraint
+from manyslot.server.settings import MAX_STOP_STRINGS, Settings
 from manyslot.server.updates import Job, Piece, Result, Stop
 from manyslot.slots.request import Constraint, GrammarKind
 

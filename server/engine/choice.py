@@ -4,7 +4,7 @@ import logging
 from dataclasses import fields
 from typing import NamedTuple
 
-from manyslot.gpu_offload.devices import Device, find_devices, named_devices, why_no_gpu
+from manyslot.gpu_offload.devices import Device, find_devices, missing_cpu_features, named_devices, why_no_gpu
 from manyslot.native.architecture_reader import read_architecture
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.model_settings import Unsupported
@@ -44,7 +44,9 @@ def _asks_for_gpu(config: Config) -> bool:
 
 
 def _devices(config: Config) -> list[Device]:
-    devices = [] if _refuses_gpu(config) else find_devices(config.rpc_servers)
+    if _refuses_gpu(config) or (missing_cpu_features() and not _asks_for_gpu(config)):
+        return []
+    devices = find_devices(config.rpc_servers)
     if not devices:
         if _asks_for_gpu(config):
             log.warning("A GPU WAS ASKED FOR, BUT 0 LAYERS ARE OFFLOADED AND THE CPU SERVES. %s", why_no_gpu())

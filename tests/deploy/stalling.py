@@ -3,12 +3,11 @@
 import os
 from pathlib import Path
 
-from manyslot.native.gguf_file import GgufFile
-from manyslot.server.engine import native_backend
+from manyslot.server.engine import any_backend
 
 
 def load(path, config):
-    backend, folder = native_backend.load(GgufFile(path), config), Path(os.environ["STALL_FOLDER"])
+    backend, folder = any_backend.load(path, config), Path(os.environ["STALL_FOLDER"])
     run = backend.runner.run
 
     def stall(plan):

@@ -1,6 +1,5 @@
 """The unit, and what the server tells a service manager on a real socket."""
 
-import asyncio
 import os
 import re
 import signal
@@ -8,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from contextlib import contextmanager
 
@@ -122,18 +122,34 @@ def test_ready_once_it_answers_then_fed_while_idle_then_drained(tiny_model, tmp_
             assert server.process.wait(30) == 0  # without waiting for the deadline
 
 
-def test_a_slow_step_feeds_the_watchdog_and_a_stuck_one_starves_it(tiny_model, tmp_path):
-    with manager(abstract_name()) as (env, heard), server_in_step(tiny_model, tmp_path, "slow", env=env) as (server, _):
+@pytest.mark.parametrize("engine", ["native", "llama.cpp"])
+def test_a_slow_step_feeds_the_watchdog_and_a_stuck_one_starves_it(tiny_model, tmp_path, engine):
+    flags = ("--stall-seconds", 8, "--engine", engine)
+    with (
+        manager(abstract_name()) as (env, heard),
+        server_in_step(tiny_model, tmp_path, "slow", *flags, env=env) as (server, _),
+    ):
         wait_for_more(server, lambda: heard.count(FEED), "feeds within one step")
 
         (tmp_path / "slow").rename(tmp_path / "stuck")
-        wait_for_more(server, lambda: server.log().count(COMPLAINT), "complaints")
+        server.wait_for(lambda: not server.is_healthy(), "/health to fail")
         feeds = heard.count(FEED)
-        wait_for_more(server, lambda: server.log().count(COMPLAINT), "more complaints")
-        assert heard.count(FEED) == feeds
+        time.sleep(0.3)
+        assert heard.count(FEED) == feeds and COMPLAINT in server.log()
 
         (tmp_path / "stuck").unlink()
         wait_for_more(server, lambda: heard.count(FEED), "feeds to resume")
+        assert server.is_healthy()
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_stuck_engine_ends_its_requests_and_the_server(tiny_model, tmp_path, is_frozen):
+    with server_in_step(tiny_model, tmp_path, "slow", "--stall-seconds", 2) as (server, client):
+        (engine,) = psutil.Process(server.process.pid).children()
+        engine.suspend() if is_frozen else (tmp_path / "slow").rename(tmp_path / "stuck")
+        assert client.recv(4096).startswith(b"HTTP/1.1 500")
+        assert server.process.wait(30) == 1 and "made no progress for 2 s" in server.log()
+        assert not engine.is_running()
 
 
 def test_sigterm_during_an_endless_prompt_ends_it_at_the_deadline(tiny_model, tmp_path):
@@ -168,6 +184,6 @@ def test_an_idle_server_with_no_one_to_notify_serves_and_stops_at_once(tiny_mode
 def test_the_watchdog_of_another_process_is_left_alone():
     with manager(abstract_name()) as (env, heard):
         systemd = Systemd(env | {"WATCHDOG_PID": str(os.getppid())})
-        asyncio.run(systemd.feed_watchdog(lambda: pytest.fail("The engine was asked.")))
+        systemd.feed_watchdog()
         systemd.ready()
     assert heard == ["READY=1", "STATUS=Serving"]

@@ -1,0 +1,43 @@
+"""However a client spells a constraint, it is enforced."""
+
+import pytest
+
+from tests.faults.answers import native_server
+
+CHAT, TEXT, SCHEMA = "/v1/chat/completions", "/v1/completions", {"enum": [42]}
+ASK = {"prompt": "hi", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 30}
+SPELLINGS = [
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "number", "schema": SCHEMA}}},
+    {"response_format": {"type": "json_schema", "json_schema": SCHEMA}},
+    {"response_format": {"schema": SCHEMA}},
+    {"structured_outputs": {"json": SCHEMA}},
+    {"structured_outputs": {"regex": "42"}},
+    {"guided_json": '{"enum": [42]}'},
+    {"guided_choice": ["42"]},
+    {"guided_grammar": 'root ::= "42"'},
+]
+ANTHROPIC = {"output_config": {"effort": "low"}, "output_format": {"type": "json_schema", "schema": SCHEMA}}
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with native_server(tiny_model, "-c", 512, "-t", 1, "--temp", 0) as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [*((path, fields) for path in (CHAT, TEXT, "/completion") for fields in SPELLINGS), ("/v1/messages", ANTHROPIC)],
+)
+def test_it_is_enforced(server, path, fields):
+    reply = server.http.post(path, json=ASK | fields).json()
+    (choice,) = reply.get("choices", [reply])
+    content = choice.get("text", choice.get("message", choice).get("content"))
+    assert (content if isinstance(content, str) else content[0]["text"]).strip() == "42"
+
+
+@pytest.mark.parametrize(
+    "fields", [{"guided_json": "{"}, {"guided_json": "[]"}, {"structured_outputs": {"regex": "("}}]
+)
+def test_a_broken_one_is_refused(server, fields):
+    assert server.http.post(TEXT, json=ASK | fields).status_code == 400
