@@ -21,6 +21,7 @@ from manyslot.bench.gauge import Gauge
 from manyslot.bench.limits import Model, Rates, cpu_name
 from manyslot.bench.options import PEER_SETTINGS, parse
 from manyslot.bench.plot import check_can_plot, plot
+from manyslot.bench.probes import LOADS, measure_probes
 from manyslot.bench.progress import progress_bar
 from manyslot.bench.results import Finding, Results, Run, load, merge
 from manyslot.bench.servers import MANYSLOT, Program
@@ -180,7 +181,7 @@ def run_engine(session: Session) -> None:
             bar.finish(f"round {done + 1} is done")
 
 
-def run_probe(session: Session) -> None:
+def run_overhead_or_idle(session: Session) -> None:
     options = session.options
     assert session.model
     probe = overhead.measure_idle if options.mode == "idle" else overhead.measure_overhead
@@ -198,6 +199,11 @@ def run_speculation(session: Session) -> None:
     session.record_all(measure_speculation(session.manyslot(), session.model), len(TASKS))
 
 
+def run_probes(session: Session) -> None:
+    assert session.model
+    session.record_all(measure_probes(session.manyslot(), session.model), len(LOADS))
+
+
 def run_soak(session: Session) -> None:
     options = session.options
     assert session.model
@@ -208,9 +214,10 @@ MEASURING_MODES: Final[dict[str, Callable[[Session], None]]] = {
     "sweep": run_sweep,
     "scenarios": run_scenarios,
     "engine": run_engine,
-    "overhead": run_probe,
-    "idle": run_probe,
+    "overhead": run_overhead_or_idle,
+    "idle": run_overhead_or_idle,
     "startup": run_startup,
+    "probes": run_probes,
     "soak": run_soak,
     "speculation": run_speculation,
 }

@@ -25,6 +25,7 @@ MODES: Final = {
     "idle": "How long the workers stand idle between steps, under HTTP load.",
     "startup": "Start to first token with the kernel cache empty and filled, and peak memory.",
     "speculation": "What drafts gain when one user asks a chat model to repeat, edit or invent a passage.",
+    "probes": "How long /health, /metrics and /slots wait beside one heavy request.",
     "soak": "A long, unruly load on every dialect, and whether the server is then as it was.",
     "report": "Merge saved results, and print or plot them again.",
     "model": "Write a GGUF file of a real shape with random weights.",

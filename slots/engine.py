@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +12,16 @@ from manyslot.slots.batch import Batch
 from manyslot.slots.cost_model import CostModel
 from manyslot.slots.draft_budget import DraftBudget
 from manyslot.slots.drafter import Drafter
-from manyslot.slots.errors import RequestError
-from manyslot.slots.events import Embedded, Event, Failed, Fault, Finish, Finished, Progress, SlotDone, Started, Token
+from manyslot.slots.events import Embedded, Event, Failed, Fault, Finish, Finished, Progress, SlotDone, Started, failure
 from manyslot.slots.messages import Cancel, Command, Load, Report, SlotCommand, StepCost
 from manyslot.slots.pooling import Pooler
 from manyslot.slots.prompt_budget import PromptBudget
 from manyslot.slots.request import Request
-from manyslot.slots.runner import PAGE_TOKENS, Drawn, Runner, Sampler, Span
+from manyslot.slots.runner import PAGE_TOKENS, Runner, Sampler, Span
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Slot
 from manyslot.slots.slot_store import SlotStore
+from manyslot.slots.token_drawer import TokenDrawer
 from manyslot.slots.waiting_room import WaitingRoom
 
 _log = logging.getLogger(__name__)
@@ -66,6 +65,7 @@ class Engine:
         # Every running request must be able to have a token in each step.
         self.scheduler = Scheduler(runner, min(settings.batch_tokens, settings.most_running or settings.batch_tokens))
         self.store = SlotStore(runner, self.scheduler, self._context_tokens, settings.vocabulary_size)
+        self._drawer = TokenDrawer(sampler, self.scheduler, self._context_tokens, clock, self._events.append, self._end)
 
     @property
     def busy(self) -> bool:
@@ -101,7 +101,8 @@ class Engine:
             cost = self._run_measured(batch)
         elif self._slots and not self._events:
             self._sleep(_SAMPLER_POLL_SECONDS)  # all wait for their grammars, which need the core more than a spin
-        events, self._events = self._events, []
+        events = self._events.copy()
+        self._events.clear()
         return Report(events, self.load, cost, preempted_ids, resumed_ids)
 
     def _defect(self, tokens: Sequence[int]) -> str | None:
@@ -149,7 +150,7 @@ class Engine:
             try:
                 self._sampler.open(request)
             except Exception as error:
-                return _failure(request.id, error)
+                return failure(request.id, error)
         self._slots[request.id] = slot
         self.scheduler.add(slot)
         return None
@@ -194,57 +195,29 @@ class Engine:
             for span in batch.plan:
                 self._runner.truncate(span.sequence, span.first_position)
             if len(batch.plan) == 1:
-                self._end(_failure((batch.generating or batch.prompting)[0].request.id, error))
+                self._end(failure((batch.generating or batch.prompting)[0].request.id, error))
             else:
                 _log.warning("A batch of %d requests failed (%r); running them one by one.", len(batch.plan), error)
                 for single in batch.one_by_one():
                     self._run(single)
             return False
         if len(logits) > len(batch.plan):
-            self._check_drafts(batch, logits)
+            self._drawer.draw_along_drafts(batch, logits)
         else:
             self._take_outputs(batch, logits, hidden)
         return True
 
     def _take_outputs(self, batch: Batch, logits: NDArray[np.float32], hidden: NDArray[np.float32]) -> None:
-        chunks = list(zip(batch.prompting, batch.chunks, strict=True))
-        sampling = batch.generating + [slot for slot, span in chunks if span.logit_rows]
-        draws = self._draw(logits, [slot.request.id for slot in sampling]) if sampling else ()
-        now = self._clock()
+        sampling, now = list(batch.generating), self._clock()
         for slot in batch.generating:
             self.scheduler.advance_one_token(slot)
-        for slot, span in chunks:
+        for slot, span in zip(batch.prompting, batch.chunks, strict=True):
             if slot.pooler and span.wants_hidden:
                 slot.pooler.add(span.first_position, hidden[: len(span.tokens)])
                 hidden = hidden[len(span.tokens) :]
             self._take_chunk(slot, span, now)
-        for slot, drawn in zip(sampling, draws, strict=True):
-            self._take_token(slot, drawn, now)
-
-    def _check_drafts(self, batch: Batch, logits: NDArray[np.float32]) -> None:
-        """Draws as a plain step would. Where that gives the drafted token, the next row is the next step's logits."""
-        first_rows = accumulate((span.logit_rows for span in batch.plan), initial=0)
-        going_on, offset = list(zip(batch.generating, batch.plan, first_rows, strict=False)), 0
-        while checked := going_on:
-            rows, going_on = [first + offset for _, _, first in checked], []
-            draws = self._draw(logits[rows], [slot.request.id for slot, _, _ in checked])
-            now, offset = self._clock(), offset + 1
-            for (slot, span, first), drawn in zip(checked, draws, strict=True):
-                is_right = isinstance(drawn, Drawn) and drawn.token in span.tokens[offset : offset + 1]
-                self.scheduler.advance_one_token(slot)
-                self._take_token(slot, drawn, now, len(span.tokens) - 1 if offset == 1 else 0, is_right)
-                if slot.request.id not in self._slots:
-                    continue
-                if is_right and self._sampler.is_ready(slot.request.id):
-                    going_on.append((slot, span, first))
-                elif offset < len(span.tokens):
-                    self._runner.truncate(slot.sequence, slot.computed)
-
-    def _draw(self, logits: NDArray[np.float32], requests: Sequence[int]) -> Sequence[Drawn | Exception]:
-        try:
-            return self._sampler.draw(logits, requests)
-        except Exception as error:  # no second try: it may have overwritten the logits, and advanced some states
-            return [error] * len(requests)
+            sampling += [slot] * span.logit_rows
+        self._drawer.draw_one_each(sampling, logits)
 
     def _take_chunk(self, slot: Slot, span: Span, now: float) -> None:
         request = slot.request
@@ -265,24 +238,6 @@ class Engine:
                 self._events.append(Embedded(request.id, rows))
             self._end(Finished(request.id, Finish.TOKEN_LIMIT, now))
 
-    def _take_token(
-        self, slot: Slot, drawn: Drawn | Exception, now: float, drafted_tokens: int = 0, was_drafted: bool = False
-    ) -> None:
-        request = slot.request
-        if isinstance(drawn, Exception):
-            self._end(_failure(request.id, drawn))
-            return
-        token, probabilities = drawn
-        slot.tokens.append(token)
-        finish = None
-        if token in request.stop_tokens:
-            finish = Finish.STOP_TOKEN
-        elif len(slot.tokens) >= slot.final_length:
-            finish = Finish.CONTEXT_FULL if len(slot.tokens) >= self._context_tokens else Finish.TOKEN_LIMIT
-        self._events.append(Token(request.id, token, now, probabilities, finish, drafted_tokens, was_drafted))
-        if finish:
-            self._end(Finished(request.id, finish, now))
-
     def _end(self, ending: Ending) -> None:
         self._events.append(ending)
         if ending.request in self.store.jobs:
@@ -294,10 +249,3 @@ class Engine:
         if slot.samples:
             self._sampler.close(ending.request)
         self._room.vacate(slot.number)
-
-
-def _failure(request: int, error: Exception) -> Failed:
-    if isinstance(error, RequestError):
-        return Failed(request, Fault.BAD_REQUEST, str(error))
-    _log.error("Request %d failed.", request, exc_info=error)
-    return Failed(request, Fault.INTERNAL, f"The engine could not compute this request: {str(error) or repr(error)}")

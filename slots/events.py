@@ -3,11 +3,16 @@
 Times are `time.monotonic()`, which both processes share.
 """
 
+import logging
 from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from manyslot.slots.errors import RequestError
+
+_log = logging.getLogger(__name__)
 
 
 class Probabilities(NamedTuple):
@@ -79,6 +84,13 @@ class SlotDone(NamedTuple):
     slot: int
     tokens: int
     file_bytes: int
+
+
+def failure(request: int, error: Exception) -> Failed:
+    if isinstance(error, RequestError):
+        return Failed(request, Fault.BAD_REQUEST, str(error))
+    _log.error("Request %d failed.", request, exc_info=error)
+    return Failed(request, Fault.INTERNAL, f"The engine could not compute this request: {str(error) or repr(error)}")
 
 
 Event = Started | Progress | Token | Embedded | Finished | Failed | SlotDone

@@ -89,6 +89,9 @@ class Scheduler:
     def make_room(self, slot: Slot, tokens: int) -> None:
         slot.pages += [self.pool.allocate() for _ in range(len(slot.pages), pages_for(len(slot.tokens) + tokens))]
 
+    def forget_draft(self, slot: Slot) -> None:
+        self._runner.truncate(slot.sequence, slot.computed)
+
     def advance_prompt(self, slot: Slot, tokens: int) -> None:
         self._prompt_chunks += 1
         slot.computed += tokens

@@ -13,6 +13,7 @@ from manyslot.slots.events import SlotDone, Started, Token
 from manyslot.slots.page_pool import PagePool
 from manyslot.slots.pooling import Pooler
 from manyslot.slots.scheduler import Scheduler
+from manyslot.slots.token_drawer import TokenDrawer
 from tests.slots.world import KINDS, World
 
 
@@ -65,8 +66,13 @@ PLANTED_BUGS = {
     "a shortened hit is ignored": ("by-sequence", Scheduler._start, "if granted < len(hit)", "if 0 > len(hit)"),
     "a fork has the wrong source": ("by-sequence", Scheduler._start, "hit[-1].sequence", "hit[0].sequence"),
     "an eviction is not passed on": ("by-sequence", PagePool._evict, "self._runner.truncate", "max"),
-    "a wrong draft is accepted": ("paged", Engine._check_drafts, "if is_right and", "if offset < len(span.tokens) and"),
-    "a wrong draft is not undone": ("by-sequence", Engine._check_drafts, "self._runner.truncate", "max"),
+    "a wrong draft is accepted": (
+        "paged",
+        TokenDrawer.draw_along_drafts,
+        "if is_right and",
+        "if offset < len(span.tokens) and",
+    ),
+    "a wrong draft is not undone": ("by-sequence", Scheduler.forget_draft, "self._runner.truncate", "max"),
     "a failed batch is not undone": ("by-sequence", Engine._run, "self._runner.truncate", "max"),
 }
 
