@@ -4,8 +4,8 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from manyslot.server.config import Config
-from manyslot.server.dialects import anthropic, llamacpp, openai, openai_chat, tgi, vllm
-from manyslot.server.errors import ApiError
+from manyslot.server.dialects import anthropic, llamacpp, openai, openai_chat, status, tgi, vllm
+from manyslot.server.errors import ApiError, not_found
 from manyslot.server.intake import Intake
 from manyslot.server.replies import as_api_error, error_reply
 from manyslot.slots.errors import RequestError
@@ -13,7 +13,7 @@ from manyslot.slots.errors import RequestError
 
 async def _reply_to_error(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):  # the router's: no such path, or not with this method
-        error = ApiError(404, "File Not Found")
+        error = not_found()
     return error_reply(http.scope, as_api_error(error))
 
 
@@ -24,6 +24,6 @@ def create_app(config: Config) -> FastAPI:
     app.state.intake = Intake(config.timeout_s)
     for kind in (ApiError, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply_to_error)
-    for dialect in (llamacpp, openai, openai_chat, anthropic, tgi, vllm):
+    for dialect in (llamacpp, openai, openai_chat, anthropic, tgi, vllm, status):
         app.include_router(dialect.router)
     return app

@@ -44,7 +44,7 @@ class Choice:
         return "\n" in "".join(self._texts)
 
     def timings(self, predicted_tokens: int | None = None) -> Timings:
-        """As of now, or as of an earlier token: a piece's reader may be behind."""
+        """As of now, or as of an earlier token."""
         count = len(self.tokens) if predicted_tokens is None else predicted_tokens
         prompt_ms = 1000 * (self.first_token_at - self.started_at)
         predicted_ms = 1000 * (self.tokens[count - 1].at - self.first_token_at) if count else 0.0
@@ -117,7 +117,7 @@ class Choice:
             seed=self.request.sampling.seed,
             text=text,
             tokens=self.tokens,
-            visible_tokens=self._tokens_within(text) if stop is Stop.STRING else len(self.tokens),
+            visible_tokens=self.tokens[: self._tokens_within(text)] if stop is Stop.STRING else self.tokens,
             stop=stop,
             stop_string=self._cutter.stop_string,
             truncated=finish is Finish.CONTEXT_FULL,

@@ -6,6 +6,7 @@ from typing import Any
 from manyslot.gpu_offload.settings import LOAD_MODES, ROPE_SCALINGS
 from manyslot.native.llama_library import Override
 from manyslot.native.settings import ISA_NAMES
+from manyslot.server.chat.conventions import REASONING_FORMATS
 from manyslot.server.flags.flag import (
     CPU_MASK,
     CPU_RANGE,
@@ -235,7 +236,7 @@ class ChatFlags:
         "Templates are always Jinja; --no-jinja only warns.", env="JINJA", off="--no-jinja")
     prefill_assistant: bool = flag("--prefill-assistant", SWITCH, True,
         "Continue a last assistant message.", env="PREFILL_ASSISTANT", off="--no-prefill-assistant")
-    reasoning_format: str = flag("--reasoning-format", choice("auto", "none", "deepseek", "deepseek-legacy"), "auto",
+    reasoning_format: str = flag("--reasoning-format", choice(*REASONING_FORMATS), "auto",
         "none leaves thoughts in `content`; the others move them to `reasoning_content`.", env="THINK")
     reasoning: str = flag("-rea --reasoning", ON_OFF_AUTO, "auto", "Whether the model thinks.", env="REASONING")
     reasoning_effort: str = flag("--reasoning-effort", text("LEVEL"), "default",

@@ -16,6 +16,10 @@ from manyslot.slots.messages import Cancel, Command, Load, Report, SlotAction, S
 _STATUSES: Final = {Fault.BAD_REQUEST: 400, Fault.INTERNAL: 500, Fault.UNAVAILABLE: 503}
 
 
+def _error_of(event: Failed) -> ApiError:
+    return ApiError(_STATUSES[event.fault], event.message)
+
+
 class Dispatcher:
     def __init__(self, config: Config, send: Callable[[Command], None], pool_pages: int) -> None:
         self.open: dict[int, Choice] = {}  # in order of arrival
@@ -118,7 +122,7 @@ class Dispatcher:
                 stop = Stop.TOKEN if event.reason is Finish.STOP_TOKEN else Stop.LIMIT
                 self._finish(choice, stop, event.reason, event.at)
             case Failed():
-                choice.generation.fail(ApiError(_STATUSES[event.fault], event.message))
+                choice.generation.fail(_error_of(event))
 
     def _finish(self, choice: Choice, stop: Stop, finish: Finish | None, at: float) -> None:
         del self.open[choice.request.id]
@@ -130,7 +134,7 @@ class Dispatcher:
         if outcome is None or outcome.done():
             return
         if isinstance(event, Failed):
-            outcome.set_exception(ApiError(_STATUSES[event.fault], event.message))
+            outcome.set_exception(_error_of(event))
         else:
             assert isinstance(event, SlotDone)
             outcome.set_result(event)

@@ -30,6 +30,14 @@ def field_error(name: str, problem: str) -> ApiError:
     return ApiError(400, f"Field '{name}': {problem}")
 
 
+def not_found() -> ApiError:
+    return ApiError(404, "File Not Found")
+
+
+def client_gone() -> ApiError:
+    return ApiError(CLIENT_GONE, "The client closed the connection.")
+
+
 def switched_off(what: str, flag: str) -> ApiError:
     return ApiError(501, f"{what} is switched off. Start the server with {flag}.")
 

@@ -13,9 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manyslot.server.config import Config
 from manyslot.server.cors import Cors, Headers
-from manyslot.server.errors import ApiError
-from manyslot.server.replies import DIRECT_SEND, error_reply
+from manyslot.server.errors import ApiError, not_found
+from manyslot.server.replies import error_reply
 from manyslot.server.service import ARRIVED_AT, GENERATION
+from manyslot.server.streams import DIRECT_SEND
 
 _PAGE_PATHS: Final = ("/", "/index.html")
 _HEALTH_PATHS: Final = ("/health", "/v1/health")
@@ -72,7 +73,7 @@ class Gate:
             if path == self._prefix and reads:  # the page calls its routes by relative paths
                 return Response(status_code=307, headers={"location": f"{self._prefix}/"})
             if not f"{path}/".startswith(f"{self._prefix}/"):
-                raise ApiError(404, "File Not Found")
+                raise not_found()
             path = scope["path"] = path.removeprefix(self._prefix) or "/"
         if reads and path in _PAGE_PATHS:
             return self._routes

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
 from manyslot.server.errors import CLIENT_GONE, ApiError
-from manyslot.server.updates import Result, Update
+from manyslot.server.updates import Piece, PromptProgress, Result, Timings, Update
 
 if TYPE_CHECKING:
     from manyslot.server.choice import Choice
@@ -21,9 +21,9 @@ class Generation:
     `choices[index]` has `.prompt_tokens`, `.cached_tokens`, `.slot` and `.timings()`, as of now.
     """
 
-    def __init__(self, cancel: Callable[["Choice"], None]) -> None:
+    def __init__(self, cancel: Callable[["Choice"], None], *, wants_pieces: bool) -> None:
         self.choices: list[Choice] = []
-        self.wants_pieces = True
+        self.wants_pieces = wants_pieces
         self._cancel = cancel
         self._loop = asyncio.get_running_loop()
         self._unread: deque[Update] = deque()
@@ -43,6 +43,10 @@ class Generation:
         while len(self._results) < len(self.choices):
             await self._next_news()
         return sorted(self._results, key=lambda result: result.index)
+
+    def timings_at(self, update: Piece | PromptProgress) -> Timings:
+        """As of that update, since its reader may be behind."""
+        return self.choices[update.index].timings(update.predicted_tokens if isinstance(update, Piece) else 0)
 
     def summary(self) -> str:
         """For the log: counts and times, no text."""

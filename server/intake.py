@@ -9,8 +9,9 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.types import Scope
 
-from manyslot.server.errors import CLIENT_GONE, ApiError
-from manyslot.server.fields import Fields, count_values, describe
+from manyslot.server.errors import ApiError, client_gone
+from manyslot.server.fields import Fields, describe
+from manyslot.server.json_size import count_values
 from manyslot.server.work_line import WorkLine
 
 MAX_BODY_BYTES: Final = 16 << 20
@@ -64,7 +65,7 @@ class Intake:
         except TimeoutError:
             raise ApiError(408, f"The body stopped arriving for {self._stall_s} s (--timeout).") from None
         except ClientDisconnect:
-            raise ApiError(CLIENT_GONE, "The client closed the connection.") from None
+            raise client_gone() from None
 
 
 async def read_body(http: HttpRequest) -> Fields:

@@ -18,6 +18,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Final, TypeVar
 
 from starlette.requests import Request as HttpRequest
@@ -27,13 +28,13 @@ from manyslot.server.choice import Choice
 from manyslot.server.config import Config
 from manyslot.server.dispatcher import Dispatcher
 from manyslot.server.engine.frames import Ready
-from manyslot.server.errors import CLIENT_GONE, ApiError, field_error
+from manyslot.server.errors import ApiError, client_gone, field_error
 from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
 from manyslot.server.loading import LoadedModel
 from manyslot.server.metrics import Metrics
 from manyslot.server.replies import json_reply
-from manyslot.server.settings import MAX_STOP_STRINGS, RANDOM_SEED, Settings, read_settings
+from manyslot.server.settings import RANDOM_SEED, Settings, read_settings
 from manyslot.server.text import Spellings
 from manyslot.server.updates import Job
 from manyslot.server.work_line import WorkLine
@@ -72,13 +73,16 @@ class Service:
 
     async def off_loop(self, size: int, work: Callable[[], Value]) -> Value:
         """Runs work on `size` characters or tokens: in a thread, unless it is brief."""
-        if size <= INLINE_CHARACTERS:
-            return work()
+        return work() if size <= INLINE_CHARACTERS else await self.in_thread(size, work)
+
+    async def in_thread(self, size: int, work: Callable[[], Value]) -> Value:
         return await (self._ordinary_work if size <= ORDINARY_CHARACTERS else self._huge_work).run(work)
 
     async def read_settings(self, body: Fields) -> Settings:
-        size = ORDINARY_CHARACTERS if "logit_bias" in body else 0  # the one field that can be long work
-        return await self.off_loop(size, lambda: read_settings(body, self.defaults, self.vocabulary))
+        read = partial(read_settings, body, self.defaults, self.vocabulary)
+        if "logit_bias" in body:  # the one field that can be long work
+            return await self._ordinary_work.run(read)
+        return read()
 
     async def reply(self, size: int, content: Callable[[], object]) -> Response:
         """Makes and writes JSON of about `size` values. Its long lists should be `json_list`s."""
@@ -105,10 +109,10 @@ class Service:
         _check_copies(jobs, count)
         for constraint in {job.settings.sampling.constraint for job in jobs}:
             if constraint:
-                await self.check_constraint(constraint)
+                await self._check_constraint(constraint)
         self.dispatcher.check_room(count)  # others may have come in meanwhile
-        generation = http.scope[GENERATION] = Generation(self.dispatcher.cancel)
-        generation.wants_pieces = any(job.settings.stream for job in jobs)
+        wants_pieces = any(job.settings.stream for job in jobs)
+        generation = http.scope[GENERATION] = Generation(self.dispatcher.cancel, wants_pieces=wants_pieces)
         for job in jobs:
             tokens = tuple(job.tokens)
             for completion in range(job.settings.completions):
@@ -120,7 +124,7 @@ class Service:
         watcher.add_done_callback(self._watchers.discard)
         return generation
 
-    async def check_constraint(self, constraint: Constraint) -> None:
+    async def _check_constraint(self, constraint: Constraint) -> None:
         def check() -> None:
             from manyslot.native.sampling.grammar import check_constraint  # llguidance loads when first needed
 
@@ -143,8 +147,6 @@ class Service:
             )
         if not 1 <= settings.completions <= self.config.slots:
             raise field_error("n_cmpl", f"must be from 1 to {self.config.slots} (-np), but is {settings.completions}.")
-        if len(settings.stop) > MAX_STOP_STRINGS or not all(settings.stop):
-            raise field_error("stop", f"may hold at most {MAX_STOP_STRINGS} strings, none of them empty.")
         n_probs = settings.sampling.n_probs or 0
         most_tokens = self.context_tokens if settings.max_new_tokens is None else settings.max_new_tokens
         if n_probs > FREE_N_PROBS and n_probs * most_tokens * settings.completions > MAX_PROBABILITIES:
@@ -187,7 +189,7 @@ async def disconnected(http: HttpRequest) -> None:
 
 async def _stop_with_connection(http: HttpRequest, generation: Generation) -> None:
     await disconnected(http)
-    generation.fail(ApiError(CLIENT_GONE, "The client closed the connection."))
+    generation.fail(client_gone())
 
 
 def service_of(http: HttpRequest) -> Service:

@@ -91,13 +91,18 @@ class Result:
     seed: int  # the one really used
     text: str
     tokens: Sequence[Token]  # all that were sampled, the end token and the stop string's included
-    visible_tokens: int  # how many of them begin before the stop string
+    visible_tokens: Sequence[Token]  # those that begin before the stop string
     stop: Stop
     stop_string: str
     truncated: bool  # the context is full
     timings: Timings
     elapsed_s: float  # since arrival
     embedding: NDArray[np.float32] | None  # rows, not normalised; only with `settings.pooling`
+
+    @property
+    def token_entries(self) -> int:
+        """The drawn tokens and their listed alternatives: a measure of the work of writing the reply."""
+        return len(self.tokens) * (1 + (self.job.settings.sampling.n_probs or 0))
 
 
 Update = Piece | PromptProgress | Result

@@ -10,6 +10,7 @@ MISTRAL_OPENING: Final = "[TOOL_CALLS]"
 MISTRAL_ID: Final = "[CALL_ID]"
 MISTRAL_ARGUMENTS: Final = "[ARGS]"
 MISTRAL_ID_LENGTH: Final = 9  # its templates refuse any other
+REASONING_FORMATS: Final = ("auto", "none", "deepseek", "deepseek-legacy")
 
 
 class CallStyle(Enum):

@@ -8,7 +8,7 @@ from starlette.requests import Request as HttpRequest
 from manyslot.server.chat.conversation import Conversation
 from manyslot.server.chat.prompt import ChatPrompt
 from manyslot.server.fields import Fields
-from manyslot.server.service import INLINE_CHARACTERS, service_of
+from manyslot.server.service import service_of
 from manyslot.server.settings import Settings
 from manyslot.server.updates import Job
 
@@ -16,8 +16,7 @@ from manyslot.server.updates import Job
 async def chat_prompt(http: HttpRequest, body: Fields, read: Callable[[Fields], Conversation]) -> ChatPrompt:
     """Always in a thread: even a short conversation runs the template, which is a program of unknown length."""
     service = service_of(http)
-    size = max(body.size_bytes, INLINE_CHARACTERS + 1)
-    return await service.off_loop(size, lambda: service.chat.prepare(read(body)))
+    return await service.in_thread(body.size_bytes, lambda: service.chat.prepare(read(body)))
 
 
 def chat_job(prompt: ChatPrompt, settings: Settings) -> Job:

@@ -4,17 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, Protocol
 
-from manyslot.server.chat.conventions import THINKING_TAGS, CallStyle, ReplyShape, ThinkingTags
+from manyslot.server.chat.conventions import REASONING_FORMATS, THINKING_TAGS, CallStyle, ReplyShape, ThinkingTags
 from manyslot.server.chat.conversation import Conversation, Message, ToolChoice
 from manyslot.server.chat.reply_grammar import reply_constraint
 from manyslot.server.chat.shield import Encoder, Shield, unused_mark
 from manyslot.server.chat.stand_ins import with_system_as_user, with_tools_as_text
 from manyslot.server.chat.template import ChatTemplate, template_source
-from manyslot.server.fields import count_values
+from manyslot.server.json_size import count_values
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, ThinkingBudget
 
-REASONING_FORMATS: Final = ("auto", "none", "deepseek", "deepseek-legacy")
 _ROLES: Final = frozenset({"system", "user", "assistant", "tool", "ipython"})
 
 

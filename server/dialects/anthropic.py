@@ -10,14 +10,15 @@ from manyslot.server.chat.jobs import chat_job, chat_prompt
 from manyslot.server.chat.reply import Delta, Part, ReplyReader, read_whole
 from manyslot.server.chat.template import parsed_arguments
 from manyslot.server.dialects.anthropic_conversation import read_conversation
-from manyslot.server.dialects.openai_reply import Json, finish_reason, reply_id
+from manyslot.server.dialects.openai_reply import finish_reason, reply_id
 from manyslot.server.errors import ApiError, llamacpp_shape, use_error_shape
 from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
 from manyslot.server.intake import read_body
-from manyslot.server.replies import event_stream, json_reply, sse
+from manyslot.server.replies import Json, json_reply
 from manyslot.server.service import Service, service_of
 from manyslot.server.settings import Settings
+from manyslot.server.streams import event_stream, sse
 from manyslot.server.updates import Piece, Result
 
 DEFAULT_MAX_TOKENS: Final = 4096

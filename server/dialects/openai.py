@@ -6,21 +6,15 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from manyslot.server.dialects.openai_reply import (
-    Json,
-    envelope,
-    finish_reason,
-    logprobs,
-    usage,
-    whole_reply,
-)
+from manyslot.server.dialects.openai_reply import envelope, finish_reason, logprobs, usage, whole_reply
 from manyslot.server.embeddings import embed, rows_of
 from manyslot.server.generation import Generation
 from manyslot.server.intake import read_body
 from manyslot.server.prompts import read_prompts
-from manyslot.server.replies import DONE, event_stream, json_list, sse
+from manyslot.server.replies import Json, json_list
 from manyslot.server.service import Service, service_of
 from manyslot.server.settings import Settings
+from manyslot.server.streams import DONE, event_stream, sse
 from manyslot.server.updates import Job, Piece, Result
 
 router = APIRouter()
@@ -39,7 +33,7 @@ async def completions(http: Request) -> Response:
 
 
 def _whole_choice(service: Service, result: Result) -> Json:
-    scores = logprobs(service, result.job.settings, result.tokens[: result.visible_tokens])
+    scores = logprobs(service, result.job.settings, result.visible_tokens)
     return _choice(result.index, result.text, scores, finish_reason(result))
 
 
@@ -54,16 +48,14 @@ async def _chunks(service: Service, settings: Settings, generation: Generation) 
         if isinstance(update, Piece):
             choice = _choice(update.index, update.text, logprobs(service, settings, update.tokens))
             chunk = {"choices": [choice], **shared}
-            if settings.timings_per_token:
-                chunk["timings"] = generation.choices[update.index].timings(update.predicted_tokens).as_json()
         elif isinstance(update, Result):
             results.append(update)
             choice = _choice(update.index, "", None, finish_reason(update))
             chunk = {"choices": [choice], **shared, "usage": usage(results), "timings": update.timings.as_json()}
         else:
             chunk = {"choices": [_choice(update.index, "")], **shared, "prompt_progress": update.as_json()}
-            if settings.timings_per_token:
-                chunk["timings"] = generation.choices[update.index].timings(0).as_json()
+        if settings.timings_per_token and not isinstance(update, Result):
+            chunk["timings"] = generation.timings_at(update).as_json()
         yield sse(chunk)
     yield DONE
 

@@ -11,20 +11,14 @@ from manyslot.server.chat.conventions import ReplyShape
 from manyslot.server.chat.jobs import chat_job, chat_prompt
 from manyslot.server.chat.reply import Delta, Part, ReplyReader, read_whole
 from manyslot.server.dialects.openai_conversation import read_conversation
-from manyslot.server.dialects.openai_reply import (
-    Json,
-    envelope,
-    finish_reason,
-    logprobs,
-    usage,
-    whole_reply,
-)
+from manyslot.server.dialects.openai_reply import envelope, finish_reason, logprobs, usage, whole_reply
 from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
 from manyslot.server.intake import read_body
-from manyslot.server.replies import DONE, event_stream, json_reply, sse
+from manyslot.server.replies import Json, json_reply
 from manyslot.server.service import Service, service_of
 from manyslot.server.settings import Settings
+from manyslot.server.streams import DONE, event_stream, sse
 from manyslot.server.updates import Piece, Result
 from manyslot.slots.events import Token
 
@@ -72,7 +66,7 @@ def _whole_choice(service: Service, shape: ReplyShape, result: Result) -> Json:
     if reply.tool_calls:
         message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
     choice = {"index": result.index, "finish_reason": finish_reason(result, bool(reply.tool_calls)), "message": message}
-    if scores := logprobs(service, result.job.settings, result.tokens[: result.visible_tokens]):
+    if scores := logprobs(service, result.job.settings, result.visible_tokens):
         choice["logprobs"] = scores
     return choice
 
@@ -119,8 +113,6 @@ async def _chunks(
             deltas = choice.deltas(update.text)
             if settings.sampling.n_probs is not None:
                 choice.unscored += update.tokens
-            if settings.timings_per_token:
-                extras["timings"] = generation.choices[update.index].timings(update.predicted_tokens).as_json()
         elif isinstance(update, Result):
             results.append(update)
             deltas = [*choice.deltas("", last=True), {}]
@@ -130,10 +122,10 @@ async def _chunks(
         else:
             deltas = choice.deltas("") or [{}]
             extras["prompt_progress"] = update.as_json()
-            if settings.timings_per_token:
-                extras["timings"] = generation.choices[update.index].timings(0).as_json()
         if not deltas:
             continue
+        if settings.timings_per_token and not isinstance(update, Result):
+            extras["timings"] = generation.timings_at(update).as_json()
         for delta in deltas[:-1]:
             yield sse({"choices": [{"index": update.index, "delta": delta, "finish_reason": None}], **shared})
         last: Json = {"index": update.index, "delta": deltas[-1], "finish_reason": reason}

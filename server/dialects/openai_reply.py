@@ -2,19 +2,17 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from fastapi import Response
 
 from manyslot import __version__
 from manyslot.server.chat.reply import random_id
 from manyslot.server.probabilities import probabilities_json
+from manyslot.server.replies import Json
 from manyslot.server.service import Service
 from manyslot.server.settings import Settings
 from manyslot.server.updates import Result, Stop
 from manyslot.slots.events import Token
-
-Json = dict[str, Any]
 
 
 def reply_id() -> str:
@@ -39,8 +37,7 @@ async def whole_reply(
         totals = {"usage": usage(results), "timings": results[0].timings.as_json()}
         return {"choices": list(map(choice, results)), **envelope(service, kind), **totals}
 
-    entries = sum(len(result.tokens) * (1 + (result.job.settings.sampling.n_probs or 0)) for result in results)
-    return await service.reply(entries, reply)
+    return await service.reply(sum(result.token_entries for result in results), reply)
 
 
 def finish_reason(result: Result, called_tools: bool = False) -> str:

@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Any, Final
+from typing import Final
 
 from fastapi import Request, Response
 
@@ -12,9 +12,10 @@ from manyslot.server.dialects.neutral import neutral_settings
 from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
 from manyslot.server.prompts import checked_token, read_prompts
-from manyslot.server.replies import DONE, event_stream, json_reply, sse
+from manyslot.server.replies import Json, json_reply
 from manyslot.server.service import Service, service_of
 from manyslot.server.settings import Settings
+from manyslot.server.streams import DONE, event_stream, sse
 from manyslot.server.updates import Job, Piece, Result, Stop
 from manyslot.slots.request import Constraint, GrammarKind
 
@@ -22,8 +23,6 @@ DEFAULT_NEW_TOKENS: Final = 128
 MAX_ID_CHARACTERS: Final = 4096  # every event repeats it
 _GRAMMARS: Final = {"json_schema": GrammarKind.JSON_SCHEMA, "regex": GrammarKind.REGEX, "ebnf": GrammarKind.GBNF}
 _UNSUPPORTED: Final = ("image_data", "audio_data", "video_data", "input_embeds", "lora_path", "return_logprob")
-
-Json = dict[str, Any]
 
 
 async def generate(http: Request, body: Fields) -> Response:

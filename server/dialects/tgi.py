@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Final
+from typing import Final
 
 import orjson
 from fastapi import APIRouter, Request, Response
@@ -15,9 +15,10 @@ from manyslot.server.errors import ApiError, use_error_shape
 from manyslot.server.fields import FLOAT32_MAX, Fields
 from manyslot.server.generation import Generation
 from manyslot.server.intake import read_body
-from manyslot.server.replies import event_stream, json_list, json_reply, sse
+from manyslot.server.replies import Json, json_list, json_reply
 from manyslot.server.service import Service, service_of
 from manyslot.server.settings import MAX_STOP_STRINGS, Settings
+from manyslot.server.streams import event_stream, sse
 from manyslot.server.updates import Job, Piece, Result, Stop
 from manyslot.slots.request import Constraint, GrammarKind
 
@@ -25,7 +26,6 @@ DEFAULT_NEW_TOKENS: Final = 100
 FINISH_REASONS: Final = {Stop.LIMIT: "length", Stop.TOKEN: "eos_token", Stop.STRING: "stop_sequence"}
 _ASK_FOR_SAMPLING: Final = ("temperature", "top_k", "top_p", "typical_p")
 
-Json = dict[str, Any]
 
 router = APIRouter()
 

@@ -10,9 +10,9 @@ from random import Random
 
 import pytest
 
-from manyslot.server import fields
+from manyslot.server import json_size
 from manyslot.server.errors import ApiError
-from manyslot.server.fields import MAX_JSON_PARTS, MAX_JSON_VALUES, count_values
+from manyslot.server.json_size import MAX_JSON_PARTS, MAX_JSON_VALUES, count_values
 from tests.server.talk import PARROT, ROOT, complete, connect, parrot_server, send_and_leave_unread, speaking_to, status
 from tests.support.server import running_server
 
@@ -76,12 +76,12 @@ def test_a_number_too_low_to_compile_is_refused_wherever_the_schema_stands(serve
 
 
 def test_what_lies_inside_strings_is_not_counted(monkeypatch):
-    monkeypatch.setattr(fields, "_COUNTED_BYTES", 5)
+    monkeypatch.setattr(json_size, "_COUNTED_BYTES", 5)
     for seed in range(300):
         random = Random(seed)
         strings = ["".join(random.choices('\\"[{,a', k=random.randrange(9))) for _ in range(4)]
         assert count_values(json.dumps(strings).encode(), "It") == 1 + 4 + 3, seed
-    monkeypatch.setattr(fields, "MAX_JSON_PARTS", 2)
+    monkeypatch.setattr(json_size, "MAX_JSON_PARTS", 2)
     with pytest.raises(ApiError, match="It may hold"):
         count_values(b'["a", "b"]', "It")
 

@@ -11,9 +11,9 @@ from manyslot.server.generation import Generation
 from manyslot.server.intake import read_body
 from manyslot.server.probabilities import probabilities_json
 from manyslot.server.prompts import read_prompts
-from manyslot.server.replies import event_stream, sse
 from manyslot.server.service import Service, service_of
 from manyslot.server.settings import Settings, bounded_strings
+from manyslot.server.streams import event_stream, sse
 from manyslot.server.updates import Job, Piece, PromptProgress, Result, Stop
 
 router = APIRouter()
@@ -50,14 +50,12 @@ async def _events(
             if sampling.n_probs:
                 scores = probabilities_json(update.tokens, service.shown, sampling.post_sampling_probs)
                 event["completion_probabilities"] = scores
-            if settings.timings_per_token:
-                event["timings"] = choice.timings(update.predicted_tokens).as_json()
         elif isinstance(update, PromptProgress):
             event = _partial(update.index, "", [], 0, choice.prompt_tokens) | {"prompt_progress": update.as_json()}
-            if settings.timings_per_token:
-                event["timings"] = choice.timings(0).as_json()
         else:
             event = await service.off_loop(len(sampling.logit_bias), partial(_final, update, kept_fields, service))
+        if settings.timings_per_token and not isinstance(update, Result):
+            event["timings"] = generation.timings_at(update).as_json()
         yield sse(event)
 
 
@@ -75,7 +73,7 @@ def _partial(index: int, text: str, tokens: list[int], predicted: int, prompt_to
 
 def _size(result: Result) -> int:
     prompt, settings = result.job
-    return len(prompt) + len(settings.sampling.logit_bias) + len(result.tokens) * (1 + (settings.sampling.n_probs or 0))
+    return len(prompt) + len(settings.sampling.logit_bias) + result.token_entries
 
 
 def _final(result: Result, kept_fields: Sequence[str], service: Service) -> dict[str, Any]:
@@ -100,7 +98,7 @@ def _final(result: Result, kept_fields: Sequence[str], service: Service) -> dict
     }
     if settings.sampling.n_probs and not settings.stream:
         final["completion_probabilities"] = probabilities_json(
-            result.tokens[: result.visible_tokens], service.shown, settings.sampling.post_sampling_probs
+            result.visible_tokens, service.shown, settings.sampling.post_sampling_probs
         )
     if not kept_fields:
         return final

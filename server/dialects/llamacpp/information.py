@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from manyslot import __version__
 from manyslot.server.dialects.llamacpp.echo import numeric_settings
-from manyslot.server.errors import ApiError, switched_off
+from manyslot.server.errors import not_found, switched_off
 from manyslot.server.replies import json_reply
 from manyslot.server.service import Service, service_of
 
@@ -40,7 +40,7 @@ def _page() -> bytes:
 @router.head("/index.html")
 async def page(http: Request) -> Response:
     if not http.app.state.config.ui:
-        raise ApiError(404, "File Not Found")
+        raise not_found()
     return Response(_page(), headers=_PAGE_HEADERS, media_type="text/html")
 
 

@@ -1,4 +1,4 @@
-"""Routes about slots: llama-server's /slots with save, restore and erase, and our own /status. None shows text."""
+"""/slots, with save, restore and erase. It shows no text of any request."""
 
 import asyncio
 import os
@@ -8,15 +8,13 @@ from typing import Any, Final
 
 from fastapi import APIRouter, Request, Response
 
-from manyslot.server.choice import Choice
 from manyslot.server.dialects.llamacpp.echo import numeric_settings
-from manyslot.server.errors import CLIENT_GONE, ApiError, switched_off
+from manyslot.server.errors import ApiError, client_gone, switched_off
 from manyslot.server.fields import Fields
 from manyslot.server.intake import read_body
 from manyslot.server.replies import json_reply
 from manyslot.server.service import Service, disconnected, service_of
 from manyslot.slots.messages import SlotAction
-from manyslot.slots.runner import PAGE_TOKENS
 
 # The last five are look-alikes that some file systems turn into dots and slashes, and marks of broken text.
 _UNSAFE_IN_NAME: Final = re.compile(r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|\uff0e\u2215\u2216\ufffd\ufeff]|\.\.|^ |[ .]$')
@@ -82,7 +80,7 @@ async def act_on_slot(http: Request) -> Response:
     endings: list[asyncio.Future[Any]] = [outcome, asyncio.create_task(disconnected(http))]
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     if outcome.cancel():
-        raise ApiError(CLIENT_GONE, "The client closed the connection.")
+        raise client_gone()
     done = outcome.result()
     if action is SlotAction.ERASE:
         return json_reply({"id_slot": done.slot, "n_erased": done.tokens})
@@ -96,55 +94,3 @@ def _file_name(body: Fields) -> str:
     if not 0 < len(name.encode()) <= 255 or _UNSAFE_IN_NAME.search(name):
         raise body.error("filename", "must be a plain file name of 1 to 255 bytes, without a folder or odd characters.")
     return name
-
-
-@router.get("/status")
-async def status(http: Request) -> Response:
-    service, now = service_of(http), time.monotonic()
-    dispatcher = service.dispatcher
-    tally, load, step = dispatcher.tally, dispatcher.load, dispatcher.tally.last_step
-    started = sorted((choice for choice in dispatcher.open.values() if choice.slot >= 0), key=lambda one: one.slot)
-    waits_s = [now - choice.arrived_at for choice in dispatcher.open.values() if choice.slot < 0]
-    return json_reply(
-        {
-            "model": service.model.name,
-            "time_s": now,
-            "total_slots": service.config.slots,
-            "context_tokens": service.context_tokens,
-            "slots": [_activity(choice, now) for choice in started],
-            "queue": {
-                "length": len(waits_s),
-                "limit": service.config.max_queue,
-                "oldest_wait_s": max(waits_s, default=0.0),
-            },
-            "pool": {
-                "page_tokens": PAGE_TOKENS,
-                "total_pages": load.pool_pages,
-                "held_pages": load.held_pages,
-                "cached_pages": load.cached_pages,
-            },
-            "totals": {
-                "prompt_tokens": tally.prompt_tokens,
-                "cached_tokens": tally.cached_tokens,
-                "generated_tokens": tally.generated_tokens,
-                "preemptions": tally.preemptions,
-                "steps": tally.steps,
-                "finished_requests": tally.finished,
-                "refused_requests": tally.refused,
-            },
-            "last_step": step._asdict(),
-        }
-    )
-
-
-def _activity(choice: Choice, now: float) -> dict[str, Any]:
-    return {
-        "id": choice.slot,
-        "state": "preempted" if choice.preempted else "generating" if choice.tokens else "prompt",
-        "prompt_tokens": choice.prompt_tokens,
-        "cached_tokens": choice.cached_tokens,
-        "computed_tokens": choice.processed_tokens - choice.cached_tokens,
-        "generated_tokens": len(choice.tokens),
-        "queued_s": choice.started_at - choice.arrived_at,
-        "age_s": now - choice.arrived_at,
-    }
