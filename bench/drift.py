@@ -2,9 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import median
+from typing import TypeVar
 
+T = TypeVar("T")
 NEIGHBOURS = 3  # on either side
 REFINEMENTS = 8
 
@@ -16,6 +18,15 @@ def repeats(seconds: float, fewest: int, most: int) -> Iterator[int]:
         if done >= fewest and (time.monotonic() - began) * (done + 1) / done >= seconds:
             return
         yield done
+
+
+def speed_ratio(subject: T, twin: T, seconds_of: Callable[[T], float], turns: Iterable[int]) -> float:
+    """The subject's speed over the twin's: the median over pairs in alternating order."""
+    ratios = []
+    for turn in turns:
+        seconds = {each: seconds_of(each) for each in ((twin, subject) if turn % 2 else (subject, twin))}
+        ratios.append(seconds[twin] / seconds[subject])
+    return median(ratios)
 
 
 def steady_seconds(samples: Sequence[tuple[int, float]]) -> dict[int, float]:

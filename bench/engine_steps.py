@@ -12,8 +12,7 @@ from manyslot.bench.gauge import Gauge
 from manyslot.bench.limits import Model
 from manyslot.bench.measures import Work
 from manyslot.bench.results import Step
-from manyslot.bench.sweep import rounded_up
-from manyslot.bench.workload import Prompts
+from manyslot.bench.workload import Prompts, rounded_up
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.runner import NativeRunner
 from manyslot.native.sampling.sampler import NativeSampler

@@ -55,13 +55,16 @@ class Model:
         # Only what one token reads: more tokens may choose the same experts.
         chosen = int(file.metadata.get(f"{file.metadata.get('general.architecture')}.expert_used_count", 1))
         matrices = [part for t in matrices for part in (map(t.slice, range(chosen)) if len(t.shape) > 2 else [t])]
-        kv_values = sum(
-            tensor.shape[0] for tensor in matrices if tensor.name.endswith(("attn_k.weight", "attn_v.weight"))
-        )
+        rows = {
+            name: sum(t.shape[0] for t in matrices if t.name.endswith(f"attn_{name}.weight"))
+            for name in ("k", "v", "qkv")
+        }
+        query_values = sum(t.shape[1] for t in matrices if t.name.endswith("attn_output.weight"))
+        kv_values = rows["k"] + rows["v"] or max(rows["qkv"] - query_values, 0)
         return cls(
             name=path.name,
             digest=_digest(path),
-            file_bytes=path.stat().st_size,
+            file_bytes=sum(part.stat().st_size for part in {path, *(t.path for t in file.tensors.values())}),
             vocabulary_size=int(embeddings.shape[0]),
             layer_weights=sum(int(math.prod(tensor.shape)) for tensor in matrices),
             head_weights=int(math.prod(head.shape)),

@@ -28,9 +28,9 @@ from manyslot.bench.servers import MANYSLOT, Program
 from manyslot.bench.soak import CHECKS, soak
 from manyslot.bench.speculation import TASKS, measure_speculation
 from manyslot.bench.startup import measure_startup
-from manyslot.bench.sweep import Sweep, Target, rounded_up
+from manyslot.bench.sweep import Sweep, Target
 from manyslot.bench.tables import describe_finding, print_results
-from manyslot.bench.workload import Prompts, Workload
+from manyslot.bench.workload import Prompts, Workload, rounded_up
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.host import read_host
 from manyslot.native.placement import place_workers
@@ -67,13 +67,13 @@ class Session:
 
     def manyslot(self) -> Program:
         options = self.options
-        # Repetitive benchmark text would flatter drafts.
+        no_drafts = {"LLAMA_ARG_SPEC_TYPE": "none"}  # repetitive benchmark text would flatter them
         return Program(
-            (*MANYSLOT, "--spec-type", "none"),
+            MANYSLOT,
             options.model,
             self.results.threads,
             tuple(options.flags),
-            {},
+            no_drafts,
             options.timeout,
         )
 

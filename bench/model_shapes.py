@@ -20,7 +20,6 @@ VALUE_TYPES: Final = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, s
 class FamilyShape(LlamaShape):
     """With experts, `feed_forward_width` is one expert's."""
 
-    family: str = "llama"
     settings: Mapping[str, Any] = field(default_factory=dict)  # further keys, without the family's prefix
     qkv_bias: bool = False
     long_rope: bool = False
@@ -42,8 +41,8 @@ class FamilyShape(LlamaShape):
             if self.long_rope
         ]
 
-    def header(self, name: str, family: str = "") -> GGUFWriter:
-        header = super().header(name, self.family)
+    def header(self, name: str) -> GGUFWriter:
+        header = super().header(name)
         for key, value in self.settings.items():
             header.kv_data[0].pop(f"{self.family}.{key}", None)
             header.add_key_value(f"{self.family}.{key}", value, VALUE_TYPES[type(value)])

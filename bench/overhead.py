@@ -15,8 +15,7 @@ from manyslot.bench.measures import Measures, Spread, measure
 from manyslot.bench.results import Finding
 from manyslot.bench.servers import Program
 from manyslot.bench.step_log import STEP_LOG_VARIABLE, create_step_log, idle_seconds
-from manyslot.bench.sweep import pool_tokens_for, warm_up
-from manyslot.bench.workload import Prompts, Workload
+from manyslot.bench.workload import Prompts, Workload, pool_tokens_for, warm_up
 
 
 def measure_overhead(program: Program, model: Model, workload: Workload, counts: Sequence[int]) -> Iterator[Finding]:

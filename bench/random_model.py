@@ -1,7 +1,4 @@
-"""Writes GGUF files with random weights: real shapes to measure speed on, and tiny ones for tests.
-
-python -m manyslot.bench.random_model llama-3-8b model.gguf --quant Q4_K_M
-"""
+"""Writes GGUF files with random weights: real shapes to measure speed on, and tiny ones for tests."""
 
 import argparse
 import math
@@ -18,7 +15,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
-from manyslot.bench.model_shapes import SHAPES, FamilyShape
+from manyslot.bench.model_shapes import SHAPES
 from manyslot.native.convert.llama_shape import LlamaShape
 from manyslot.native.convert.output import CHUNK_WEIGHTS, PlannedTensor, appearing_whole, write_gguf
 
@@ -104,7 +101,7 @@ def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> K
 
 def embedding_deviation(shape: LlamaShape) -> float:
     """Gemma multiplies embeddings by the root of the width, which would drown what its layers add."""
-    return shape.width**-0.5 if isinstance(shape, FamilyShape) and shape.family == "gemma3" else 1.0
+    return shape.width**-0.5 if shape.family == "gemma3" else 1.0
 
 
 def matrix_deviation(name: str, row_weights: int, shape: LlamaShape) -> float:
@@ -189,7 +186,7 @@ def add_vocabulary(header: gguf.GGUFWriter, size: int, adds_bos: bool) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Write a GGUF file with random weights.")
+    parser = argparse.ArgumentParser("manyslot bench model", description="Write a GGUF file with random weights.")
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("path", type=Path)
     parser.add_argument("--quant", type=str.upper, choices=QUANTS, default="Q4_K_M")

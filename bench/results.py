@@ -39,7 +39,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Step:
-    """The mean engine step of a given size, without HTTP."""
+    """An engine step of a given size, without HTTP: its median time, and its mean split."""
 
     model: str
     style: str

@@ -10,13 +10,12 @@ from typing import Any, Final, NamedTuple
 import uvloop
 
 from manyslot.bench.client import Endpoint, Exchange, completion
-from manyslot.bench.drift import repeats, steady_seconds
+from manyslot.bench.drift import repeats, speed_ratio, steady_seconds
 from manyslot.bench.measures import measure
 from manyslot.bench.memory import MIB
 from manyslot.bench.replies import Reply, read_reply, send_all
 from manyslot.bench.servers import Program
-from manyslot.bench.sweep import warm_up
-from manyslot.bench.workload import Prompts, Workload
+from manyslot.bench.workload import Prompts, Workload, warm_up
 from manyslot.slots.runner import PAGE_TOKENS
 
 # Unstreamed, because a stream leaves out the ids of tokens that end inside a character.
@@ -141,13 +140,11 @@ def recovery(program: Program, prompts: Prompts) -> Outcome:
         assert memory
 
         def speed_beside_twin() -> float:
-            order, ratios = [endpoint, twin.endpoint], []
-            for _ in repeats(TIMED_SECONDS / 2, FEWEST_REPEATS, MOST_REPEATS):
-                # Always the same prompts, or A would fill the twin's pool as B fills the other's.
-                seconds = {each: _seconds(light, each, 4, prompts.branch("A")) for each in order}
-                ratios.append(seconds[twin.endpoint] / seconds[endpoint])
-                order.reverse()
-            return median(ratios)
+            # Always the same prompts, or A would fill the twin's pool as B fills the other's.
+            turns = repeats(TIMED_SECONDS / 2, FEWEST_REPEATS, MOST_REPEATS)
+            return speed_ratio(
+                endpoint, twin.endpoint, lambda each: _seconds(light, each, 4, prompts.branch("A")), turns
+            )
 
         before = speed_beside_twin()
         _required(heavy.send(endpoint, 48, prompts))

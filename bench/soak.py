@@ -7,13 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from random import Random
-from statistics import median
 from typing import Final
 
 import uvloop
 
 from manyslot.bench.client import Endpoint, Exchange
-from manyslot.bench.drift import repeats
+from manyslot.bench.drift import repeats, speed_ratio
+from manyslot.bench.errors import BenchError
 from manyslot.bench.limits import Model
 from manyslot.bench.memory import MIB
 from manyslot.bench.replies import Response, get
@@ -123,13 +123,13 @@ def _alone(endpoint: Endpoint, number: int) -> str | None:
 
 
 def _speed_beside(twin: Server, server: Server, model: Model) -> float:
-    order, ratios = [server.endpoint, twin.endpoint], []
-    for turn in repeats(SPEED_SECONDS, 3, 1000):
-        seconds = {}
-        for endpoint in order:
-            began = time.perf_counter()
-            Workload(24, 40).send(endpoint, 8, Prompts(f"speed {turn}", model.vocabulary_size))
-            seconds[endpoint] = time.perf_counter() - began
-        ratios.append(seconds[twin.endpoint] / seconds[server.endpoint])
-        order.reverse()
-    return median(ratios)
+    def seconds_of(endpoint: Endpoint) -> float:
+        began, replies = (
+            time.perf_counter(),
+            Workload(24, 40).send(endpoint, 8, Prompts("speed", model.vocabulary_size)),
+        )
+        if failure := max(reply.failure for reply in replies):
+            raise BenchError(f"A request failed after the load: {failure}")
+        return time.perf_counter() - began
+
+    return speed_ratio(server.endpoint, twin.endpoint, seconds_of, repeats(SPEED_SECONDS, 3, 1000))

@@ -31,7 +31,7 @@ def free(path: Path, config: Config) -> Backend:
         return Outputs(logits[: sum(span.logit_rows for span in plan)], hidden)
 
     backend.runner.run = run  # type: ignore[method-assign]
-    return backend
+    return backend._replace(checks_drafts=False)
 
 
 def watched(path: Path, config: Config) -> Backend:

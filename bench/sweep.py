@@ -11,7 +11,6 @@ import psutil
 
 from manyslot.bench.client import Endpoint
 from manyslot.bench.drift import repeats
-from manyslot.bench.errors import BenchError
 from manyslot.bench.gauge import Gauge
 from manyslot.bench.limits import Model
 from manyslot.bench.measures import measure
@@ -20,11 +19,9 @@ from manyslot.bench.progress import progress_bar
 from manyslot.bench.replies import get
 from manyslot.bench.results import Run
 from manyslot.bench.servers import Program, Server
-from manyslot.bench.workload import Prompts, Workload
+from manyslot.bench.workload import Prompts, Workload, pool_tokens_for, rounded_up, warm_up
 from manyslot.slots.runner import PAGE_TOKENS
 
-WARM_UP, WARM_UP_USERS = Workload(16, 4), 2
-SLOT_GRAIN_TOKENS = 256  # llama-server rounds each slot's share of -c to this
 SMALLEST_COMMON_VOCABULARY = 32_000
 MOST_REPEATS = 25
 SERVER_OVERHEAD_BYTES = 1024 * MIB
@@ -112,15 +109,6 @@ class Contender:
         self._cached_tokens += shared_tokens + users * (own_tokens // PAGE_TOKENS * PAGE_TOKENS)
 
 
-def rounded_up(tokens: int, grain: int) -> int:
-    return -(-tokens // grain) * grain
-
-
-def pool_tokens_for(workload: Workload, slots: int) -> int:
-    """No more than is needed: llama-server commits all of -c at once, and splits it evenly between its slots."""
-    return slots * rounded_up(max(workload.sequence_tokens, WARM_UP.sequence_tokens) + 1, SLOT_GRAIN_TOKENS)
-
-
 @dataclass(frozen=True)
 class Sweep:
     targets: Sequence[Target]
@@ -203,14 +191,6 @@ def _describe(run: Run) -> str:
     failed = f", {sum(measures.failures.values())} failed" if measures.failures else ""
     speed = f"{measures.tokens_per_second:,.1f} {run.workload.unit} over {measures.seconds:.1f} s"
     return f"{run.target}: {run.workload}, {run.users} users: {speed}{failed}"
-
-
-def warm_up(endpoint: Endpoint, prompts: Prompts, fields_json: str = "{}") -> None:
-    """Also finds a wrong URL, key or field before any time is spent."""
-    workload = Workload(WARM_UP.prompt_tokens, WARM_UP.new_tokens, fields_json=fields_json)
-    replies = workload.send(endpoint, WARM_UP_USERS, prompts)
-    if all(reply.failure for reply in replies):
-        raise BenchError(f"The warm-up request to {endpoint.host}:{endpoint.port} failed: {replies[0].failure}")
 
 
 def kv_scale(flags: Sequence[str]) -> float:

@@ -7,6 +7,7 @@ from random import Random
 from typing import Any
 
 from manyslot.bench.client import Endpoint, completion
+from manyslot.bench.errors import BenchError
 from manyslot.bench.replies import Reply, send_all
 
 
@@ -78,3 +79,24 @@ class Workload:
             for text in texts
         ]
         return send_all(exchanges, self.new_tokens, delays)
+
+
+WARM_UP, WARM_UP_USERS = Workload(16, 4), 2
+SLOT_GRAIN_TOKENS = 256  # llama-server rounds each slot's share of -c to this
+
+
+def rounded_up(tokens: int, grain: int) -> int:
+    return -(-tokens // grain) * grain
+
+
+def pool_tokens_for(workload: Workload, slots: int) -> int:
+    """No more than is needed: llama-server commits all of -c at once, and splits it evenly between its slots."""
+    return slots * rounded_up(max(workload.sequence_tokens, WARM_UP.sequence_tokens) + 1, SLOT_GRAIN_TOKENS)
+
+
+def warm_up(endpoint: Endpoint, prompts: Prompts, fields_json: str = "{}") -> None:
+    """Also finds a wrong URL, key or field before any time is spent."""
+    workload = Workload(WARM_UP.prompt_tokens, WARM_UP.new_tokens, fields_json=fields_json)
+    replies = workload.send(endpoint, WARM_UP_USERS, prompts)
+    if all(reply.failure for reply in replies):
+        raise BenchError(f"The warm-up request to {endpoint.host}:{endpoint.port} failed: {replies[0].failure}")

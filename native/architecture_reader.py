@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from manyslot.native.architecture import EMBEDDING, OUTPUT, QKV_BIASES, Architecture, layer_tensor
-from manyslot.native.families import FAMILIES
+from manyslot.native.families import FAMILIES, Family
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.kernels.encode import RUN_VALUES
 from manyslot.native.kernels.formats import FORMATS
@@ -17,6 +17,7 @@ from manyslot.native.rope import DIVISORS, LONG_DIVISORS, SCALINGS, SHORT_DIVISO
 from manyslot.native.settings import NativeSettings
 
 LARGEST_HEAD, LARGEST_GROUP, MOST_EXPERTS, MOST_LAYERS = 256, 128, 1024, 512
+MOST_ROWS = 1 << 23  # so that an operation's tiles can be counted
 VECTOR_KINDS = (GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizationType.BF16)
 
 
@@ -33,12 +34,12 @@ def read_architecture(file: GgufFile, flags: NativeSettings = NativeSettings()) 
     if settings.count("attention.value_length", head_size) != head_size:
         raise Unsupported("has keys and values of different sizes")
     experts = settings.count("expert_count", 0) if family.may_have_experts else 0
-    expert_width = settings.count("expert_feed_forward_length", 0) if experts else 0
+    chosen_experts = settings.count("expert_used_count") if experts else 0
     model = Architecture(
         family=family,
         layers=min(settings.count("block_count"), MOST_LAYERS),
         width=width,
-        feed_forward=expert_width or settings.count("feed_forward_length"),
+        feed_forward=read_feed_forward(settings, family, experts),
         heads=heads,
         kv_heads=settings.count("attention.head_count_kv", heads),
         head_size=head_size,
@@ -49,7 +50,7 @@ def read_architecture(file: GgufFile, flags: NativeSettings = NativeSettings()) 
         rope=read_rope(settings, head_size),
         qkv_bias=layer_tensor(0, QKV_BIASES[0]) in file.tensors,
         experts=experts,
-        chosen_experts=settings.count("expert_used_count") if experts else 0,
+        chosen_experts=chosen_experts,
         scales=family.scales(settings),
     )
     model = with_window(with_flags(model, file, flags), settings)
@@ -57,6 +58,14 @@ def read_architecture(file: GgufFile, flags: NativeSettings = NativeSettings()) 
     check_sizes(file, model)
     check_tensors(file, model)
     return model
+
+
+def read_feed_forward(settings: ModelSettings, family: Family, experts: int) -> int:
+    if not (experts and family.has_expert_width):
+        return settings.count("feed_forward_length")
+    if not (width := settings.count("expert_feed_forward_length", 0)):
+        raise Unsupported("does not give its experts' width")
+    return width
 
 
 def read_rope(settings: ModelSettings, head_size: int) -> Rope:
@@ -75,12 +84,13 @@ def read_rope(settings: ModelSettings, head_size: int) -> Rope:
 
 def with_flags(model: Architecture, file: GgufFile, flags: NativeSettings) -> Architecture:
     rope, context = replace(model.rope, **flags.rope), model.trained_context
-    if rope.scaling == "yarn" and "frequency_scale" in flags.rope:
-        context = max(context, int(min(rope.original_tokens / rope.frequency_scale, LARGEST_SIZE)))
+    if "frequency_scale" in flags.rope:
+        if rope.scaling == "yarn":
+            context = max(context, int(min(rope.original_tokens / rope.frequency_scale, LARGEST_SIZE)))
+        elif "scaling" not in flags.rope:
+            rope = replace(rope, scaling="linear")  # the flag beats a file that says "none"
     # What the flags allow a request, and never what memory did: LongRoPE's choice changes every answer.
-    is_long = (
-        min(tokens for tokens in (context, flags.pool_tokens, flags.sequence_tokens) if tokens) > rope.original_tokens
-    )
+    is_long = min(filter(None, (context, flags.pool_tokens, flags.sequence_tokens))) > model.rope.original_tokens
     names = (DIVISORS, LONG_DIVISORS if is_long else SHORT_DIVISORS)
     divisors = next((name for name in names if name in file.tensors), None)
     return replace(model, rope=replace(rope, divisors=divisors), trained_context=context)
@@ -113,8 +123,8 @@ def check_sizes(file: GgufFile, a: Architecture) -> None:
         f"chooses {a.chosen_experts} of {a.experts} experts": a.chosen_experts <= a.experts <= MOST_EXPERTS,
         f"has {a.vocabulary:,} embeddings for another number of tokens": a.vocabulary > 0
         and (tokens is None or (hasattr(tokens, "__len__") and len(tokens) == a.vocabulary)),
-        f"has over {LARGEST_SIZE:,} rows in a matrix": a.vocabulary <= LARGEST_SIZE
-        and all(sum(math.prod(shape[:-1]) for shape in stack.values()) <= LARGEST_SIZE for stack in a.stacks),
+        f"has over {MOST_ROWS:,} rows in a matrix": a.vocabulary <= MOST_ROWS
+        and all(sum(math.prod(shape[:-1]) for shape in stack.values()) <= MOST_ROWS for stack in a.stacks),
     }
     for feature, holds in rules.items():
         if not holds:

@@ -3,19 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from manyslot.native.system_files import lines, words
+
 NO_LIMIT_BYTES = 1 << 60
-
-
-def lines(path: Path) -> list[str]:
-    """Empty where the kernel has no such file, or hides it."""
-    try:
-        return path.read_text(errors="replace").splitlines()
-    except OSError:
-        return []
-
-
-def words(path: Path) -> list[str]:
-    return " ".join(lines(path)).split()
 
 
 def cgroup_folders(root: Path) -> Iterator[Path]:

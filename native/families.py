@@ -25,6 +25,7 @@ class Family:
     fused: bool = False  # one tensor holds Q, K and V, and one the gate and up
     gate: Literal["silu", "gelu"] = "silu"
     may_have_experts: bool = False
+    has_expert_width: bool = False  # under a key of its own
     window_period: int = 0  # one layer in so many sees past the file's sliding window; 0 ignores that window
     scales: Callable[[ModelSettings], Scales] = field(default=lambda settings: Scales(), repr=False)
 
@@ -50,7 +51,7 @@ FAMILIES: Final[Mapping[str, Family]] = {  # by general.architecture
     "llama": Family(may_have_experts=True),
     "qwen2": Family(rotates_halves=True),
     "qwen3": Family(rotates_halves=True, qk_norm=True),
-    "qwen3moe": Family(rotates_halves=True, qk_norm=True, may_have_experts=True),
+    "qwen3moe": Family(rotates_halves=True, qk_norm=True, may_have_experts=True, has_expert_width=True),
     "gemma3": Family(
         rotates_halves=True, qk_norm=True, post_norms=True, gate="gelu", window_period=6, scales=gemma_scales
     ),

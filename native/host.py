@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from manyslot.native.cgroups import NO_LIMIT_BYTES, cgroup_folders, cpu_quota, lines, memory_left, words
+from manyslot.native.cgroups import NO_LIMIT_BYTES, cgroup_folders, cpu_quota, memory_left
+from manyslot.native.system_files import read_fields, words
 
 # Cores of one kind differ by a few percent in their top clocks, and so in their capacities.
 EFFICIENT_BELOW = 0.8
@@ -50,12 +51,6 @@ def format_list(numbers: Iterable[int]) -> str:
 
 def read_list(path: Path) -> list[int]:
     return parse_list("".join(words(path)))
-
-
-def read_fields(path: Path) -> dict[str, str]:
-    """Lines such as `Node 0 MemFree: 12 kB`, by the last word before the colon and the first after it."""
-    halves = ((name.split(), value.split()) for name, _, value in (line.partition(":") for line in lines(path)))
-    return {name[-1]: value[0] for name, value in halves if name and value}
 
 
 def read_host(root: Path = Path("/"), affinity: Iterable[int] | None = None) -> Host:

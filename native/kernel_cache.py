@@ -2,79 +2,64 @@
 
 import hashlib
 import logging
-import os
 import tempfile
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+
+import llvmlite.binding as llvm
+
+from manyslot.native.cache_folder import cache_directory
 
 log = logging.getLogger(__name__)
 DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def cache_directory() -> Path:
-    """The root of everything that manyslot caches."""
-    if chosen := os.environ.get("MANYSLOT_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "manyslot"
-
-
-@cache
-def source_digest() -> str:
-    """Covers every file that can change a kernel's code."""
-    sources = [Path(__file__), *sorted((Path(__file__).parent / "kernels").glob("*.py"))]
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-
-
 class KernelCache:
     """Code stays loaded for as long as this object lives."""
 
-    def __init__(self, cpu: str, features: str) -> None:
-        import llvmlite.binding as llvm  # The server's process wants only `cache_directory`.
-
+    def __init__(self, folder: str, sources: Iterable[Path], cpu: str, features: str) -> None:
+        """`sources` is every file that can change the code."""
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         llvm.initialize_native_asmparser()
-        self._llvm, self._cpu, self._features = llvm, cpu, features
-        identity = f"{source_digest()} {llvm.llvm_version_info} {llvm.get_process_triple()} {cpu} {features}"
-        self.digest = hashlib.sha256(identity.encode()).hexdigest()[:24]
-        self._directory = cache_directory() / "kernels" / self.digest
+        self._cpu, self._features = cpu, features
+        identity = f"{llvm.llvm_version_info} {llvm.get_process_triple()} {cpu} {features}"
+        texts = [source.read_bytes() for source in (Path(__file__), *sorted(sources))]
+        self.digest = hashlib.sha256(b"".join([identity.encode(), *texts])).hexdigest()[:24]
+        self._directory = cache_directory() / folder / self.digest
         self._engines: list[Any] = []
         self._warned = False
         self.compiled = 0
 
     def load(self, name: str, build_ir: Callable[[], str], symbol: str = "kernel") -> int:
-        """The address of `symbol`. `name` must change whenever anything outside `kernels/` changes the IR."""
+        """The address of `symbol`. `name` must change whenever anything outside the sources changes the IR."""
         path = self._directory / f"{name}.o"
         code = self._read(path)
         if code is None:
             log.info("Compiling the kernel %s for this CPU, once.", name)
-            code = self._machine().emit_object(self.optimised(build_ir()))
+            code = self._machine().emit_object(self._optimised(build_ir()))
             self.compiled += 1
             self._write(path, code)
-        engine = self._llvm.create_mcjit_compiler(self._llvm.parse_assembly(""), self._machine())
-        engine.add_object_file(self._llvm.ObjectFileRef.from_data(code))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine())
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         self._engines.append(engine)
         return int(engine.get_function_address(symbol))
 
-    def assembly(self, ir: str) -> str:
-        return str(self._machine().emit_assembly(self.optimised(ir)))
-
-    def optimised(self, ir: str) -> Any:
+    def _optimised(self, ir: str) -> Any:
         """Only turns variables into registers: generators order their code by hand, and it should stay so."""
-        machine, module = self._machine(), self._llvm.parse_assembly(ir)
+        machine, module = self._machine(), llvm.parse_assembly(ir)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        passes = self._llvm.create_new_module_pass_manager()
+        passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
-        passes.run(module, self._llvm.create_pass_builder(machine, self._llvm.create_pipeline_tuning_options(2)))
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
         return module
 
     def _machine(self) -> Any:
-        target = self._llvm.Target.from_triple(self._llvm.get_process_triple())
+        target = llvm.Target.from_triple(llvm.get_process_triple())
         return target.create_target_machine(self._cpu, self._features, opt=3, reloc="pic", codemodel="small", jit=True)
 
     def _read(self, path: Path) -> bytes | None:

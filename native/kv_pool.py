@@ -15,6 +15,7 @@ from manyslot.native.settings import NativeSettings
 from manyslot.native.shares import node_heads
 from manyslot.native.workers import Workers
 from manyslot.slots.errors import StartupError
+from manyslot.slots.page_pool import pages_for
 from manyslot.slots.runner import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,16 @@ def page_stride(layout: KvLayout, layers: int) -> int:
     return (layers * layout.heads | 1) * layout.head_bytes
 
 
+def weights_fit(weight_bytes: int, available_bytes: int) -> bool:
+    return weight_bytes + OVERHEAD_BYTES < available_bytes
+
+
+def pages_to_reserve(model: Architecture, settings: NativeSettings, weight_bytes: int, available_bytes: int) -> int:
+    useful_tokens = settings.slots * (settings.sequence_tokens or model.trained_context)
+    page_bytes = page_stride(kv_layout(model, settings), model.layers)
+    return pool_pages(settings.pool_tokens, useful_tokens, page_bytes, weight_bytes, available_bytes)
+
+
 def pool_pages(asked_tokens: int, useful_tokens: int, page_bytes: int, weight_bytes: int, available_bytes: int) -> int:
     """`asked_tokens` if it fits. If that is 0, what is useful, within half of the memory that the weights leave."""
     spare_bytes = available_bytes - weight_bytes - OVERHEAD_BYTES
@@ -43,7 +54,7 @@ def pool_pages(asked_tokens: int, useful_tokens: int, page_bytes: int, weight_by
         raise StartupError(
             f"{needs}, but only {available_bytes >> 20:,} MiB is available. Use a smaller file, or allow more memory."
         )
-    pages = -(-asked_tokens // PAGE_TOKENS) or min(-(-useful_tokens // PAGE_TOKENS), fitting // 2)
+    pages = pages_for(asked_tokens) or min(pages_for(useful_tokens), fitting // 2)
     if pages > fitting:
         raise StartupError(
             f"-c {asked_tokens} needs {pages * page_bytes >> 20:,} MiB. {needs}, of {available_bytes >> 20:,} MiB "

@@ -1,4 +1,4 @@
-"""The few functions of llama.cpp's C library that a vocabulary needs.
+"""The few functions of llama.cpp's C library that load a model or use its vocabulary.
 
 The library comes with llama-cpp-python, but is bound here: importing that package would also bring in its chat
 formats, its disk cache and a log handler that prints. A test holds `ModelParams` to the pinned release's layout.
@@ -6,7 +6,6 @@ formats, its disk cache and a log handler that prints. A test holds `ModelParams
 
 import ctypes
 import os
-import sys
 from collections.abc import Sequence
 from ctypes import c_bool, c_char, c_char_p, c_double, c_int32, c_int64, c_void_p
 from functools import cache
@@ -53,7 +52,7 @@ def override_array(overrides: Sequence[Override]) -> "ctypes.Array[_KvOverride]"
 
 
 def library_path() -> Path:
-    name = "libllama.dylib" if sys.platform == "darwin" else "libllama.so"
+    name = "libllama.so"
     if folder := os.environ.get("LLAMA_CPP_LIB_PATH"):
         return Path(folder) / name
     package = find_spec("llama_cpp")

@@ -8,7 +8,7 @@ import numpy as np
 from manyslot.native.gguf_file import GgufFile
 from manyslot.slots.errors import StartupError
 
-LARGEST_SIZE = 1 << 23
+LARGEST_SIZE = 1 << 24
 # None of these changes llama.cpp's logits for a family that does not read it.
 HARMLESS = {
     *("vocab_size", "pooling_type", "tensor_data_layout", "feed_forward_length"),
@@ -17,7 +17,7 @@ HARMLESS = {
 }
 # These change nothing at this value; any other key changes nothing at 0.
 NEUTRAL = {"attention.causal": 1, "expert_gating_func": 1, "expert_group_count": 1, "expert_group_used_count": 1}
-ROTATED_WEIGHTS = "prism.hadamard.version"
+ROTATED_WEIGHTS = "prism.hadamard.version"  # of any family: its matrices expect transformed inputs
 
 
 class Unsupported(StartupError):

@@ -13,7 +13,7 @@ from manyslot.native.gguf_file import GgufFile
 from manyslot.native.host import Host, read_host
 from manyslot.native.kernels.library import Library
 from manyslot.native.kernels.product import ProductArguments
-from manyslot.native.kv_pool import KvPool, kv_layout, page_stride, pool_pages
+from manyslot.native.kv_pool import KvPool, kv_layout, pages_to_reserve
 from manyslot.native.memory import lock, reserve
 from manyslot.native.pass_inputs import PassInputs, passes
 from manyslot.native.placement import place_workers
@@ -26,8 +26,6 @@ from manyslot.native.workers import Workers
 from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Outputs
 
 log = logging.getLogger(__name__)
-# Larger passes are no faster, and their buffers leave the caches.
-LARGEST_PASS_TOKENS = 256
 HEAD_TARGET = ProductArguments._fields.index("target")
 
 
@@ -38,13 +36,8 @@ class NativeRunner:
         host = host or read_host()
         self.architecture = model = read_architecture(file, settings)
         layout = kv_layout(model, settings)
-        self.pool_pages = pool_pages(
-            settings.pool_tokens,
-            settings.slots * (settings.sequence_tokens or model.trained_context),
-            page_stride(layout, model.layers),
-            sum(tensor.nbytes for tensor in file.tensors.values()),
-            host.available_bytes,
-        )
+        weight_bytes = sum(tensor.nbytes for tensor in file.tensors.values())
+        self.pool_pages = pages_to_reserve(model, settings, weight_bytes, host.available_bytes)
         self.library = Library(settings.isa)
         self.workers = Workers(self.library, place_workers(host, settings))
         log.info("Kernels: %s, on %d workers.", self.library.isa.name, self.workers.count)
@@ -58,8 +51,9 @@ class NativeRunner:
             for rope in set(map(model.rope_of, range(model.layers)))
         }
         windows = set(map(model.window_of, range(model.layers)))
-        most_tokens = min(settings.pass_tokens, LARGEST_PASS_TOKENS)
-        self._inputs = PassInputs(most_tokens, layout, self.workers.count, model.vocabulary, self.pool_pages, windows)
+        self._inputs = PassInputs(
+            settings.most_pass_tokens, layout, self.workers.count, model.vocabulary, self.pool_pages, windows
+        )
         self._write_table()
         if settings.lock_memory:
             lock(part for matrix in self.weights.matrices for part in matrix.parts)

@@ -6,6 +6,8 @@ from typing import Any
 
 ISA_NAMES = ("auto", "avx512-vnni", "avx-vnni", "avx2", "arm-dotprod", "portable")
 CACHE_TYPES = ("f16", "q8_0")
+# Larger passes are no faster, and their buffers leave the caches.
+LARGEST_PASS_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,7 @@ class NativeSettings:
     value_type: str = "f16"
     lock_memory: bool = False
     rope: Mapping[str, Any] = field(default_factory=dict)  # fields of `Rope`, in place of the model's
+
+    @property
+    def most_pass_tokens(self) -> int:
+        return min(self.pass_tokens, LARGEST_PASS_TOKENS)

@@ -92,7 +92,7 @@ class CapacityFlags:
     batch_tokens: int = flag("-b --batch-size", integer(1, _MOST), 2048,
         "Most tokens in one step, over all requests.", env="BATCH")
     pass_tokens: int = flag("-ub --ubatch-size", integer(1, _MOST), 512,
-        "Most tokens in one pass over the weights; lowered to -b.", env="UBATCH")
+        "Most tokens in one pass over the weights; lowered to -b, and natively to 256.", env="UBATCH")
     step_budget_ms: float | None = flag("--step-budget-ms", number(0.001), None,
         "Milliseconds that prompts may add to a step while others generate (see scheduling.md).",
         env="$MANYSLOT_STEP_BUDGET_MS")

@@ -9,14 +9,13 @@ from functools import partial
 
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.host import read_host
-from manyslot.native.kv_pool import page_stride, pool_pages
+from manyslot.native.kv_pool import pages_to_reserve
 from manyslot.native.placement import counted, describe
 from manyslot.native.plan.burst import Stopwatch, predict_burst
 from manyslot.native.plan.costs import step_seconds
 from manyslot.native.plan.machine import Machine, described_machine, shipped_names, this_machine
 from manyslot.native.plan.shape import Shape, read_shape
 from manyslot.native.plan.tiles import SPEED_SPREAD, phases, simulate, uneven_speeds
-from manyslot.native.runner import LARGEST_PASS_TOKENS
 from manyslot.server.engine.backend import Backend
 from manyslot.server.engine.child import engine_settings
 from manyslot.server.engine.choice import choose_engine
@@ -82,12 +81,8 @@ def plan(arguments: Sequence[str]) -> None:
         f"Peaks: {peaks.int8_ops_per_second / 1e9:,.0f} int8 GOP/s with {machine.isa.name}, "
         f"{peaks.bytes_per_second / 1e9:,.1f} GB/s."
     )
-    useful_tokens = settings.slots * (settings.sequence_tokens or model.trained_context)
-    page_bytes = page_stride(shape.layout, model.layers)
-    pages = pool_pages(
-        settings.pool_tokens, useful_tokens, page_bytes, shape.weight_bytes, machine.host.available_bytes
-    )
-    pass_tokens = min(settings.pass_tokens, LARGEST_PASS_TOKENS)
+    pages = pages_to_reserve(model, settings, shape.weight_bytes, machine.host.available_bytes)
+    pass_tokens = settings.most_pass_tokens
     costs = partial(step_seconds, shape=shape, machine=machine, pass_tokens=pass_tokens)
     rows = []
     for users in options.users:

@@ -9,7 +9,7 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Final
+from typing import Final, NoReturn
 
 import uvloop
 
@@ -34,6 +34,11 @@ SHUTTING_DOWN: Final = "The server is shutting down."
 STALLED: Final = "The engine has work but makes no progress."
 
 log = logging.getLogger(__name__)
+
+
+def _give_up(service: Service, message: str) -> NoReturn:
+    service.dispatcher.fail_all(ApiError(500, message))
+    raise StartupError(message)
 
 
 class Serving:
@@ -105,18 +110,14 @@ class Serving:
         watchdog = asyncio.create_task(self._watch_engine())
         await asyncio.wait([signalled, lost, watchdog], return_when=asyncio.FIRST_COMPLETED)
         if watchdog.done():
-            message = f"The engine made no progress for {self._config.stall_s:g} s (--stall-seconds)."
-            service.dispatcher.fail_all(ApiError(500, message))
-            raise StartupError(message)
+            _give_up(service, f"The engine made no progress for {self._config.stall_s:g} s (--stall-seconds).")
         watchdog.cancel()  # systemd stops its watchdog on hearing that we stop
         self._systemd.stopping(self._config.drain_s)
         self._gate.closed_because = SHUTTING_DOWN
         service.dispatcher.closed = ApiError(503, SHUTTING_DOWN)
         await self._drain(lost)
         if lost.done():
-            message = f"The engine {self._engine.cause_of_death()}."
-            service.dispatcher.fail_all(ApiError(500, message))
-            raise StartupError(message)
+            _give_up(service, f"The engine {self._engine.cause_of_death()}.")
         service.dispatcher.fail_all(ApiError(503, f"{SHUTTING_DOWN} This request did not finish in time."))
 
     async def _watch_engine(self) -> None:

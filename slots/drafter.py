@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 MATCH_TOKENS = (1, 2, 3, 5, 8, 16)
 _FIRST_RATES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 _LEARNING_RATE = 0.125
+_RESTING_TOKENS = 64
 _SEARCHED_TOKENS = 16384
 _TOKEN_BYTES = array("I").itemsize
 _KIND_OF = [max(sum(length <= matched for length in MATCH_TOKENS) - 1, 0) for matched in range(MATCH_TOKENS[-1] + 1)]
@@ -20,6 +21,7 @@ class Drafter:
         self._text = bytearray()
         self._rates = list(_FIRST_RATES)
         self._source = self._matched = 0  # where the guess for the next token is, and how many tokens before it match
+        self._rests_until = 0
 
     def catch_up(self) -> None:
         seen = len(self._text) // _TOKEN_BYTES
@@ -33,10 +35,14 @@ class Drafter:
         if not self._matched and seen < len(self._tokens):
             self._search()
 
+    def rest(self) -> None:
+        """For when right guesses are of no use."""
+        self._rests_until = len(self._tokens) + _RESTING_TOKENS
+
     def chances(self) -> Iterator[float]:
         """That the draft is right up to its first token, its second, and so on."""
         chance, matched = 1.0, self._matched
-        while matched:
+        while matched and len(self._tokens) >= self._rests_until:
             chance *= self._rates[_kind(matched)]
             matched += 1
             yield chance

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+# Penalties, DRY, top-n-sigma, top-k, typical, top-p, min-p, XTC, temperature.
 DEFAULT_CHAIN = "edskypmxt"
 
 

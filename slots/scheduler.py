@@ -66,15 +66,15 @@ class Scheduler:
             if slot.leader in self.prompting and len(slot.leader.shared) < slot.awaited_pages:
                 continue
             # Until pages are released or a prompt advances, looking up its prefix again would find the same.
-            moment = (self.pool.releases, self._prompt_chunks)
-            if self.running >= self._most_running or slot.refused_at == moment:
+            state = (self.pool.releases, self._prompt_chunks)
+            if self.running >= self._most_running or slot.refused_in_state == state:
                 break
             hit = self.pool.longest_prefix(slot.request.cache_salt, slot.tokens, slot.reusable_tokens)
             slot.leader, slot.awaited_pages = self._find_leader(slot, hit)
             if slot.leader:
                 continue
             if not self._start(slot, hit):
-                slot.refused_at = moment
+                slot.refused_in_state = state
                 break
             admitted.append(slot)
         if admitted:

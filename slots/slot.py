@@ -33,7 +33,7 @@ class Slot:
     # While it waits for pages.
     leader: "Slot | None" = None  # is computing a prefix that this one shares
     awaited_pages: int = 0
-    refused_at: tuple[int, int] | None = None
+    refused_in_state: tuple[int, int] | None = None
 
     @property
     def samples(self) -> bool:

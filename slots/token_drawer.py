@@ -44,6 +44,8 @@ class TokenDrawer:
                     going_on.append((slot, span, first))
                 elif offset < len(span.tokens):
                     self.scheduler.forget_draft(slot)
+                    if is_right and slot.drafter:  # its grammar is too slow to follow within a step
+                        slot.drafter.rest()
 
     def _draw(self, slots: Sequence[Slot], logits: NDArray[np.float32]) -> Sequence[Drawn | Exception]:
         try:

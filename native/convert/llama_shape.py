@@ -39,6 +39,7 @@ class LlamaShape:
     llama3_rope: Llama3Rope | None = None
     linear_rope_factor: float = 1.0
     norm_epsilon: float = 1e-5
+    family: str = "llama"
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every learned tensor by its GGUF name, with rows first."""
@@ -68,8 +69,8 @@ class LlamaShape:
         divisors = self.llama3_rope.divisors(self.rope_base, self.head_size)
         return [PlannedTensor("rope_freqs.weight", divisors.shape, GGMLQuantizationType.F32, [divisors])]
 
-    def header(self, name: str, family: str = "llama") -> GGUFWriter:
-        header = GGUFWriter(None, family)
+    def header(self, name: str) -> GGUFWriter:
+        header = GGUFWriter(None, self.family)
         header.add_name(name)
         header.add_block_count(self.layers)
         header.add_context_length(self.context_tokens)

@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import re
+from pathlib import Path
 from typing import Protocol
 
 import llvmlite.binding as llvm
@@ -56,7 +57,10 @@ class Library:
         # A slower set gets none of the host's extras, so that its code is what such a CPU would run.
         extras = host_features() & {"gfni", "avx512vbmi"} if self.isa is fastest and self.isa.lanes == 16 else set()
         self.cache = KernelCache(
-            "generic", ",".join(f"+{name}" for name in (*self.isa.features, *self.isa.tuning, *sorted(extras)))
+            "kernels",
+            Path(__file__).parent.glob("*.py"),
+            "generic",
+            ",".join(f"+{name}" for name in (*self.isa.features, *self.isa.tuning, *sorted(extras))),
         )
         self._addresses: dict[Kernel, int] = {}
 

@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType as Kind
 from manyslot.native.kernels.segment import SEGMENT_TOKENS
 from manyslot.native.pass_inputs import passes
 from manyslot.native.plan.machine import Machine
-from manyslot.native.plan.shape import Product, Shape
+from manyslot.native.plan.shape import ProductSize, Shape
 from manyslot.slots.runner import PAGE_TOKENS, BatchPlan
 
 # Fractions of the peak bandwidth.
@@ -42,7 +42,7 @@ def pass_seconds(spans: BatchPlan, shape: Shape, machine: Machine) -> float:
     return (products + attention) * (1 + OTHER_KERNELS) + shape.model.layers * OPERATIONS_A_LAYER * machine.wait_seconds
 
 
-def product_seconds(product: Product, tokens: int, shape: Shape, machine: Machine) -> float:
+def product_seconds(product: ProductSize, tokens: int, shape: Shape, machine: Machine) -> float:
     if not tokens:
         return 0.0
     matrices, rows = shape.matrices_and_rows(product, tokens)

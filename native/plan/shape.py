@@ -14,7 +14,7 @@ from manyslot.native.settings import NativeSettings
 from manyslot.native.weights import runs_of_one_format
 
 
-class Product(NamedTuple):
+class ProductSize(NamedTuple):
     """Its sizes are those of one expert, if it has any."""
 
     name: str
@@ -29,10 +29,10 @@ class Product(NamedTuple):
 class Shape(NamedTuple):
     model: Architecture
     layout: KvLayout
-    products: Counter[Product]  # how often each runs in a pass
+    products: Counter[ProductSize]  # how often each runs in a pass
     weight_bytes: int
 
-    def matrices_and_rows(self, product: Product, tokens: int) -> tuple[int, int]:
+    def matrices_and_rows(self, product: ProductSize, tokens: int) -> tuple[int, int]:
         """How many matrices so many tokens read, if they choose experts at random, and how many rows they multiply."""
         if not product.of_experts:
             return 1, tokens
@@ -47,14 +47,14 @@ class Shape(NamedTuple):
 
 def read_shape(file: GgufFile, settings: NativeSettings, tile_rows: int) -> Shape:
     model = read_architecture(file, settings)
-    products: Counter[Product] = Counter()
+    products: Counter[ProductSize] = Counter()
 
     def add(name: str, tensors: list[Tensor], outputs_only: bool) -> None:
         if of_experts := len(tensors[0].shape) > 2:
             tensors = [tensor.slice(0) for tensor in tensors]
         tiles = sum(-(-tensor.shape[0] // tile_rows) for tensor in tensors)
         weights, nbytes = tiles * tile_rows * tensors[0].shape[1], sum(tensor.nbytes for tensor in tensors)
-        products[Product(name, tensors[0].kind, tiles, weights, nbytes, of_experts, outputs_only)] += 1
+        products[ProductSize(name, tensors[0].kind, tiles, weights, nbytes, of_experts, outputs_only)] += 1
 
     stacks = model.stacks
     for layer in range(model.layers):

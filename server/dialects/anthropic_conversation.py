@@ -7,6 +7,7 @@ from typing import Final
 
 from manyslot.server.chat.body import part_text, parts, read_tool
 from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from manyslot.server.constraints import read_grammar, read_schema
 from manyslot.server.fields import Fields
 
 _BILLING_HEADER: Final = "x-anthropic-billing-header:"
@@ -37,9 +38,9 @@ def read_conversation(body: Fields) -> Conversation:
         thinking={"enabled": True, "disabled": False}.get(thinking.string("type", "")),
         thinking_tokens=thinking.integer("budget_tokens", None, 0),
     )
-    for name in ("grammar", "json_schema"):
-        if name in extra and (conversation.callable_tools or conversation.answer_schema is not None):
-            raise extra.error(name, "cannot be combined with tools or an output format. Send one of them.")
+    is_constrained = conversation.callable_tools or conversation.answer_schema is not None
+    if is_constrained and (read_grammar(extra) or read_schema(extra)):
+        raise body.error("extra_params", "a grammar or schema cannot be combined with tools or an output format.")
     return conversation
 
 

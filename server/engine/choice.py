@@ -7,6 +7,8 @@ from typing import NamedTuple
 from manyslot.gpu_offload.devices import Device, find_devices, missing_cpu_features, named_devices, why_no_gpu
 from manyslot.native.architecture_reader import read_architecture
 from manyslot.native.gguf_file import GgufFile
+from manyslot.native.host import read_host
+from manyslot.native.kv_pool import weights_fit
 from manyslot.native.model_settings import Unsupported
 from manyslot.server.config import Config, LlamaCppFlags
 from manyslot.server.offload_settings import gpu_layers
@@ -31,6 +33,8 @@ def choose_engine(file: GgufFile, config: Config) -> LlamaCpp | None:
     if devices := _devices(config):
         return LlamaCpp(f"it can use {', '.join(device.name for device in devices)}", devices)
     reason = "--engine asks for it" if config.engine == "llama.cpp" else _native_obstacle(file, config)
+    if not reason and not weights_fit(sum(t.nbytes for t in file.tensors.values()), read_host().available_bytes):
+        reason = "the weights do not fit in the available memory, and it can leave them in their file"
     return LlamaCpp(reason, []) if reason else None
 
 

@@ -41,3 +41,9 @@ def test_it_is_enforced(server, path, fields):
 )
 def test_a_broken_one_is_refused(server, fields):
     assert server.http.post(TEXT, json=ASK | fields).status_code == 400
+
+
+def test_two_that_clash_are_refused(server):
+    regex = {"guided_regex": "7"}
+    assert server.http.post(CHAT, json=ASK | SPELLINGS[0] | regex).status_code == 400
+    assert server.http.post("/v1/messages", json=ASK | ANTHROPIC | {"extra_params": regex}).status_code == 400

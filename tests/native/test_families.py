@@ -12,8 +12,12 @@ from manyslot.native import runner as runner_module
 from manyslot.native.architecture_reader import read_architecture
 from manyslot.native.families import FAMILIES
 from manyslot.native.gguf_file import GgufFile
+from manyslot.native.host import Host
+from manyslot.native.kv_pool import OVERHEAD_BYTES
 from manyslot.native.rope import LONG_DIVISORS, SHORT_DIVISORS
 from manyslot.native.settings import NativeSettings
+from manyslot.server.config import Config
+from manyslot.server.engine import choice
 from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import PAGE_TOKENS, Span
 from tests.support.models import FAMILY_SHAPES, random_tokens
@@ -83,7 +87,6 @@ FEATURES = {
     "phi halves": without("family", rotates_halves=False),
     "phi long factors": without("rope", divisors=SHORT_DIVISORS),
     "phi magnitude": without("rope", magnitude=1.0),
-    "phi partial rotation": without("rope", dimensions=96, divisors=None),
     "granite embedding scale": without("scales", embedding=1.0),
     "granite attention scale": without("scales", attention=0.0),
     "granite residual scale": without("scales", residual=1.0),
@@ -95,6 +98,21 @@ FEATURES = {
 def test_without_a_feature_they_do_not(reference, feature, monkeypatch):
     monkeypatch.setattr(runner_module, "read_architecture", lambda *given: FEATURES[feature](read_architecture(*given)))
     assert divergence(*reference(f"tiny-{feature.split()[0]}")) > 10 * MOST_DIVERGENCE["F16"]
+
+
+def test_nor_with_the_whole_of_a_head_rotated(tmp_path, monkeypatch):
+    path = write_random_model(tmp_path / "model.gguf", replace(SHAPES["tiny-phi"], long_rope=False), "F16")
+    expected, whole = llama_cpp_logits(path, TOKENS[:100]), without("rope", dimensions=96)
+    assert divergence(path, expected) < MOST_DIVERGENCE["F16"]
+    monkeypatch.setattr(runner_module, "read_architecture", lambda *given: whole(read_architecture(*given)))
+    assert divergence(path, expected) > 10 * MOST_DIVERGENCE["F16"]
+
+
+def test_weights_larger_than_memory_are_left_to_llama_cpp(reference, monkeypatch):
+    file = GgufFile(reference("tiny-qwen3moe")[0])
+    assert choice.choose_engine(file, Config(gpu_layers="0")) is None
+    monkeypatch.setattr(choice, "read_host", lambda: Host((), OVERHEAD_BYTES + 1000))
+    assert "do not fit" in choice.choose_engine(file, Config(gpu_layers="0")).reason
 
 
 @pytest.mark.parametrize(
@@ -119,6 +137,7 @@ def test_rarer_settings_agree_too(tmp_path, shape, changes, settings):
     ("flags", "divisors"),
     [
         ({}, LONG_DIVISORS),
+        ({"rope": {"original_tokens": 9000}}, LONG_DIVISORS),
         ({"pool_tokens": 129}, LONG_DIVISORS),
         ({"pool_tokens": 128}, SHORT_DIVISORS),
         ({"pool_tokens": 4096, "sequence_tokens": 100}, SHORT_DIVISORS),

@@ -69,7 +69,7 @@ print(library.cache.compiled)
 
 
 def test_other_cpu_features_have_another_cache():
-    assert KernelCache("generic", "").digest != KernelCache("generic", "+avx2").digest
+    assert KernelCache("kernels", [], "generic", "").digest != KernelCache("kernels", [], "generic", "+avx2").digest
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused():

@@ -44,8 +44,20 @@ def test_a_guess_that_keeps_failing_loses_its_chance():
     assert next(drafter.chances()) < 0.01
 
 
-def run(machine, users, drafts, seed):
-    driver = Driver.paged(1 << 15, replace(machine), sampler=FakeSampler(), slots=users, drafts=drafts)
+class SlowGrammar(FakeSampler):
+    is_busy = False
+
+    def draw(self, logits, requests):
+        self.is_busy = True
+        return super().draw(logits, requests)
+
+    def is_ready(self, request):
+        was_busy, self.is_busy = self.is_busy, False
+        return not was_busy
+
+
+def run(machine, users, drafts, seed, sampler=FakeSampler):
+    driver = Driver.paged(1 << 15, replace(machine), sampler=sampler(), slots=users, drafts=drafts)
     clients = [driver.send(text(user, 20), 300, sampling=Sampling(seed=seed)) for user in range(users)]
     driver.run()
     assert all(client.tokens == driver.alone(client) for client in clients)
@@ -59,6 +71,11 @@ def test_drafts_gain_where_they_can_and_lose_little_elsewhere(machine, users, se
     gain = run(machine, users, False, seed).machine.now / run(machine, users, True, seed).machine.now
     can_gain = machine is IDLE_ARITHMETIC and seed and users <= 3
     assert gain > (1.5 if can_gain else 0.97)
+
+
+def test_a_request_whose_grammar_cannot_keep_up_is_rarely_drafted_for():
+    driver = run(IDLE_ARITHMETIC, 1, True, FakeSampler.LOOPS, SlowGrammar)
+    assert 0 < sum(report.step.drafted_tokens for report in driver.reports) < 200
 
 
 def test_tokens_say_what_was_drafted_and_accepted():

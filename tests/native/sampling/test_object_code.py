@@ -7,7 +7,7 @@ import sys
 import llvmlite.binding as llvm
 import pytest
 
-from manyslot.native.kernel_cache import cache_directory
+from manyslot.native.cache_folder import cache_directory
 from manyslot.native.sampling import object_code
 
 SAMPLE = """
@@ -43,7 +43,7 @@ def compilations(tmp_path, monkeypatch):
     def load(cpu="generic"):
         code = object_code.SamplerCode(cpu, "")
         assert code.address
-        return code.compiled
+        return code.cache.compiled
 
     return load
 
