@@ -35,6 +35,9 @@ class Dispatcher:
     def new_id(self) -> int:
         return next(self._ids)
 
+    def has_work(self) -> bool:
+        return bool(self.open or self._slot_commands or self.load.running)
+
     def running_and_waiting(self) -> tuple[int, int]:
         """Waiting is queued or preempted. Unlike the engine's count, it includes arrivals during this step."""
         running = sum(choice.slot >= 0 and not choice.preempted for choice in self.open.values())

@@ -107,7 +107,7 @@ class Serving:
         self._gate.closed_because = ""
         self._announce(service)
         self._systemd.ready()
-        watchdog = asyncio.create_task(self._watch_engine())
+        watchdog = asyncio.create_task(self._watch_engine(service.dispatcher))
         await asyncio.wait([signalled, lost, watchdog], return_when=asyncio.FIRST_COMPLETED)
         if watchdog.done():
             _give_up(service, f"The engine made no progress for {self._config.stall_s:g} s (--stall-seconds).")
@@ -120,12 +120,11 @@ class Serving:
             _give_up(service, f"The engine {self._engine.cause_of_death()}.")
         service.dispatcher.fail_all(ApiError(503, f"{SHUTTING_DOWN} This request did not finish in time."))
 
-    async def _watch_engine(self) -> None:
+    async def _watch_engine(self, dispatcher: Dispatcher) -> None:
         """Returns if the engine is stuck for good. It runs on the event loop, so a stuck loop starves systemd too."""
         limit_s = self._config.stall_s or math.inf
-        async for stalled_s in stalled_seconds(
-            self._engine.lifeline, min(1, limit_s / 8, self._systemd.feed_interval_s)
-        ):
+        interval_s = min(1, limit_s / 8, self._systemd.feed_interval_s)
+        async for stalled_s in stalled_seconds(self._engine.lifeline, interval_s, dispatcher.has_work):
             if stalled_s >= limit_s:
                 return
             if not stalled_s:

@@ -34,11 +34,16 @@ class Lifeline:
         os._exit(0)
 
 
-async def stalled_seconds(lifeline: socket.socket, interval_s: float) -> AsyncIterator[float]:
+async def stalled_seconds(
+    lifeline: socket.socket, interval_s: float, has_work: Callable[[], bool]
+) -> AsyncIterator[float]:
     """The server's end. It counts questions, not the clock, so that a suspended machine is not taken for a stall."""
     lifeline.setblocking(False)
     unwell = 0
     while True:
+        while not (unwell or has_work()):  # an idle engine is left asleep
+            await asyncio.sleep(interval_s)
+            yield 0.0
         answers = b""
         with suppress(BlockingIOError, ConnectionError):  # a frozen engine neither reads nor answers
             lifeline.send(b"?")

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from manyslot.bench.random_model import write_random_model
+from manyslot.native.architecture_reader import read_architecture
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import NativeSettings
@@ -38,15 +39,22 @@ def seeds(count):
 
 
 @contextmanager
-def in_bounded_memory(seed):
+def naming(seed):
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(f"MANYSLOT_SEED={seed} fails: {error!r}") from error
+
+
+@contextmanager
+def in_bounded_memory():
     tracemalloc.start()
     try:
         yield
-        assert tracemalloc.get_traced_memory()[1] < MOST_BYTES
-    except Exception as error:
-        raise AssertionError(f"MANYSLOT_SEED={seed} fails: {error!r}") from error
     finally:
+        peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
+        assert peak_bytes < MOST_BYTES
 
 
 def damaged(content, places, random):
@@ -61,7 +69,9 @@ def damaged(content, places, random):
 def serve(open_file):
     """Whether the kernels ran."""
     try:
-        read_facts(file := open_file(), Config()).request_defaults()
+        with in_bounded_memory():  # not the runner, which may have kernels to compile
+            read_facts(file := open_file(), Config()).request_defaults()
+            read_architecture(file)
         runner = NativeRunner(file, NativeSettings(pool_tokens=64, threads=1))
     except StartupError:
         return False
@@ -85,7 +95,7 @@ def test_bytes_of_a_header(models, tmp_path, monkeypatch, count):
         tensors_at = content.index(b"token_embd.weight")
         places = [*range(content.index(b"tokenizer.ggml.tokens") + 50), *range(tensors_at - 300, tensors_at + 1500)]
         path.write_bytes(damaged(content, places, Random(seed)))
-        with in_bounded_memory(seed):
+        with naming(seed):
             outcomes[serve(lambda: GgufFile(path))] += 1
     assert outcomes.total() == 1 or min(outcomes[True], outcomes[False]) > count // 30
 
@@ -99,7 +109,7 @@ def test_values_of_settings(models, monkeypatch, count):
         family = file.metadata["general.architecture"]
         keys = [*file.metadata, "general.sampling.sequence", *(f"{family}.{key}" for key in OTHER_KEYS)]
         file.metadata |= {key: random.choice(ODD_VALUES) for key in random.sample(keys, random.choice([1, 1, 2]))}
-        with in_bounded_memory(seed):
+        with naming(seed):
             outcomes[serve(lambda file=file: file)] += 1
     assert outcomes.total() == 1 or min(outcomes[True], outcomes[False]) > count // 30
 
@@ -118,7 +128,7 @@ def test_slot_files_whose_checksums_are_right(tmp_path, count):
         new = damaged(content, random.choice([range(8, 80), range(len(content))]), random)
         new[head_bytes : head_bytes + 32] = hashlib.sha256(new[:head_bytes]).digest()
         path.write_bytes(new)
-        with in_bounded_memory(seed):
+        with naming(seed), in_bounded_memory():
             ending = driver.act("restore", 1, path)
             assert isinstance(ending, SlotDone) or ending.fault is Fault.BAD_REQUEST
             assert not driver.engine.load.held_pages

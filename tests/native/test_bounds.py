@@ -12,7 +12,7 @@ import pytest
 
 from manyslot.bench.model_shapes import SHAPES, FamilyShape, experts
 from manyslot.bench.random_model import write_random_model
-from manyslot.native.kernels.library import Library, host_isas
+from manyslot.native.kernels.library import Library
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.shares import Seat
 from manyslot.native.workers import Workers
@@ -20,7 +20,7 @@ from manyslot.slots.request import Request, Sampling
 from manyslot.slots.runner import PAGE_TOKENS, Span
 from tests.support.guard_pages import guard_buffers, guarded_copy
 from tests.support.models import FAMILY_SHAPES, random_tokens
-from tests.support.runners import open_runner
+from tests.support.runners import ISAS_OF_FAMILIES, open_runner
 
 POOL_TOKENS = 9 * PAGE_TOKENS
 ODD_SHAPES = [
@@ -32,7 +32,7 @@ sides = pytest.mark.parametrize("side", ["start", "end"])
 
 
 @sides
-@pytest.mark.parametrize("isa", [isa.name for isa in host_isas()])
+@pytest.mark.parametrize("isa", ISAS_OF_FAMILIES)
 @pytest.mark.parametrize("shape", [*FAMILY_SHAPES, *ODD_SHAPES], ids=[*FAMILY_SHAPES, "widths", "experts", "window"])
 def test_a_model_with_every_buffer_full(tmp_path, monkeypatch, shape, isa, side):
     guard_buffers(monkeypatch, side)

@@ -10,7 +10,7 @@ from manyslot.native.kernels.library import host_isas
 from manyslot.slots.runner import PAGE_TOKENS, Span
 from tests.support.models import FAMILY_SHAPES, random_tokens
 from tests.support.references import float_logits, kl_divergence
-from tests.support.runners import alone, open_runner
+from tests.support.runners import ISAS_OF_FAMILIES, alone, open_runner
 
 ISAS = [isa.name for isa in host_isas()]
 LENGTHS = (600, 1, 17, 33, 270, 64)
@@ -58,13 +58,13 @@ def test_logits_do_not_depend_on_company_chunks_passes_or_threads(models, isa, s
     assert_the_same_in_crowds(path, settings, prompts, expected)
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", ISAS_OF_FAMILIES)
 @pytest.mark.parametrize("shape", FAMILY_SHAPES)
 def test_the_same_holds_for_every_family(models, isa, shape):
     path, prompts = models(shape, "Q4_K_M"), [random_tokens(length, 1000) for length in (360, 1, 17, 33, 90)]
     with open_runner(path, isa=isa) as runner:
         expected = [alone(runner, prompt) for prompt in prompts]
-    with open_runner(path, isa="portable") as runner:
+    with open_runner(path) as runner:
         assert kl_divergence(alone(runner, prompts[-1]), expected[-1]) < 5e-3
     assert_the_same_in_crowds(path, {"isa": isa}, prompts, expected)
 

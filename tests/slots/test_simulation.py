@@ -69,8 +69,8 @@ PLANTED_BUGS = {
     "a wrong draft is accepted": (
         "paged",
         TokenDrawer.draw_along_drafts,
-        "if is_right and",
-        "if offset < len(span.tokens) and",
+        "if is_right and self",
+        "if offset < len(span.tokens) and self",
     ),
     "a wrong draft is not undone": ("by-sequence", Scheduler.forget_draft, "self._runner.truncate", "max"),
     "a failed batch is not undone": ("by-sequence", Engine._run, "self._runner.truncate", "max"),
