@@ -27,7 +27,7 @@ class MemoryWatch:
         with self._lock:
             for process in self._processes():
                 with suppress(psutil.Error):
-                    now, mark = process.memory_info().rss, _high_water_bytes(process.pid)
+                    now, mark = process.memory_info().rss, _status_bytes(process.pid, b"VmHWM:")
                     resident += now
                     highest += max(now, mark) if mark > self._marks.get(process.pid, 0) else now
                     self._marks[process.pid] = mark
@@ -38,6 +38,12 @@ class MemoryWatch:
         """Since the processes started."""
         self.resident_bytes()
         return self._peak_bytes
+
+    def anonymous_bytes(self) -> int:
+        """Swapped ones included. Unlike resident bytes, they do not fall when Linux drops a library's pages."""
+        return sum(
+            _status_bytes(process.pid, field) for process in self._processes() for field in (b"RssAnon:", b"VmSwap:")
+        )
 
     def open_files(self) -> int:
         return sum(process.num_fds() for process in self._processes())
@@ -57,9 +63,9 @@ class MemoryWatch:
             self.resident_bytes()
 
 
-def _high_water_bytes(pid: int) -> int:
+def _status_bytes(pid: int, field: bytes) -> int:
     with suppress(OSError):
         for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
-            if line.startswith(b"VmHWM:"):
+            if line.startswith(field):
                 return int(line.split()[1]) * 1024
     return 0

@@ -96,11 +96,11 @@ def soak(program: Program, model: Model, clients: int, seconds: float) -> Iterat
         uvloop.run(crowd.visit(clients, seconds * WARM_UP_SHARE))
         uvloop.run(crowd.burst())
         speed_before = _speed_beside(twin, server, model)
-        bytes_before, files_before = memory.resident_bytes(), memory.open_files()
+        bytes_before, files_before = memory.anonymous_bytes(), memory.open_files()
         uvloop.run(crowd.visit(clients, seconds * (1 - WARM_UP_SHARE)))
         uvloop.run(crowd.burst())
         speed = _speed_beside(twin, server, model) / speed_before
-        grown_bytes, files = memory.resident_bytes() - bytes_before, memory.open_files()
+        grown_bytes, files = memory.anonymous_bytes() - bytes_before, memory.open_files()
         pool = json.loads(get(server.endpoint, "/status").body)["pool"]
     counts = ", ".join(f"{count:,} {name}" for name, count in (crowd.outcomes + crowd.faults).items())
     yield finding("replies", not crowd.faults, f"{counts}, with two bursts of {BURST_CONNECTIONS:,} connections")
