@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Final, NamedTuple
 
 from manyslot.native.kernels.library import host_features
-from manyslot.native.llama_library import library_path
+from manyslot.native.llama_library import library_path, opened_library
 from manyslot.native.llama_log import transcribed
 from manyslot.slots.errors import StartupError
 
@@ -40,7 +40,7 @@ class Device(NamedTuple):
 @cache
 def c_function(name: str, result: Any, *arguments: Any) -> Any:
     """From libllama or the libggml that it links. llama-cpp-python binds few of the latter's."""
-    function = ctypes.CDLL(str(library_path()))[name]
+    function = opened_library()[name]
     function.restype, function.argtypes = result, arguments
     return function
 
@@ -60,7 +60,7 @@ def _registry(back_end: str) -> int | None:
 
 def missing_cpu_features() -> list[str]:
     """Those that llama.cpp was compiled for. A build whose back ends are modules chooses one that suits."""
-    library, present = ctypes.CDLL(str(library_path())), host_features()
+    library, present = opened_library(), host_features()
     questions = {name: getattr(library, f"ggml_cpu_has_{name}", None) for name in X86_FEATURES}
     return [name for name, is_used in questions.items() if is_used and is_used() and X86_FEATURES[name] not in present]
 

@@ -52,19 +52,29 @@ def override_array(overrides: Sequence[Override]) -> "ctypes.Array[_KvOverride]"
 
 
 def library_path() -> Path:
-    name = "libllama.so"
     if folder := os.environ.get("LLAMA_CPP_LIB_PATH"):
-        return Path(folder) / name
+        return Path(folder) / "libllama.so"
     package = find_spec("llama_cpp")
     if package is None or package.origin is None:
         raise StartupError("The tokeniser needs llama-cpp-python, which is not installed. Install manyslot again.")
-    return Path(package.origin).parent / "lib" / name
+    return Path(package.origin).parent / "lib" / "libllama.so"
+
+
+@cache
+def opened_library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(library_path()))
+    except OSError as error:
+        raise StartupError(
+            f"Cannot load llama.cpp: {error}. If that file belongs to a GPU toolkit, add its folder to "
+            "LD_LIBRARY_PATH. Otherwise install manyslot again."
+        ) from error
 
 
 class LlamaLibrary:
     def __init__(self, path: Path) -> None:
         # Look-ups keep the GIL: they take nanoseconds, and winning it back from a busy thread takes milliseconds.
-        slow, quick = ctypes.CDLL(str(path)), ctypes.PyDLL(str(path))
+        slow, quick = opened_library(), ctypes.PyDLL(str(path))
 
         def bind(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
             function = library[f"llama_{name}"]
@@ -93,5 +103,5 @@ def llama_library() -> LlamaLibrary:
     path = library_path()
     try:
         return LlamaLibrary(path)
-    except (OSError, AttributeError) as error:
+    except AttributeError as error:
         raise StartupError(f"Cannot use {path}: {error}. Install the llama-cpp-python that manyslot pins.") from error
