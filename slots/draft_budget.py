@@ -7,7 +7,7 @@ from itertools import islice, repeat
 from statistics import median_low
 
 MOST_DRAFT_TOKENS = 15
-_MARGIN = 1.1  # estimates are rough, and a wasted draft slows the neighbours too
+_MARGIN = 1.2  # estimates are rough, and a wasted draft slows the neighbours too
 _STEPS_BETWEEN_PLAIN_ONES = 48
 _MEMORY = 0.99  # a step, so a price that has stopped all drafting drifts back to the guess and is tried again
 _TOKENS_IN_A_WEIGHT_READ = 4  # the guess: reading the weights takes as long as so many tokens' arithmetic
