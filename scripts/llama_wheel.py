@@ -93,15 +93,17 @@ def compile_wheel(python: Path, output: Path, log_path: Path) -> None:
         *([f"--config-settings=cmake.define.MANYSLOT_GPU={gpu}"] if gpu else []),
         pinned_requirement(),
     ]
-    shown_percent = 0
+    shown_percent = most_steps = 0
     with (
         log_path.open("w", buffering=1) as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace") as pip,
     ):
         for line in pip.stdout or ():
             log.write(line)
-            step = NINJA_OR_MAKE_PROGRESS.match(line)
-            if step and (percent := 10 * int(step[1]) // int(step[2] or 100) * 10) > shown_percent:
+            if not (step := NINJA_OR_MAKE_PROGRESS.match(line)):
+                continue
+            most_steps = max(most_steps, int(step[2] or 100))  # a build within the build counts its own few
+            if (percent := 10 * int(step[1]) // most_steps * 10) > shown_percent:
                 shown_percent = percent
                 print(f"compiling: {percent}%", flush=True)
     if pip.returncode:
