@@ -14,23 +14,8 @@ from tests.differential.outline import outline
 from tests.support.server import running_server
 
 HERE = Path(__file__).parent
-COMMON_FLAGS = (
-    "--spec-type",
-    "none",
-    "--host",
-    "127.0.0.1",
-    "-c",
-    2048,
-    "-np",
-    2,
-    "-kvu",
-    "-t",
-    1,
-    "-a",
-    "smol",
-    "--metrics",
-    "--props",
-)
+COMMON_FLAGS = ("--host", "127.0.0.1", "-c", 2048, "-np", 2, "-kvu", "-t", 1, "-a", "smol", "--metrics", "--props")
+COMMON_FLAGS += ("--spec-type", "none")  # drafts add to `timings`, and only we make them by default
 SETUPS = {
     "generation": (GENERATION, ()),
     "tool use": (TOOL_USE, ("--chat-template-file", HERE / "calls.jinja")),
