@@ -41,7 +41,8 @@ class KernelCache:
             code = self._machine().emit_object(self._optimised(build_ir()))
             self.compiled += 1
             self._write(path, code)
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine())
+        # That memory manager keeps code within 2 GiB of its constants; the default maps each wherever there is room.
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine(), use_lmm=True)
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         self._engines.append(engine)

@@ -201,7 +201,7 @@ class Engine:
                 for single in batch.one_by_one():
                     self._run(single)
             return False
-        if len(logits) > len(batch.plan):
+        if batch.drafted_tokens:
             self._drawer.draw_along_drafts(batch, logits)
         else:
             self._take_outputs(batch, logits, hidden)

@@ -26,7 +26,8 @@ class EmptyRunner:
 
     def run(self, plan):
         rows = sum(span.logit_rows for span in plan)
-        return Outputs(np.zeros((rows, 1), np.float32), np.zeros((0, 1), np.float32))
+        hidden_rows = sum(len(span.tokens) for span in plan if span.wants_hidden)
+        return Outputs(np.zeros((rows, 1), np.float32), np.ones((hidden_rows, 1), np.float32))
 
     def fork(self, sequence, source, tokens):
         return tokens
