@@ -13,6 +13,8 @@ from manyslot.native.cache_folder import cache_directory
 
 log = logging.getLogger(__name__)
 DIGEST_BYTES = hashlib.sha256().digest_size
+# The loader lists libc's addresses in writable memory, but forgets to reserve any. This makes it reserve a page.
+ROOM_FOR_ADDRESSES = "\n@room_for_addresses = global i64 1"
 
 
 class KernelCache:
@@ -38,7 +40,7 @@ class KernelCache:
         code = self._read(path)
         if code is None:
             log.info("Compiling the kernel %s for this CPU, once.", name)
-            code = self._machine().emit_object(self._optimised(build_ir()))
+            code = self._machine().emit_object(self._optimised(build_ir() + ROOM_FOR_ADDRESSES))
             self.compiled += 1
             self._write(path, code)
         # That memory manager keeps code within 2 GiB of its constants; the default maps each wherever there is room.
