@@ -53,7 +53,7 @@ class Model:
             tensor for name, tensor in file.tensors.items() if name.startswith("blk.") and len(tensor.shape) > 1
         ]
         # Only what one token reads: more tokens may choose the same experts.
-        chosen = int(file.metadata.get(f"{file.metadata.get('general.architecture')}.expert_used_count", 1))
+        chosen = int(file.metadata.get(file.own_key("expert_used_count"), 1))
         matrices = [part for t in matrices for part in (map(t.slice, range(chosen)) if len(t.shape) > 2 else [t])]
         rows = {
             name: sum(t.shape[0] for t in matrices if t.name.endswith(f"attn_{name}.weight"))

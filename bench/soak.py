@@ -124,10 +124,8 @@ def _alone(endpoint: Endpoint, number: int) -> str | None:
 
 def _speed_beside(twin: Server, server: Server, model: Model) -> float:
     def seconds_of(endpoint: Endpoint) -> float:
-        began, replies = (
-            time.perf_counter(),
-            Workload(24, 40).send(endpoint, 8, Prompts("speed", model.vocabulary_size)),
-        )
+        began = time.perf_counter()
+        replies = Workload(24, 40).send(endpoint, 8, Prompts("speed", model.vocabulary_size))
         if failure := max(reply.failure for reply in replies):
             raise BenchError(f"A request failed after the load: {failure}")
         return time.perf_counter() - began

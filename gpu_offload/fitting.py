@@ -54,7 +54,7 @@ class Fit(NamedTuple):
 
 def default_pools(file: GgufFile) -> list[int]:
     """llama.cpp takes LongRoPE's long factors if the pool exceeds the original context. Memory must not decide that."""
-    original = file.metadata.get(f"{file.metadata.get('general.architecture')}.rope.scaling.original_context_length")
+    original = file.metadata.get(file.own_key("rope.scaling.original_context_length"))
     if LONG_DIVISORS not in file.tensors or not isinstance(original, int):
         return list(DEFAULT_POOLS)
     return [tokens for tokens in DEFAULT_POOLS if tokens > original] or [2 * original]

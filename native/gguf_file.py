@@ -198,6 +198,14 @@ class GgufFile(GgufPart):
         if count > 1:
             self._add_parts(count, number)
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def own_key(self, name: str) -> str:
+        """Of a setting under the model's architecture."""
+        return f"{self.metadata.get('general.architecture')}.{name}"
+
     def _add_parts(self, count: int, number: int) -> None:
         def ending(number: int) -> str:
             return f"-{number + 1:05}-of-{count:05}.gguf"

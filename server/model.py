@@ -43,7 +43,7 @@ class ModelFacts:
 
 def read_facts(file: GgufFile, config: Config) -> ModelFacts:
     aliases = tuple(sorted(set(config.aliases))) or (config.hf_repo or config.model or str(file.path),)
-    pooling = _POOLINGS.get(str(file.metadata.get(_own_key(file, "pooling_type"))), Pooling.NONE)
+    pooling = _POOLINGS.get(str(file.metadata.get(file.own_key("pooling_type"))), Pooling.NONE)
     return ModelFacts(
         name=aliases[0],
         aliases=aliases,
@@ -53,7 +53,7 @@ def read_facts(file: GgufFile, config: Config) -> ModelFacts:
         trained_tokens=trained_tokens(file),
         embedding_width=_size(file, "embedding_length"),
         parameters=sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
-        weight_bytes=sum(tensor.nbytes for tensor in file.tensors.values()),
+        weight_bytes=file.weight_bytes,
         pooling=Pooling(config.pooling or pooling),
     )
 
@@ -66,12 +66,8 @@ def vocabulary_size(file: GgufFile) -> int:
     return len(file.metadata.get("tokenizer.ggml.tokens", ()))
 
 
-def _own_key(file: GgufFile, name: str) -> str:
-    return f"{file.metadata.get('general.architecture')}.{name}"
-
-
 def _size(file: GgufFile, name: str) -> int:
-    value = file.metadata.get(key := _own_key(file, name))
+    value = file.metadata.get(key := file.own_key(name))
     if not isinstance(value, int) or value < 1:
         raise file.error(f"gives no {key}, so it is not a language model. Use another file")
     return value

@@ -63,4 +63,4 @@ def read_shape(file: GgufFile, settings: NativeSettings, tile_rows: int) -> Shap
                 name = "+".join(tensor.name.split(".")[2].split("_", 1)[1] for tensor in run)
                 add(name, run, layer == model.layers - 1 and stack is not stacks.qkv)
     add("logits", [file.tensors[model.head]], outputs_only=True)
-    return Shape(model, kv_layout(model, settings), products, sum(tensor.nbytes for tensor in file.tensors.values()))
+    return Shape(model, kv_layout(model, settings), products, file.weight_bytes)

@@ -33,7 +33,7 @@ def choose_engine(file: GgufFile, config: Config) -> LlamaCpp | None:
     if devices := _devices(config):
         return LlamaCpp(f"it can use {', '.join(device.name for device in devices)}", devices)
     reason = "--engine asks for it" if config.engine == "llama.cpp" else _native_obstacle(file, config)
-    if not reason and not weights_fit(sum(t.nbytes for t in file.tensors.values()), read_host().available_bytes):
+    if not reason and not weights_fit(file.weight_bytes, read_host().available_bytes):
         reason = "the weights do not fit in the available memory, and it can leave them in their file"
     return LlamaCpp(reason, []) if reason else None
 
