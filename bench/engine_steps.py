@@ -10,7 +10,7 @@ from statistics import median
 from manyslot.bench.errors import BenchError
 from manyslot.bench.gauge import Gauge
 from manyslot.bench.limits import Model
-from manyslot.bench.measures import Work
+from manyslot.bench.measures import LeastWork
 from manyslot.bench.results import Step
 from manyslot.bench.workload import Prompts, rounded_up
 from manyslot.native.gguf_file import GgufFile
@@ -100,8 +100,8 @@ class EngineBench:
 
     def _measure(self, tokens: int) -> Step:
         if self._plan.style == "prompt":
-            return self._timed(tokens, Work(tokens, 1, 1), lambda: self._one_prompt(tokens))
-        return self._timed(tokens, Work(tokens, tokens, 1), lambda: self._generate(tokens))
+            return self._timed(tokens, LeastWork(tokens, 1, 1), lambda: self._one_prompt(tokens))
+        return self._timed(tokens, LeastWork(tokens, tokens, 1), lambda: self._generate(tokens))
 
     def _start_sequences(self) -> None:
         while self._generating:
@@ -123,7 +123,7 @@ class EngineBench:
         self._submit(self._contexts[0] + self._prompts.take(tokens), 1)
         return self._drain()
 
-    def _timed(self, tokens: int, work: Work, action: Callable[[], object]) -> Step:
+    def _timed(self, tokens: int, work: LeastWork, action: Callable[[], object]) -> Step:
         plan = self._plan
         self._runner.profile()
         busy_before, times = self._runner.workers.busy_seconds, [time.perf_counter()]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from manyslot.bench.measures import Work
+from manyslot.bench.measures import LeastWork
 from manyslot.native.gguf_file import GgufFile
 
 KV_BYTES_PER_VALUE = 2  # f16, the default of both servers
@@ -72,7 +72,7 @@ class Model:
             kv_bytes_per_token=int(kv_values) * KV_BYTES_PER_VALUE,
         )
 
-    def rates(self, work: Work, seconds: float, kv_scale: float = 1.0) -> Rates:
+    def rates(self, work: LeastWork, seconds: float, kv_scale: float = 1.0) -> Rates:
         """What doing `work` in that time proves. Attention's arithmetic is left out: it is not int8."""
         if seconds <= 0:
             return Rates()

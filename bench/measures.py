@@ -24,7 +24,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Work:
+class LeastWork:
     """The least that a server must have done in the timed stretch, whatever the model."""
 
     tokens: float = 0  # through the layers
@@ -43,7 +43,7 @@ class Measures:
     served_users: int = 0
     cached_tokens: int = 0
     failures: dict[str, int] = field(default_factory=dict)  # how many for each reason
-    work: Work = Work()
+    work: LeastWork = LeastWork()
 
 
 def measure(workload: Workload, replies: Sequence[Reply]) -> Measures:
@@ -85,15 +85,15 @@ def _stream_speed(reply: Reply) -> float | None:
     return (len(reply.token_times) - 1) / seconds if seconds > 0 else None
 
 
-def _least_work(workload: Workload, replies: Sequence[Reply], start: float, end: float) -> Work:
+def _least_work(workload: Workload, replies: Sequence[Reply], start: float, end: float) -> LeastWork:
     """A token whose step lies partly inside the stretch counts by that part."""
     spans = [np.interp([start, end], reply.token_times, range(len(reply.token_times))).tolist() for reply in replies]
     generated, steps = sum(last - first for first, last in spans), max(last - first for first, last in spans)
     own_reads = sum((last - first) * (workload.prompt_tokens + (first + last + 1) / 2) for first, last in spans)
     kv_reads = own_reads + workload.shared_tokens * steps
     if workload.deep:
-        return Work(generated, generated, steps, kv_reads)
+        return LeastWork(generated, generated, steps, kv_reads)
     # A shared prefix need only be computed once, whatever this server did. Each prompt's pass gives a first token.
     least = workload.shared_tokens + len(replies) * workload.prompt_tokens
     prompt_tokens = min(least, sum(reply.computed_tokens for reply in replies))
-    return Work(generated + prompt_tokens, generated + len(replies), steps + 1, kv_reads)
+    return LeastWork(generated + prompt_tokens, generated + len(replies), steps + 1, kv_reads)

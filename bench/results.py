@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from manyslot.bench.errors import BenchError
 from manyslot.bench.limits import Model, Rates
-from manyslot.bench.measures import Measures, Work
+from manyslot.bench.measures import LeastWork, Measures
 from manyslot.bench.workload import Workload
 
 FORMAT = "manyslot-bench"
@@ -45,7 +45,7 @@ class Step:
     style: str
     tokens: int
     depth_tokens: int
-    work: Work
+    work: LeastWork
     median_seconds: float
     split_seconds: dict[str, float]
     isa: str = ""

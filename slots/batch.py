@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from manyslot.slots.cost_model import Work, depth_of
+from manyslot.slots.cost_model import StepWork, depth_of
 from manyslot.slots.draft_budget import DraftBudget
 from manyslot.slots.prompt_budget import PromptBudget
 from manyslot.slots.runner import Span
@@ -69,9 +69,9 @@ class Batch(NamedTuple):
     def chunks(self) -> list[Span]:
         return self.plan[len(self.generating) :]
 
-    def work(self) -> Work:
+    def work(self) -> StepWork:
         chunks = self.chunks
-        return Work(
+        return StepWork(
             generated_tokens=len(self.generating),
             generated_depth=sum([slot.computed for slot in self.generating]),
             prompt_tokens=sum([len(chunk.tokens) for chunk in chunks]),

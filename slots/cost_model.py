@@ -11,7 +11,7 @@ _RECENT_STEPS = 5
 _DEEP_POSITION = 1024
 
 
-class Work(NamedTuple):
+class StepWork(NamedTuple):
     """What a step's time is made of. Depths are summed over its tokens: each attends to all before it."""
 
     steps: float = 1.0
@@ -22,7 +22,9 @@ class Work(NamedTuple):
 
 
 # Rough proportions on a CPU, in prompt tokens. They decide only what the measurements leave open.
-_USUAL_PRICES = np.array(Work(steps=6, generated_tokens=1.2, generated_depth=1e-3, prompt_tokens=1, prompt_depth=3e-4))
+_USUAL_PRICES = np.array(
+    StepWork(steps=6, generated_tokens=1.2, generated_depth=1e-3, prompt_tokens=1, prompt_depth=3e-4)
+)
 _TRUST_IN_USUAL_PRICES = 0.005
 _LEAST_SHARE_OF_USUAL_PRICE = 0.02
 
@@ -39,7 +41,7 @@ class CostModel:
         self._prompts: deque[tuple[float, ...]] = deque(maxlen=2 * _REMEMBERED_STEPS)
         self.most_prompt_tokens = 0
 
-    def record(self, work: Work, seconds: float) -> None:
+    def record(self, work: StepWork, seconds: float) -> None:
         if seconds <= 0:
             return
         (self._prompts if work.prompt_tokens else self._generation).append((*work, seconds))
@@ -47,7 +49,7 @@ class CostModel:
             self._deep_prompts.append((*work, seconds))
         self.most_prompt_tokens = max(self.most_prompt_tokens, int(work.prompt_tokens))
 
-    def prices(self) -> Work | None:
+    def prices(self) -> StepWork | None:
         """Seconds for one of each kind of work, or None before the first step."""
         if not self._prompts:
             return None
@@ -61,4 +63,4 @@ class CostModel:
         factors = np.maximum(factors, _LEAST_SHARE_OF_USUAL_PRICE)
         # Older steps give the proportions, but only the latest know how fast the machine is now.
         factors /= median_high((shares[-min(_RECENT_STEPS, len(self._prompts)) :] @ factors).tolist())
-        return Work(*(factors * _USUAL_PRICES * scale).tolist())
+        return StepWork(*(factors * _USUAL_PRICES * scale).tolist())

@@ -2,7 +2,7 @@
 
 import math
 
-from manyslot.slots.cost_model import CostModel, Work, depth_of
+from manyslot.slots.cost_model import CostModel, StepWork, depth_of
 
 # Smaller chunks spend their time reading weights, so a slow model overruns the budget rather than waste the machine.
 EFFICIENT_CHUNK_TOKENS = 64
@@ -16,14 +16,16 @@ _STRETCH_TO_FINISH = 1.2
 
 
 class PromptBudget:
-    def __init__(self, costs: CostModel, budget_ms: float, most_tokens: int, generation: Work, prompts: int) -> None:
+    def __init__(
+        self, costs: CostModel, budget_ms: float, most_tokens: int, generation: StepWork, prompts: int
+    ) -> None:
         self._tokens_left = most_tokens
         self._spent_seconds = 0.0
         self._spent_tokens = 0
         prices = costs.prices()
         # A prediction is trusted only a little way beyond what was measured.
         self._trusted_tokens = max(EFFICIENT_CHUNK_TOKENS, 4 * costs.most_prompt_tokens)
-        self._prices = prices or Work(steps=0, prompt_tokens=1)
+        self._prices = prices or StepWork(steps=0, prompt_tokens=1)
         generation_seconds = 0.0
         if generation.generated_tokens:
             generation_seconds = sum(price * amount for price, amount in zip(self._prices, generation, strict=True))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from manyslot.bench.limits import Model, Rates
-from manyslot.bench.measures import Spread, Work, measure
+from manyslot.bench.measures import LeastWork, Spread, measure
 from manyslot.bench.random_model import write_random_model
 from manyslot.bench.replies import Reply
 from manyslot.bench.sweep import kv_scale
@@ -20,7 +20,7 @@ def test_a_run_of_two_users():
     assert measures.first_token_seconds == Spread(2, pytest.approx(2.98))
     assert measures.inter_token_seconds == Spread(0.75, 1)
     assert measures.served_users == 1
-    assert measures.work == Work(tokens=24, sampled_tokens=6, steps=3, kv_reads=2 * (11 + 12))
+    assert measures.work == LeastWork(tokens=24, sampled_tokens=6, steps=3, kv_reads=2 * (11 + 12))
 
 
 def test_a_slow_stream_is_not_served():
@@ -58,7 +58,7 @@ def test_deep_users_are_timed_only_while_all_generate():
 def test_a_models_cost_comes_from_its_tensors(tmp_path, shape, layer_weights, head_weights, kv_bytes):
     model = Model.read(write_random_model(tmp_path / "model.gguf", shape, "Q8_0"))
     weight_bytes = (layer_weights + head_weights) * 34 // 32
-    assert model.rates(Work(tokens=10, sampled_tokens=3, steps=2, kv_reads=50), 2) == Rates(
+    assert model.rates(LeastWork(tokens=10, sampled_tokens=3, steps=2, kv_reads=50), 2) == Rates(
         10 * layer_weights + 3 * head_weights, weight_bytes + 25 * kv_bytes
     )
 

@@ -8,7 +8,7 @@ from matplotlib.image import imread
 
 from manyslot.bench.comparison import curves, describe_worst_fall
 from manyslot.bench.limits import Model, Rates
-from manyslot.bench.measures import Measures, Spread, Work
+from manyslot.bench.measures import LeastWork, Measures, Spread
 from manyslot.bench.results import Results, Run, Step
 from manyslot.bench.workload import Workload
 
@@ -18,7 +18,7 @@ MODEL = Model(
 
 
 def run(target, speed, users=10, first_token_seconds=1.0, failures=None):
-    work = Work(speed, speed, speed / users)
+    work = LeastWork(speed, speed, speed / users)
     measures = Measures(1.0, speed, None, Spread(first_token_seconds, 9), failures=failures or {}, work=work)
     return Run("digest", Workload(32, 256), users, target, target.startswith("peer"), [], 0, measures)
 
@@ -52,7 +52,9 @@ def test_a_share_is_of_the_peak_of_its_moment_and_never_over_it():
 
 def test_a_lucky_round_does_not_speak_for_a_step(bench, tmp_path):
     results = results_of()
-    results.steps = [Step("digest", "generation", 1, 0, Work(1, 1, 1), s, {"product": s}) for s in (0.1, 0.02, 0.1)]
+    results.steps = [
+        Step("digest", "generation", 1, 0, LeastWork(1, 1, 1), s, {"product": s}) for s in (0.1, 0.02, 0.1)
+    ]
     results.save(tmp_path / "steps.json")
     row = bench("report", tmp_path / "steps.json").out.strip().splitlines()[-1]
     assert row.split() == ["1", "10.0", "100.00", "100.00", "2%", "10%"]
@@ -73,7 +75,9 @@ def test_the_limit_is_the_tighter_of_bandwidth_and_arithmetic():
 def test_peaks_rise_to_what_any_run_or_kernel_has_shown():
     results = results_of(run("peer", 500))
     assert results.peaks() == Rates(5000, 1000)
-    results.steps.append(Step("digest", "generation", 1, 0, Work(1, 1, 1), 1, {"product": 0.005, "attention": 0.9}))
+    results.steps.append(
+        Step("digest", "generation", 1, 0, LeastWork(1, 1, 1), 1, {"product": 0.005, "attention": 0.9})
+    )
     assert results.peaks() == Rates(5000, 2000)
 
 
