@@ -9,7 +9,7 @@ from statistics import median
 
 from manyslot.bench.errors import BenchError
 from manyslot.bench.gauge import Gauge
-from manyslot.bench.limits import Model
+from manyslot.bench.limits import ModelCosts
 from manyslot.bench.measures import LeastWork
 from manyslot.bench.results import Step
 from manyslot.bench.workload import Prompts, rounded_up
@@ -61,7 +61,7 @@ class GatedSampler(NativeSampler):
 
 
 class EngineBench:
-    def __init__(self, file: GgufFile, model: Model, settings: NativeSettings, plan: Plan) -> None:
+    def __init__(self, file: GgufFile, model: ModelCosts, settings: NativeSettings, plan: Plan) -> None:
         self._model, self._plan = model, plan
         self._prompts = Prompts("engine", model.vocabulary_size)
         self._contexts = [self._prompts.take(plan.depth_tokens) for _ in range(plan.sequences)]

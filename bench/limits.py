@@ -32,7 +32,7 @@ class Rates:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelCosts:
     """What a token costs. The embedding table is only looked up, unless it is the output head as well."""
 
     name: str
@@ -45,7 +45,7 @@ class Model:
     kv_bytes_per_token: int
 
     @classmethod
-    def read(cls, path: Path) -> "Model":
+    def read(cls, path: Path) -> "ModelCosts":
         file = GgufFile(path)
         embeddings = file.tensors["token_embd.weight"]
         head = file.tensors.get("output.weight", embeddings)

@@ -18,7 +18,7 @@ from manyslot.bench.client import Endpoint
 from manyslot.bench.drift import repeats
 from manyslot.bench.errors import BenchError
 from manyslot.bench.gauge import Gauge
-from manyslot.bench.limits import Model, Rates, cpu_name
+from manyslot.bench.limits import ModelCosts, Rates, cpu_name
 from manyslot.bench.options import PEER_SETTINGS, parse
 from manyslot.bench.plot import check_can_plot, plot
 from manyslot.bench.probes import LOADS, measure_probes
@@ -46,7 +46,7 @@ class Session:
 
     def __init__(self, options: Namespace) -> None:
         self.options = options
-        self.model = Model.read(options.model) if options.model else None
+        self.model = ModelCosts.read(options.model) if options.model else None
         # As many as manyslot would really use, so that the peer gets no more and no fewer.
         threads = len(place_workers(read_host(), NativeSettings(threads=options.threads or -1)))
         self.results = Results(cpu_name(), threads)

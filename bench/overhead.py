@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from manyslot.bench.errors import BenchError
-from manyslot.bench.limits import Model
+from manyslot.bench.limits import ModelCosts
 from manyslot.bench.measures import Measures, Spread, measure
 from manyslot.bench.results import Finding
 from manyslot.bench.servers import Program
@@ -18,14 +18,16 @@ from manyslot.bench.step_log import STEP_LOG_VARIABLE, create_step_log, idle_sec
 from manyslot.bench.workload import Prompts, Workload, pool_tokens_for, warm_up
 
 
-def measure_overhead(program: Program, model: Model, workload: Workload, counts: Sequence[int]) -> Iterator[Finding]:
+def measure_overhead(
+    program: Program, model: ModelCosts, workload: Workload, counts: Sequence[int]
+) -> Iterator[Finding]:
     for users, measures, _ in _runs(_with_backend(program, "free"), model, workload, counts):
         summary = f"{measures.tokens_per_second:,.0f} streamed tokens/s over {users} streams, with a free model"
         values = {"users": users, "tokens_per_second": measures.tokens_per_second}
         yield Finding(model.digest, "manyslot", "overhead", summary, values)
 
 
-def measure_idle(program: Program, model: Model, workload: Workload, counts: Sequence[int]) -> Iterator[Finding]:
+def measure_idle(program: Program, model: ModelCosts, workload: Workload, counts: Sequence[int]) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory(prefix="manyslot-bench-") as folder:
         path = Path(folder, "steps")
         log = create_step_log(path)
@@ -43,7 +45,7 @@ def measure_idle(program: Program, model: Model, workload: Workload, counts: Seq
 
 
 def _runs(
-    program: Program, model: Model, workload: Workload, counts: Sequence[int]
+    program: Program, model: ModelCosts, workload: Workload, counts: Sequence[int]
 ) -> Iterator[tuple[int, Measures, float]]:
     prompts, slots = Prompts("overhead", model.vocabulary_size), max(counts)
     with program.running("-c", str(pool_tokens_for(workload, slots)), "--parallel", str(slots)) as server:

@@ -10,7 +10,7 @@ import uvloop
 
 from manyslot.bench.client import Endpoint, Exchange
 from manyslot.bench.errors import BenchError
-from manyslot.bench.limits import Model
+from manyslot.bench.limits import ModelCosts
 from manyslot.bench.replies import Response
 from manyslot.bench.results import Finding
 from manyslot.bench.servers import Program
@@ -45,7 +45,7 @@ LOADS: Final[Mapping[str, tuple[str, Callable[[int], Any]]]] = {
 }
 
 
-def measure_probes(program: Program, model: Model) -> Iterator[Finding]:
+def measure_probes(program: Program, model: ModelCosts) -> Iterator[Finding]:
     with program.running("-c", "8192", "--metrics") as server:
         for name, (route, body) in LOADS.items():
             _, (small_seconds, _), (seconds, wait_seconds) = (

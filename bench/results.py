@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from manyslot.bench.errors import BenchError
-from manyslot.bench.limits import Model, Rates
+from manyslot.bench.limits import ModelCosts, Rates
 from manyslot.bench.measures import LeastWork, Measures
 from manyslot.bench.workload import Workload
 
@@ -77,7 +77,7 @@ class Results:
     cpu: str
     threads: int
     measured_peaks: Rates | None = None
-    models: dict[str, Model] = field(default_factory=dict)
+    models: dict[str, ModelCosts] = field(default_factory=dict)
     runs: list[Run] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)

@@ -14,7 +14,7 @@ import uvloop
 from manyslot.bench.client import Endpoint, Exchange
 from manyslot.bench.drift import repeats, speed_ratio
 from manyslot.bench.errors import BenchError
-from manyslot.bench.limits import Model
+from manyslot.bench.limits import ModelCosts
 from manyslot.bench.memory import MIB
 from manyslot.bench.replies import Response, get
 from manyslot.bench.results import Finding
@@ -84,7 +84,7 @@ class Crowd:
             self.faults[f"a bad request got {response.failure or 'an answer'}"] += 1
 
 
-def soak(program: Program, model: Model, clients: int, seconds: float) -> Iterator[Finding]:
+def soak(program: Program, model: ModelCosts, clients: int, seconds: float) -> Iterator[Finding]:
     def finding(name: str, holds: bool, summary: str, **values: float) -> Finding:
         return Finding(model.digest, "manyslot", f"soak-{name}", summary, values, holds)
 
@@ -122,7 +122,7 @@ def _alone(endpoint: Endpoint, number: int) -> str | None:
     return answer_in(Response(exchange))
 
 
-def _speed_beside(twin: Server, server: Server, model: Model) -> float:
+def _speed_beside(twin: Server, server: Server, model: ModelCosts) -> float:
     def seconds_of(endpoint: Endpoint) -> float:
         began = time.perf_counter()
         replies = Workload(24, 40).send(endpoint, 8, Prompts("speed", model.vocabulary_size))

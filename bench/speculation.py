@@ -10,7 +10,7 @@ import uvloop
 
 from manyslot.bench.client import Endpoint, Exchange
 from manyslot.bench.errors import BenchError
-from manyslot.bench.limits import Model
+from manyslot.bench.limits import ModelCosts
 from manyslot.bench.replies import Response
 from manyslot.bench.results import Finding
 from manyslot.bench.servers import Program
@@ -33,7 +33,7 @@ NEW_TOKENS: Final = 160
 ROUNDS: Final = 3
 
 
-def measure_speculation(program: Program, model: Model) -> Iterator[Finding]:
+def measure_speculation(program: Program, model: ModelCosts) -> Iterator[Finding]:
     with ExitStack() as stack:
         plain, drafting = (
             stack.enter_context(program.with_flags("--spec-type", kind).running()).endpoint

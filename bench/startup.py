@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from manyslot.bench.errors import BenchError
-from manyslot.bench.limits import Model
+from manyslot.bench.limits import ModelCosts
 from manyslot.bench.memory import MIB
 from manyslot.bench.results import Finding
 from manyslot.bench.servers import Program
 from manyslot.bench.workload import Prompts, Workload
 
 
-def measure_startup(program: Program, model: Model, target: str) -> Iterator[Finding]:
+def measure_startup(program: Program, model: ModelCosts, target: str) -> Iterator[Finding]:
     """The user's own cache is left alone."""
     _read_seconds(program.model)  # both starts, and the timed read, then find the file in the page cache
     read_seconds = _read_seconds(program.model)

@@ -12,7 +12,7 @@ import psutil
 from manyslot.bench.client import Endpoint
 from manyslot.bench.drift import repeats
 from manyslot.bench.gauge import Gauge
-from manyslot.bench.limits import Model
+from manyslot.bench.limits import ModelCosts
 from manyslot.bench.measures import measure
 from manyslot.bench.memory import MIB, MemoryWatch
 from manyslot.bench.progress import progress_bar
@@ -66,7 +66,7 @@ class Visit:
 class Contender:
     """A server that is alive and warm."""
 
-    def __init__(self, target: Target, server: Server, visit: Visit, model: Model | None) -> None:
+    def __init__(self, target: Target, server: Server, visit: Visit, model: ModelCosts | None) -> None:
         self.target, self._server, self._visit, self._model = target, server, visit, model
         self._flags = target.source.flags(visit.sizing) if isinstance(target.source, Program) else []
         self._vocabulary_size = model.vocabulary_size if model else _ask_vocabulary_size(server.endpoint)
@@ -114,7 +114,7 @@ class Sweep:
     targets: Sequence[Target]
     workloads: Sequence[Workload]
     user_counts: Sequence[int]
-    model: Model | None
+    model: ModelCosts | None
     seed: int
     rounds: int = 1
     restarts: bool = False  # a fresh server for every point

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from manyslot.bench.limits import Model, Rates
+from manyslot.bench.limits import ModelCosts, Rates
 from manyslot.bench.measures import LeastWork, Spread, measure
 from manyslot.bench.random_model import write_random_model
 from manyslot.bench.replies import Reply
@@ -56,7 +56,7 @@ def test_deep_users_are_timed_only_while_all_generate():
     ],
 )
 def test_a_models_cost_comes_from_its_tensors(tmp_path, shape, layer_weights, head_weights, kv_bytes):
-    model = Model.read(write_random_model(tmp_path / "model.gguf", shape, "Q8_0"))
+    model = ModelCosts.read(write_random_model(tmp_path / "model.gguf", shape, "Q8_0"))
     weight_bytes = (layer_weights + head_weights) * 34 // 32
     assert model.rates(LeastWork(tokens=10, sampled_tokens=3, steps=2, kv_reads=50), 2) == Rates(
         10 * layer_weights + 3 * head_weights, weight_bytes + 25 * kv_bytes

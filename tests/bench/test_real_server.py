@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from manyslot.bench.limits import Model
+from manyslot.bench.limits import ModelCosts
 from manyslot.bench.main import main
 from manyslot.bench.step_log import STEP_RECORD, idle_seconds
 from tests.support.server import running_server
@@ -52,7 +52,7 @@ def test_idle_time_leaves_out_kernels_and_mixed_steps():
 
 def test_model_writes_a_real_shape(tmp_path):
     assert main(["model", "smollm2-135m", str(tmp_path / "model.gguf"), "--layers", "1"]) == 0
-    assert Model.read(tmp_path / "model.gguf").head_weights == 49152 * 576
+    assert ModelCosts.read(tmp_path / "model.gguf").head_weights == 49152 * 576
 
 
 def test_a_counted_scenario_holds(bench, tiny_model):

@@ -7,12 +7,12 @@ import pytest
 from matplotlib.image import imread
 
 from manyslot.bench.comparison import curves, describe_worst_fall
-from manyslot.bench.limits import Model, Rates
+from manyslot.bench.limits import ModelCosts, Rates
 from manyslot.bench.measures import LeastWork, Measures, Spread
 from manyslot.bench.results import Results, Run, Step
 from manyslot.bench.workload import Workload
 
-MODEL = Model(
+MODEL = ModelCosts(
     "a$b_{.gguf$", "digest", 1000, 100, layer_weights=4, head_weights=1, weight_bytes=10, kv_bytes_per_token=0
 )
 
