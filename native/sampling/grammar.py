@@ -1,5 +1,6 @@
 """Constraints in llguidance's terms. Both processes use this, so it stays clear of the compiled sampler."""
 
+import ctypes
 import json
 import re
 import threading
@@ -118,4 +119,8 @@ def compile_matcher(constraint: Constraint, vocabulary: Vocabulary) -> Matcher:
 def check_constraint(constraint: Constraint, vocabulary: Vocabulary) -> None:
     """Raises `RequestError` with the reason if the constraint cannot be enforced. Blocks, so call it in a thread."""
     Triggers(constraint, vocabulary)
-    _matcher(constraint, _index(vocabulary, with_words=False))
+    matcher = _matcher(constraint, _index(vocabulary, with_words=False))
+    mask = ctypes.create_string_buffer(matcher.index.mask_bytes)
+    matcher.write_mask(ctypes.addressof(mask))
+    if (reason := matcher.error()) is not None:
+        raise refusal("The grammar allows no first token; simplify or correct it", reason)

@@ -166,6 +166,7 @@ def test_a_trigger_that_backtracks_without_end_fails_its_request(sampler, vocabu
     [
         (Constraint(GBNF, 'root ::= ("a"'), r"Expected '\)'"),
         (Constraint(GBNF, 'other ::= "a"'), "root"),
+        (Constraint(GBNF, 'root ::= root "a"'), "no first token"),
         (Constraint(GBNF, "root ::= missing"), "missing"),
         (Constraint(GBNF, "root ::= " + "(" * 5000), "nested too deeply"),
         (Constraint(GBNF, "#" * 10**6), "characters"),
