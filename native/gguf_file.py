@@ -7,7 +7,7 @@ import math
 import mmap
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -65,10 +65,16 @@ class Strings(Sequence[str]):
     def __init__(self, encoded: bytes, count: int) -> None:
         self._encoded, self._count = encoded, count
 
+    def encoded(self) -> Iterator[bytes]:
+        end = 0
+        for _ in range(self._count):
+            start = end + LENGTH.size
+            end = start + LENGTH.unpack_from(self._encoded, end)[0]
+            yield self._encoded[start:end]
+
     @cached_property
     def _decoded(self) -> list[str]:
-        cursor = Cursor(self._encoded)
-        return [cursor.string() for _ in range(self._count)]
+        return [string.decode(errors="replace") for string in self.encoded()]
 
     def __len__(self) -> int:
         return self._count

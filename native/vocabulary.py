@@ -4,7 +4,6 @@ llama.cpp answers a bad argument by aborting the process, so every argument is c
 """
 
 import ctypes
-import logging
 import os
 import re
 import weakref
@@ -17,15 +16,14 @@ from manyslot.native.llama_library import Override, llama_library, override_arra
 from manyslot.native.llama_log import transcribed
 from manyslot.slots.errors import RequestError, StartupError
 
-log = logging.getLogger(__name__)
-
 NO_TOKENISER, SENTENCE_PIECE = 0, 1  # of llama_vocab_type
 UNKNOWN, CONTROL, BYTE = 1, 8, 32  # of llama_token_attr
 MAX_TEXT_BYTES = 1 << 30
 CONTROL_TOKENS_AT_ONCE = 512  # llama.cpp takes time in the square of their number: 5 s for 30,000
 
 
-def _load_model(path: Path, overrides: Sequence[Override]) -> int:
+def _load_model(path: Path, overrides: Sequence[Override]) -> tuple[int, bool]:
+    """The model's address, and whether llama.cpp had to guess how to split words."""
     library = llama_library()
     no_devices = (ctypes.c_void_p * 1)()  # an empty list, or llama.cpp would start every back end to look for GPUs
     params, overridden = library.default_params(), override_array(overrides)
@@ -35,12 +33,7 @@ def _load_model(path: Path, overrides: Sequence[Override]) -> int:
         model: int | None = library.load_model(os.fsencode(path), params)
     if not model:
         raise StartupError(f"Cannot read the vocabulary of {path}: {said.reason}. Use another conversion of it.")
-    if any("missing pre-tokenizer" in text for _, text in said):
-        log.warning(
-            "%s names no pre-tokenizer, so the default one is used and ANSWERS MAY BE WORSE. Convert the model again.",
-            path,
-        )
-    return model
+    return model, any("missing pre-tokenizer" in text for _, text in said)
 
 
 def _utf8(text: str) -> bytes:
@@ -55,7 +48,7 @@ class Vocabulary:
 
     def __init__(self, path: Path | str, overrides: Sequence[Override] = ()) -> None:
         self._library = library = llama_library()
-        model = _load_model(Path(path), overrides)
+        model, self.lacks_pre_tokenizer = _load_model(Path(path), overrides)
         # Not at exit: another thread may still be tokenising.
         weakref.finalize(self, library.free_model, model).atexit = False
         self.address: int = library.vocabulary_of(model)
@@ -139,7 +132,7 @@ class Vocabulary:
         """All that a SentencePiece vocabulary without byte tokens can spell; None if any text will do."""
         if self.kind != SENTENCE_PIECE or sum(1 for attributes in self._attributes if attributes & BYTE) >= 256:
             return None
-        pieces = (self.piece(token, special=False).decode(errors="ignore") for token in range(self.size))
+        pieces = (self.piece(token, special=False).decode(errors="surrogateescape") for token in range(self.size))
         return frozenset(piece for piece in pieces if len(piece) == 1)
 
     def _check(self, token: int) -> None:

@@ -1,5 +1,6 @@
 """Loads the HTTP side's share of the model: its facts, vocabulary, chat template and defaults."""
 
+import logging
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from manyslot.server.model import ModelFacts, read_facts
 from manyslot.server.settings import Settings, read_settings
 from manyslot.slots.errors import RequestError, StartupError
 
+log = logging.getLogger(__name__)
+
 
 class LoadedModel(NamedTuple):
     facts: ModelFacts
@@ -26,6 +29,11 @@ def load_model(file: GgufFile, config: Config) -> LoadedModel:
     file.metadata = {**file.metadata, **dict(config.overrides)}
     facts = read_facts(file, config)
     vocabulary = Vocabulary(file.path, config.overrides)
+    if vocabulary.lacks_pre_tokenizer:
+        log.warning(
+            "%s names no pre-tokenizer, so the default one is used and ANSWERS MAY BE WORSE. Convert the model again.",
+            file.path,
+        )
     _ = vocabulary.end_tokens  # a pass over the vocabulary, which the first request should not pay for
     effort = {} if config.reasoning_effort == "default" else {"reasoning_effort": config.reasoning_effort}
     chat_settings = ChatSettings(

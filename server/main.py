@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import resource
 import signal
 import sys
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from manyslot.server.config import Config
 from manyslot.server.engine.process import ANY_BACKEND, STOP_SIGNALS, EngineProcess
 from manyslot.server.flags.manual import help_text
 from manyslot.server.flags.parser import CommandLine, parse
-from manyslot.server.listeners import Listeners
+from manyslot.server.listeners import Listeners, allow_many_connections
 from manyslot.server.logs import configure_logging
 from manyslot.server.models.resolve import resolve_model
 from manyslot.server.processors import limit_library_threads, move_to_spare_cpus
@@ -80,7 +79,7 @@ def _serve(command_line: CommandLine, host: Host, backend: str, cleanup: ExitSta
     configure_logging(config)
     if config.slot_save_path is not None and not os.path.isdir(config.slot_save_path):
         raise StartupError(f"--slot-save-path {config.slot_save_path} is not a folder. Create it first.")
-    _allow_many_connections()
+    allow_many_connections()
     listeners = Listeners(config)
     cleanup.callback(listeners.remove_files)
     engine = EngineProcess(config, backend)
@@ -114,18 +113,13 @@ def _open_model(config: Config, host: Host, engine: EngineProcess) -> "GgufFile"
     path = resolve_model(config.model, config.hf_repo, config.hf_file, config.hf_token, config.offline)
 
     from manyslot.native.gguf_file import GgufFile
+    from manyslot.native.vocabulary_check import check_vocabulary
 
     file = GgufFile(path)
+    check_vocabulary(file)  # before either process gives it to llama.cpp
     engine.load(path)
     move_to_spare_cpus(host, config)  # only now: the engine and a conversion must inherit every CPU
     return file
-
-
-def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 files is less than the queue holds."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,10 @@ DEFECTS = {
     "pointer": (lambda _: LFS_POINTER, "Git LFS pointer"),
     "cut in the vocabulary": (lambda whole: whole[:5000], "cut short"),
     "cut by one byte": (lambda whole: whole[:-1], "cut short"),
+    "a token twice": (
+        lambda whole: whole.replace(b"\1\0\0\0\0\0\0\0B", b"\1\0\0\0\0\0\0\0A", 1),
+        "repeats the spelling",
+    ),
     "unknown pre-tokenizer": (lambda whole: whole.replace(b"smollm", b"future", 1), "pre-tokenizer type: 'future'"),
 }
 
@@ -33,5 +37,6 @@ def test_a_missing_pre_tokenizer_warns_and_serves(tiny_model, tmp_path):
     path.write_bytes(tiny_model.read_bytes().replace(b"tokenizer.ggml.pre", b"tokenizer.ggml.xyz", 1))
     with native_server(path, "-c", 256, "-t", 1) as server:
         assert complete(server, "hello", n_predict=4, ignore_eos=True)["tokens_predicted"] == 4
+        assert complete(server, "hello", grammar='root ::= "a"')["content"] == "a"  # the engine opens the vocabulary
         (warning,) = [line for line in server.log().splitlines() if "WARNING" in line]
         assert "names no pre-tokenizer" in warning

@@ -2,8 +2,6 @@
 
 import hashlib
 import math
-import os
-import struct
 import tracemalloc
 from collections import Counter
 from contextlib import closing, contextmanager
@@ -22,28 +20,15 @@ from manyslot.server.model import read_facts
 from manyslot.slots.errors import StartupError
 from manyslot.slots.events import Failed, Fault, SlotDone
 from manyslot.slots.runner import Span
+from tests.fuzz.damage import EDGES, damaged, naming, runs, seeds
 from tests.slots.driver import Driver, text
 from tests.support.guard_pages import guard_buffers
 
 MOST_BYTES = 64 << 20
-EDGES = [0, 1, 2, 3, 31, 32, 255, 256, 2**16, 2**23, 2**31 - 1, 2**31, 2**32 - 1, 2**32, 2**63 - 1, 2**63, 2**64 - 1]
 ODD_VALUES = [*EDGES, -1, 1e-45, 1.0, 3e38, math.inf, math.nan, True, False, "", "yarn", np.int32([1, 0]), np.int32([])]
 OTHER_KEYS = ["pooling_type", "expert_count", "expert_used_count", "rope.scaling.factor", "rope.scale_linear"]
 OTHER_KEYS += ["rope.freq_base_swa", "attention.sliding_window_pattern", "rope.scaling.original_context_length"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about frequencies that overflow
-runs = pytest.mark.parametrize("count", [120, pytest.param(4000, marks=pytest.mark.slow)])
-
-
-def seeds(count):
-    return [int(os.environ["MANYSLOT_SEED"])] if "MANYSLOT_SEED" in os.environ else range(count)
-
-
-@contextmanager
-def naming(seed):
-    try:
-        yield
-    except Exception as error:
-        raise AssertionError(f"MANYSLOT_SEED={seed} fails: {error!r}") from error
 
 
 @contextmanager
@@ -55,15 +40,6 @@ def in_bounded_memory():
         peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak_bytes < MOST_BYTES
-
-
-def damaged(content, places, random):
-    content = bytearray(content)
-    for at in random.choices(places, k=random.choice([1, 1, 2, 5])):
-        edge, code = random.choice(EDGES), random.choice("BIQ")
-        new = random.choice([random.randbytes(1), struct.pack(f"<{code}", edge % 256 ** struct.calcsize(code))])
-        content[at : at + len(new)] = new
-    return content
 
 
 def serve(open_file):

@@ -105,9 +105,10 @@ def test_an_unknown_pre_tokenizer_is_refused_by_name(tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_missing_pre_tokenizer_warns(tmp_path, caplog):
-    assert plain(Vocabulary(write_vocabulary(tmp_path / "model.gguf", "gpt2")), "ab") == [6]
-    assert "names no pre-tokenizer" in caplog.text
+def test_a_missing_pre_tokenizer_is_noticed(tmp_path, vocabulary):
+    guessing = Vocabulary(write_vocabulary(tmp_path / "model.gguf", "gpt2"))
+    assert plain(guessing, "ab") == [6]
+    assert guessing.lacks_pre_tokenizer and not vocabulary.lacks_pre_tokenizer
 
 
 def test_a_model_without_a_tokeniser_is_refused(tmp_path):
