@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import resource
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -22,6 +21,7 @@ from manyslot.bench.servers import Program, Server
 from manyslot.bench.soak_requests import answer_in, bad_request, good_request
 from manyslot.bench.workload import Prompts, Workload
 from manyslot.server.config import NGRAM_DRAFTS
+from manyslot.server.listeners import allow_many_connections
 
 SIZING: Final = ("-c", "2048", "-np", "32", "--max-queue", "150", "--metrics")
 DIFFERENT_REQUESTS: Final = 5000
@@ -88,7 +88,7 @@ def soak(program: Program, model: ModelCosts, clients: int, seconds: float) -> I
     def finding(name: str, holds: bool, summary: str, **values: float) -> Finding:
         return Finding(model.digest, "manyslot", f"soak-{name}", summary, values, holds)
 
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)  # for the bursts
+    allow_many_connections()  # for the bursts
     drafting = program.with_flags("--spec-type", NGRAM_DRAFTS)
     with drafting.running(*SIZING) as server, drafting.running(*SIZING) as twin:
         crowd, memory = Crowd(server.endpoint), server.memory

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import socket
 import stat
 from contextlib import suppress
@@ -11,6 +12,13 @@ from manyslot.server.config import Config
 from manyslot.slots.errors import StartupError
 
 BACKLOG: Final = 4096
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files is less than the queue holds."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 class Listeners:
