@@ -12,8 +12,8 @@ from manyslot.native.gguf_file import GgufFile
 from manyslot.native.kernels.encode import RUN_VALUES
 from manyslot.native.kernels.formats import FORMATS
 from manyslot.native.kernels.kv_store import CHUNK_VALUES
-from manyslot.native.model_settings import LARGEST_SIZE, ModelSettings, Unsupported
-from manyslot.native.rope import DIVISORS, LONG_DIVISORS, SCALINGS, SHORT_DIVISORS, Rope
+from manyslot.native.model_settings import ModelSettings, Unsupported
+from manyslot.native.rope import DIVISORS, LONG_DIVISORS, SCALINGS, SHORT_DIVISORS, Rope, context_under_yarn
 from manyslot.native.settings import NativeSettings
 
 LARGEST_HEAD, LARGEST_GROUP, MOST_EXPERTS, MOST_LAYERS = 256, 128, 1024, 512
@@ -86,7 +86,7 @@ def with_flags(model: Architecture, file: GgufFile, flags: NativeSettings) -> Ar
     rope, context = replace(model.rope, **flags.rope), model.trained_context
     if "frequency_scale" in flags.rope:
         if rope.scaling == "yarn":
-            context = max(context, int(min(rope.original_tokens / rope.frequency_scale, LARGEST_SIZE)))
+            context = context_under_yarn(context, rope.original_tokens, rope.frequency_scale)
         elif "scaling" not in flags.rope:
             rope = replace(rope, scaling="linear")  # the flag beats a file that says "none"
     # What the flags allow a request, and never what memory did: LongRoPE's choice changes every answer.

@@ -6,10 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from manyslot.native.model_settings import LARGEST_SIZE
+
 SCALINGS = ("none", "linear", "yarn", "longrope")
 DIVISORS, SHORT_DIVISORS, LONG_DIVISORS = (
     f"{name}.weight" for name in ("rope_freqs", "rope_factors_short", "rope_factors_long")
 )
+
+
+def context_under_yarn(trained_tokens: int, original_tokens: float, frequency_scale: float) -> int:
+    """The original context stretched, but never less than the trained one."""
+    return max(trained_tokens, int(min(original_tokens / frequency_scale, LARGEST_SIZE)))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from manyslot.native.gguf_file import GgufFile
 from manyslot.native.host import Host, read_host
 from manyslot.native.kernels.library import Library
 from manyslot.native.placement import describe, place_workers
+from manyslot.native.rope import context_under_yarn
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.shares import Seat
 from manyslot.native.vocabulary import Vocabulary
@@ -60,4 +61,5 @@ def _longest_context(model: Model, file: GgufFile) -> int:
         return min(model.trained_tokens, learned.shape[0])
     if not model.rotates or model.settings.rope_scaling != "yarn" or "rope_freq_scale" not in rope:
         return model.trained_tokens
-    return max(model.trained_tokens, int((rope.get("yarn_orig_ctx") or model.trained_tokens) / rope["rope_freq_scale"]))
+    original_tokens = rope.get("yarn_orig_ctx") or model.trained_tokens
+    return context_under_yarn(model.trained_tokens, original_tokens, rope["rope_freq_scale"])

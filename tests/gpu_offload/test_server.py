@@ -92,6 +92,13 @@ def test_a_flag_changes_the_answer_as_it_does_in_llama_cpp(models, change, engin
             assert is_greedy(alone, prompt, answer) == agrees
 
 
+@pytest.mark.parametrize("engine", ["native", "llama.cpp"])
+def test_yarn_lengthens_the_context(models, engine):
+    yarn = "--rope-scaling", "yarn", "--rope-scale", 3, "--yarn-orig-ctx", 4096
+    with running_server("-m", models["llama"], "-c", 16384, "--engine", engine, *yarn) as server:
+        assert get(server, "/props")["default_generation_settings"]["n_ctx"] == 3 * 4096
+
+
 @without_a_gpu
 def test_a_missing_gpu_is_named_loudly_and_the_native_engine_serves(models):
     with running_server("-m", models["llama"], "-ngl", 99) as server:
