@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from manyslot.bench.measures import LeastWork
+from manyslot.native.architecture_reader import read_architecture
 from manyslot.native.gguf_file import GgufFile
+from manyslot.slots.errors import StartupError
 
 KV_BYTES_PER_VALUE = 2  # f16, the default of both servers
 SAMPLE_BYTES = 1 << 16
@@ -79,6 +81,15 @@ class ModelCosts:
         operations = 2 * (self.layer_weights * work.tokens + self.head_weights * work.sampled_tokens)
         read_bytes = self.weight_bytes * work.steps + self.kv_bytes_per_token * kv_scale * work.kv_reads
         return Rates(operations / seconds, read_bytes / seconds)
+
+
+def read_layer_windows(path: Path) -> tuple[int, ...]:
+    """Empty if only llama.cpp runs the model: which layers have a window is then in its code, not in the file."""
+    try:
+        model = read_architecture(GgufFile(path))
+    except StartupError:
+        return ()
+    return tuple(map(model.window_of, range(model.layers)))
 
 
 def _digest(path: Path) -> str:

@@ -18,7 +18,7 @@ from manyslot.bench.client import Endpoint
 from manyslot.bench.drift import repeats
 from manyslot.bench.errors import BenchError
 from manyslot.bench.gauge import Gauge
-from manyslot.bench.limits import ModelCosts, Rates, cpu_name
+from manyslot.bench.limits import ModelCosts, Rates, cpu_name, read_layer_windows
 from manyslot.bench.options import PEER_SETTINGS, parse
 from manyslot.bench.plot import check_can_plot, plot
 from manyslot.bench.probes import LOADS, measure_probes
@@ -109,7 +109,8 @@ def run_sweep(session: Session) -> None:
     seed = secrets.randbits(31) if options.seed is None else options.seed
     sizes = options.rounds, options.restart, options.parallel, options.ctx_size, options.point_seconds
     with session.gauge() if session.model and not options.no_limit else nullcontext() as gauge:
-        Sweep(targets, workloads, options.users, session.model, seed, *sizes, gauge).run(results.runs, record)
+        windows = read_layer_windows(options.model) if options.model else ()
+        Sweep(targets, workloads, options.users, session.model, seed, *sizes, gauge, windows).run(results.runs, record)
 
 
 def _targets(session: Session) -> list[Target]:

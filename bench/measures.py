@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from statistics import fmean
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class LeastWork:
     tokens: float = 0  # through the layers
     sampled_tokens: float = 0  # through the output head as well
     steps: float = 0  # passes over the weights
-    kv_reads: float = 0  # positions read by generated tokens
+    kv_reads: float = 0  # positions read by generated tokens, as a mean over the layers
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Measures:
     work: LeastWork = LeastWork()
 
 
-def measure(workload: Workload, replies: Sequence[Reply]) -> Measures:
+def measure(workload: Workload, replies: Sequence[Reply], layer_windows: Sequence[int] = ()) -> Measures:
     """Failed requests count for their time, but not for their tokens."""
     failures = dict(Counter(reply.failure for reply in replies if reply.failure))
     whole = [reply for reply in replies if not reply.failure]
@@ -59,7 +60,7 @@ def measure(workload: Workload, replies: Sequence[Reply]) -> Measures:
     else:
         start = min(reply.sent_at for reply in replies)
         end = max(reply.token_times[-1] for reply in replies if reply.token_times)
-    work = _least_work(workload, whole, start, end)
+    work = _least_work(workload, whole, start, end, layer_windows)
     counted = sum(reply.prompt_tokens for reply in whole) if workload.times_prompts else work.sampled_tokens
     speeds = [_stream_speed(reply) for reply in whole]
     known_speeds = [speed for speed in speeds if speed is not None]
@@ -85,15 +86,31 @@ def _stream_speed(reply: Reply) -> float | None:
     return (len(reply.token_times) - 1) / seconds if seconds > 0 else None
 
 
-def _least_work(workload: Workload, replies: Sequence[Reply], start: float, end: float) -> LeastWork:
+def _least_work(
+    workload: Workload, replies: Sequence[Reply], start: float, end: float, layer_windows: Sequence[int]
+) -> LeastWork:
     """A token whose step lies partly inside the stretch counts by that part."""
     spans = [np.interp([start, end], reply.token_times, range(len(reply.token_times))).tolist() for reply in replies]
     generated, steps = sum(last - first for first, last in spans), max(last - first for first, last in spans)
-    own_reads = sum((last - first) * (workload.prompt_tokens + (first + last + 1) / 2) for first, last in spans)
-    kv_reads = own_reads + workload.shared_tokens * steps
+    layers = Counter(layer_windows or [0])
+    kv_reads = fmean([_kv_reads(workload, spans, window) for window in layers], list(layers.values()))
     if workload.deep:
         return LeastWork(generated, generated, steps, kv_reads)
     # A shared prefix need only be computed once, whatever this server did. Each prompt's pass gives a first token.
     least = workload.shared_tokens + len(replies) * workload.prompt_tokens
     prompt_tokens = min(least, sum(reply.computed_tokens for reply in replies))
     return LeastWork(generated + prompt_tokens, generated + len(replies), steps + 1, kv_reads)
+
+
+def _kv_reads(workload: Workload, spans: Sequence[Sequence[float]], window_tokens: int) -> float:
+    """In one layer. A step need read a shared prefix only once, and only as much of it as the window reaches."""
+
+    def reads_up_to(tokens: float) -> float:
+        widest = min(tokens, window_tokens or tokens)
+        return widest * (widest + 1) / 2 + (tokens - widest) * widest
+
+    def reads_after(depth_tokens: int) -> list[float]:
+        return [reads_up_to(depth_tokens + last) - reads_up_to(depth_tokens + first) for first, last in spans]
+
+    own_reads, all_reads = reads_after(workload.prompt_tokens), reads_after(workload.depth_tokens)
+    return sum(own_reads) + max(whole - own for whole, own in zip(all_reads, own_reads, strict=True))

@@ -66,8 +66,11 @@ class Visit:
 class Contender:
     """A server that is alive and warm."""
 
-    def __init__(self, target: Target, server: Server, visit: Visit, model: ModelCosts | None) -> None:
+    def __init__(
+        self, target: Target, server: Server, visit: Visit, model: ModelCosts | None, layer_windows: Sequence[int]
+    ) -> None:
         self.target, self._server, self._visit, self._model = target, server, visit, model
+        self._layer_windows = layer_windows
         self._flags = target.source.flags(visit.sizing) if isinstance(target.source, Program) else []
         self._vocabulary_size = model.vocabulary_size if model else _ask_vocabulary_size(server.endpoint)
         self._cached_tokens = self._kv_tokens = 0
@@ -79,7 +82,7 @@ class Contender:
     def run(self, users: int, repeat: int) -> Run:
         visit, workload, server = self._visit, self._visit.workload, self._server
         prompts = self._prompts(users, 0 if workload.deep else repeat)
-        measures = measure(workload, workload.send(server.endpoint, users, prompts))
+        measures = measure(workload, workload.send(server.endpoint, users, prompts), self._layer_windows)
         if not (workload.deep and repeat):
             self._count_pages(users)
         return Run(
@@ -122,6 +125,7 @@ class Sweep:
     pool_tokens: int | None = None
     point_seconds: float = 0.0  # a point is repeated while they last
     gauge: Gauge | None = None
+    layer_windows: Sequence[int] = ()  # in tokens; 0 is the whole context
 
     def visits(self, known: Sequence[Run]) -> Iterator[Visit]:
         """A peer skips the points that it has finished in `known`."""
@@ -168,7 +172,10 @@ class Sweep:
     def _alive(self, visit: Visit) -> Iterator[list[Contender]]:
         needed = [target for target in self.targets if any(target in due for due in visit.points.values())]
         with ExitStack() as stack:
-            yield [Contender(t, stack.enter_context(t.running(visit.sizing)), visit, self.model) for t in needed]
+            yield [
+                Contender(t, stack.enter_context(t.running(visit.sizing)), visit, self.model, self.layer_windows)
+                for t in needed
+            ]
 
     def _runs(self, contenders: Sequence[Contender], workload: Workload, users: int) -> Iterator[Run]:
         order = [*contenders[1:2], contenders[0], *contenders[2:]]  # the server under test runs next to both peers

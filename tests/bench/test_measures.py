@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from manyslot.bench.limits import ModelCosts, Rates
+from manyslot.bench.limits import ModelCosts, Rates, read_layer_windows
 from manyslot.bench.measures import LeastWork, Spread, measure
 from manyslot.bench.random_model import write_random_model
 from manyslot.bench.replies import Reply
 from manyslot.bench.sweep import kv_scale
 from manyslot.bench.workload import Workload
+from tests.gpu_offload.models import write_family
 
 TWO_USERS = [Reply(0, [1, 2, 3], prompt_tokens=10), Reply(1, [4, 4.5, 5], prompt_tokens=10)]
 
@@ -39,6 +40,22 @@ def test_one_token_out_measures_prompts():
 def test_a_shared_prefix_is_needed_once():
     work = measure(Workload(4, 3, shared_tokens=6), TWO_USERS).work
     assert (work.tokens, work.kv_reads) == (6 + 2 * 4 + 4, 2 * 6 + 2 * (5 + 6))
+
+
+@pytest.mark.parametrize(
+    ("window_tokens", "own_reads", "shared_reads"),
+    [(3, 3 + 3, 0), (5, 5 + 5, 0), (8, 5 + 6, 3 + 2), (11, 5 + 6, 6 + 5), (12, 5 + 6, 6 + 6)],
+)
+def test_a_layer_reads_only_its_window(window_tokens, own_reads, shared_reads):
+    work = measure(Workload(4, 3, shared_tokens=6), TWO_USERS, [window_tokens]).work
+    assert work.kv_reads == 2 * own_reads + shared_reads
+
+
+def test_a_models_windows_count_for_the_layers_that_have_them(tmp_path):
+    windows = read_layer_windows(write_random_model(tmp_path / "gemma.gguf", "tiny-gemma3"))
+    assert windows == (75, 0, 75)
+    assert measure(Workload(1000, 3), TWO_USERS[:1], windows).work.kv_reads == (2 * (75 + 75) + 1001 + 1002) / 3
+    assert read_layer_windows(write_family(tmp_path / "mamba.gguf", "mamba")) == ()
 
 
 def test_deep_users_are_timed_only_while_all_generate():
