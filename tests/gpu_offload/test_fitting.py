@@ -1,0 +1,24 @@
+"""The pool that llama.cpp's engine takes when -c leaves it open."""
+
+from dataclasses import replace
+
+import pytest
+
+from manyslot.bench.model_shapes import SHAPES
+from manyslot.bench.random_model import write_random_model
+from manyslot.gpu_offload.fitting import default_pools
+from manyslot.native.gguf_file import GgufFile
+
+
+@pytest.mark.parametrize(
+    ("long_rope", "original_tokens", "pools"),
+    [
+        (True, 4096, [32768, 16384, 8192]),
+        (True, 32768, [65536]),
+        (False, 4096, [32768, 16384, 8192, 4096]),
+    ],
+)
+def test_under_longrope_every_pool_exceeds_the_original_context(tmp_path, long_rope, original_tokens, pools):
+    settings = {"rope.scaling.original_context_length": original_tokens}
+    shape = replace(SHAPES["tiny-phi"], long_rope=long_rope, settings=settings)
+    assert default_pools(GgufFile(write_random_model(tmp_path / "model.gguf", shape))) == pools
