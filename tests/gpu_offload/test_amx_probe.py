@@ -1,8 +1,9 @@
-"""A build that dies in its AMX kernels is found out."""
-
-import sys
+"""A build that dies in its AMX kernels is found out, and serves without them."""
 
 from manyslot.gpu_offload.amx_probe import PROBE, survives
+from tests.gpu_offload import broken_amx
+from tests.gpu_offload.test_server import greedy
+from tests.support.server import running_server
 
 
 def test_our_build_passes_the_probe():
@@ -10,5 +11,11 @@ def test_our_build_passes_the_probe():
 
 
 def test_an_illegal_instruction_is_named_with_the_cure(caplog):
-    assert not survives([sys.executable, "-c", "import signal; signal.raise_signal(signal.SIGILL)"])
+    assert not survives(broken_amx.DYING_PROBE)
     assert "died of SIGILL" in caplog.text and "-fno-tree-dse" in caplog.text
+
+
+def test_a_server_whose_probe_died_warns_and_serves(models):
+    with running_server("-m", models["llama"], "-c", 512, "--engine", "llama.cpp", command=broken_amx.SERVER) as server:
+        assert len(greedy(server, [1, 2, 3])) == 12
+        assert "died of SIGILL in a trial of its AMX kernels, so it runs without them" in server.log()
