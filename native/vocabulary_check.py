@@ -27,7 +27,7 @@ def check_vocabulary(file: GgufPart) -> None:
     if str(file.metadata.get("tokenizer.ggml.model")) != "llama":
         return
     byte_tokens = np.flatnonzero(kinds[: len(spellings)] == TokenType.BYTE) if isinstance(kinds, np.ndarray) else ()
-    for token in byte_tokens:
+    for token in map(int, byte_tokens):
         if not BYTE_SPELLING.fullmatch(spellings[token]):
             raise file.error(f"is damaged: byte token {token} is spelt {spellings[token][:80]!r}. {CURE}")
     if len(byte_tokens) < 256 and BLANK not in known:

@@ -33,7 +33,7 @@ LOGIT_LIMIT = 1e37  # two logits within it have a finite difference
 INSERTION_SORT_ENTRIES = 96
 
 
-class Work(NamedTuple):
+class Workspace(NamedTuple):
     size: int
     blocks: int
     row: Float32s  # in whole blocks
@@ -54,7 +54,7 @@ def settled(logit: float) -> np.float32:
 
 
 @compiled
-def scan(work: Work) -> bool:
+def scan(work: Workspace) -> bool:
     """The one pass over the row. Finds each block's peak, and says whether every logit is finite."""
     finite = True
     for block in range(work.blocks):
@@ -64,7 +64,7 @@ def scan(work: Work) -> bool:
 
 
 @compiled
-def set_logit(work: Work, token: int, logit: np.float32) -> None:
+def set_logit(work: Workspace, token: int, logit: np.float32) -> None:
     block = token // BLOCK
     peak_moves = logit > work.peaks[block] or work.row[token] == work.peaks[block]
     work.row[token] = logit
@@ -73,7 +73,7 @@ def set_logit(work: Work, token: int, logit: np.float32) -> None:
 
 
 @compiled
-def top_logit(work: Work, count: int) -> float:
+def top_logit(work: Workspace, count: int) -> float:
     if count != WHOLE_ROW:
         return float(logit_of(work.entries[0]))
     top = np.float32(-math.inf)
@@ -84,7 +84,7 @@ def top_logit(work: Work, count: int) -> float:
 
 
 @compiled
-def weigh(work: Work, count: int, top: float) -> float:
+def weigh(work: Workspace, count: int, top: float) -> float:
     """Fills `weights` and returns their sum."""
     total = 0.0
     if count == WHOLE_ROW:
@@ -104,7 +104,7 @@ def _digit(entry: int, shift: int) -> int:
 
 
 @compiled
-def sort(work: Work, entries: Int64s, count: int) -> None:
+def sort(work: Workspace, entries: Int64s, count: int) -> None:
     """Best first, ties in their order. Uses `spare` and `tallies`."""
     if count <= INSERTION_SORT_ENTRIES:
         for index in range(1, count):
@@ -131,7 +131,7 @@ def sort(work: Work, entries: Int64s, count: int) -> None:
 
 
 @compiled
-def keep_from(work: Work, count: int, lowest: float) -> int:
+def keep_from(work: Workspace, count: int, lowest: float) -> int:
     """Lists the candidates whose logit is at least `lowest`."""
     threshold = np.float32(lowest if lowest > LOWEST else LOWEST)
     kept = 0
@@ -152,7 +152,7 @@ def keep_from(work: Work, count: int, lowest: float) -> int:
 
 
 @compiled
-def _nth_peak(work: Work, rank: int) -> float:
+def _nth_peak(work: Workspace, rank: int) -> float:
     """Keeps the highest peaks so far in a heap whose root is the lowest of them."""
     heap = work.weights
     for index in range(rank):
@@ -173,7 +173,7 @@ def _nth_peak(work: Work, rank: int) -> float:
 
 
 @compiled
-def keep_best(work: Work, count: int, wanted: int) -> int:
+def keep_best(work: Workspace, count: int, wanted: int) -> int:
     """Lists the `wanted` best candidates, or all if there are fewer. `wanted` is positive. Overwrites `weights`."""
     if count == WHOLE_ROW:
         # So many blocks reach the `wanted`th highest peak, so nothing below it is among the best.
@@ -182,5 +182,5 @@ def keep_best(work: Work, count: int, wanted: int) -> int:
 
 
 @compiled
-def keep_all(work: Work, count: int) -> int:
+def keep_all(work: Workspace, count: int) -> int:
     return keep_from(work, count, -math.inf) if count == WHOLE_ROW else count

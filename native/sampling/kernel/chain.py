@@ -8,7 +8,7 @@ from manyslot.native.sampling import layout
 from manyslot.native.sampling.kernel.candidates import (
     LOGIT_LIMIT,
     WHOLE_ROW,
-    Work,
+    Workspace,
     keep_all,
     keep_best,
     keep_from,
@@ -41,7 +41,7 @@ def chance(state: State, purpose: int) -> float:
 
 
 @compiled
-def _entropy(work: Work, count: int, top: float, total: float) -> float:
+def _entropy(work: Workspace, count: int, top: float, total: float) -> float:
     weighted_depth = 0.0
     for index in range(count):
         weighted_depth += work.weights[index] * (top - logit_of(work.entries[index]))
@@ -49,7 +49,7 @@ def _entropy(work: Work, count: int, top: float, total: float) -> float:
 
 
 @compiled
-def _top_n_sigma(work: Work, count: int, state: State) -> int:
+def _top_n_sigma(work: Workspace, count: int, state: State) -> int:
     top = top_logit(work, count)
     tokens, depths, squares = 0, 0.0, 0.0
     for index in range(work.size if count == WHOLE_ROW else count):
@@ -61,7 +61,7 @@ def _top_n_sigma(work: Work, count: int, state: State) -> int:
 
 
 @compiled
-def _typical(work: Work, count: int, state: State) -> int:
+def _typical(work: Workspace, count: int, state: State) -> int:
     count = keep_all(work, count)
     top = top_logit(work, count)
     total = weigh(work, count, top)
@@ -82,7 +82,7 @@ def _typical(work: Work, count: int, state: State) -> int:
 
 
 @compiled
-def _top_p(work: Work, count: int, state: State) -> int:
+def _top_p(work: Workspace, count: int, state: State) -> int:
     top = top_logit(work, count)
     wanted_mass = state.top_p * weigh(work, count, top)
     guess = FIRST_NUCLEUS_GUESS if count == WHOLE_ROW else count + 1
@@ -101,14 +101,14 @@ def _top_p(work: Work, count: int, state: State) -> int:
 
 
 @compiled
-def _min_p(work: Work, count: int, state: State) -> int:
+def _min_p(work: Workspace, count: int, state: State) -> int:
     kept = keep_from(work, count, top_logit(work, count) + math.log(state.min_p))
     fewest = max(state.min_keep, 1)
     return kept if kept >= fewest else keep_best(work, count, fewest)
 
 
 @compiled
-def _xtc(work: Work, count: int, state: State) -> int:
+def _xtc(work: Workspace, count: int, state: State) -> int:
     """Sometimes removes all the likely tokens but the least likely of them."""
     if chance(state, layout.XTC) >= state.xtc_probability:
         return count
@@ -125,7 +125,7 @@ def _xtc(work: Work, count: int, state: State) -> int:
 
 
 @compiled
-def _temperature(work: Work, count: int, state: State) -> int:
+def _temperature(work: Workspace, count: int, state: State) -> int:
     temperature = state.temperature
     if state.dynatemp_range > 0:
         count = keep_all(work, count)
@@ -149,7 +149,7 @@ def _temperature(work: Work, count: int, state: State) -> int:
 
 
 @compiled
-def run_chain(work: Work, state: State) -> int:
+def run_chain(work: Workspace, state: State) -> int:
     steps = bytes_at(state.chain)
     count, index = WHOLE_ROW, 0
     while steps[index]:

@@ -5,7 +5,7 @@ import math
 from manyslot.native.sampling import layout
 from manyslot.native.sampling.kernel.candidates import (
     WHOLE_ROW,
-    Work,
+    Workspace,
     keep_all,
     keep_best,
     keep_from,
@@ -21,7 +21,7 @@ ADAPTIVE_WIDTH, ADAPTIVE_PEAK, ADAPTIVE_SHARPNESS = 0.3, 5.0, 10.0
 
 
 @compiled
-def _mirostat_1(work: Work, count: int, state: State) -> int:
+def _mirostat_1(work: Workspace, count: int, state: State) -> int:
     """Fits Zipf's law to the best tokens, and keeps as many as give the wanted surprise under it."""
     products = squares = 0.0
     for index in range(keep_best(work, count, MIROSTAT_FIT_TOKENS) - 1):
@@ -34,14 +34,14 @@ def _mirostat_1(work: Work, count: int, state: State) -> int:
 
 
 @compiled
-def _mirostat_2(work: Work, count: int, state: State) -> int:
+def _mirostat_2(work: Workspace, count: int, state: State) -> int:
     top = top_logit(work, count)
     lowest = top + math.log(weigh(work, count, top)) - state.feedback * math.log(2.0)
     return keep_from(work, count, lowest) if lowest <= top else keep_best(work, count, 1)
 
 
 @compiled
-def _favour_the_target(work: Work, count: int, state: State) -> int:
+def _favour_the_target(work: Workspace, count: int, state: State) -> int:
     """Adaptive-p. Leaves each token's former probability in the row, which a list no longer needs."""
     count = keep_all(work, count)
     total = weigh(work, count, top_logit(work, count))
@@ -56,7 +56,7 @@ def _favour_the_target(work: Work, count: int, state: State) -> int:
 
 
 @compiled
-def shape_draw(work: Work, count: int, state: State) -> int:
+def shape_draw(work: Workspace, count: int, state: State) -> int:
     if state.draw == layout.MIROSTAT_1:
         return _mirostat_1(work, count, state)
     if state.draw == layout.MIROSTAT_2:
@@ -67,7 +67,7 @@ def shape_draw(work: Work, count: int, state: State) -> int:
 
 
 @compiled
-def _index_at(work: Work, count: int, mass: float) -> tuple[int, float]:
+def _index_at(work: Workspace, count: int, mass: float) -> tuple[int, float]:
     """Which weight lies `mass` along them all, and how far into it. Rounding never selects a weight of zero."""
     chosen, within = 0, 0.0
     for index in range(count):
@@ -80,7 +80,7 @@ def _index_at(work: Work, count: int, mass: float) -> tuple[int, float]:
 
 
 @compiled
-def draw_entry(work: Work, count: int, state: State, top: float, total: float) -> int:
+def draw_entry(work: Workspace, count: int, state: State, top: float, total: float) -> int:
     """Needs the candidates weighed."""
     index, within = _index_at(work, work.blocks if count == WHOLE_ROW else count, chance(state, 0) * total)
     if count != WHOLE_ROW:
@@ -92,7 +92,7 @@ def draw_entry(work: Work, count: int, state: State, top: float, total: float) -
 
 
 @compiled
-def feedback_after(work: Work, state: State, token: int, logprob: float) -> float:
+def feedback_after(work: Workspace, state: State, token: int, logprob: float) -> float:
     if state.draw == layout.ADAPTIVE_DRAW:
         return float(state.adaptive_decay * state.feedback + (1 - state.adaptive_decay) * work.row[token])
     surprise_bits = -logprob / math.log(2.0)

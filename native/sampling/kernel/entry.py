@@ -9,7 +9,7 @@ import numpy as np
 from manyslot.native.sampling import layout
 from manyslot.native.sampling.kernel.candidates import (
     WHOLE_ROW,
-    Work,
+    Workspace,
     keep_best,
     scan,
     set_logit,
@@ -50,7 +50,7 @@ def _accept_proposal(state: State) -> None:
 
 
 @compiled
-def _lay_out(logits: Float32s, size: int, scratch: int, worker: int, copies: bool) -> Work:
+def _lay_out(logits: Float32s, size: int, scratch: int, worker: int, copies: bool) -> Workspace:
     lane_bytes = 8 * (size + layout.LANE_SPARE_TOKENS)
     first = scratch + worker * layout.SCRATCH_LANES * lane_bytes
     blocks = (size + layout.BLOCK - 1) // layout.BLOCK
@@ -61,7 +61,7 @@ def _lay_out(logits: Float32s, size: int, scratch: int, worker: int, copies: boo
             row[token] = logits[token]
         for token in range(size, blocks * layout.BLOCK):
             row[token] = 0  # finite for the scan, and banned after it
-    return Work(
+    return Workspace(
         size,
         blocks,
         row,
@@ -75,7 +75,7 @@ def _lay_out(logits: Float32s, size: int, scratch: int, worker: int, copies: boo
 
 
 @compiled
-def _apply_bias(work: Work, state: State) -> None:
+def _apply_bias(work: Workspace, state: State) -> None:
     tokens, values = int64s_at(state.bias_tokens), float64s_at(state.bias_values)
     for index in range(state.bias_count):
         token, bias = tokens[index], values[index]
@@ -84,7 +84,7 @@ def _apply_bias(work: Work, state: State) -> None:
 
 
 @compiled
-def _apply_mask(work: Work, state: State) -> None:
+def _apply_mask(work: Workspace, state: State) -> None:
     allowed = bytes_at(state.mask)
     for first in range(0, work.blocks * layout.BLOCK, 8):
         bits = allowed[first // 8]
@@ -94,7 +94,7 @@ def _apply_mask(work: Work, state: State) -> None:
 
 
 @compiled
-def _report_best(work: Work, count: int, state: State, top: float, total: float) -> None:
+def _report_best(work: Workspace, count: int, state: State, top: float, total: float) -> None:
     state.report_count = keep_best(work, count, state.report_wanted) if state.report_wanted else 0
     for index in range(state.report_count):
         int64s_at(state.report_tokens)[index] = token_of(work.entries[index])
@@ -102,7 +102,7 @@ def _report_best(work: Work, count: int, state: State, top: float, total: float)
 
 
 @compiled
-def _choose(work: Work, state: State) -> int:
+def _choose(work: Workspace, state: State) -> int:
     state.proposed_feedback = state.feedback
     if state.forced_token != layout.NO_TOKEN:
         if state.report == layout.FINAL_REPORT:
@@ -127,7 +127,7 @@ def _choose(work: Work, state: State) -> int:
 
 
 @compiled
-def _sample(work: Work, state: State, logits: Float32s) -> int:
+def _sample(work: Workspace, state: State, logits: Float32s) -> int:
     if not scan(work):
         return layout.NOT_FINITE
     for token in range(work.size, work.blocks * layout.BLOCK):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from manyslot.native.sampling.kernel.candidates import WHOLE_ROW, Work, set_logit, settled, sort
+from manyslot.native.sampling.kernel.candidates import WHOLE_ROW, Workspace, set_logit, settled, sort
 from manyslot.native.sampling.kernel.primitives import State, compiled, entry_of, int32s_at, logit_of, token_of
 from manyslot.native.sampling.layout import PENALTIES
 
@@ -29,7 +29,7 @@ def _token_ago(state: State, distance: int) -> int:
 
 
 @compiled
-def _tally_occurrences(work: Work, state: State, span: int) -> None:
+def _tally_occurrences(work: Workspace, state: State, span: int) -> None:
     for distance in range(span):
         token = _token_ago(state, distance)
         if token < work.size:
@@ -37,7 +37,7 @@ def _tally_occurrences(work: Work, state: State, span: int) -> None:
 
 
 @compiled
-def _tally_repeats(work: Work, state: State, span: int) -> None:
+def _tally_repeats(work: Workspace, state: State, span: int) -> None:
     """For each token, one more than the length of the longest repeat that it would extend.
 
     This is the Z algorithm on the history read backwards: `matched[d]` is how far the text that ends `d` tokens ago
@@ -69,7 +69,7 @@ def _penalised(state: State, step: int, logit: np.float32, tally: int) -> np.flo
 
 
 @compiled
-def penalise(work: Work, count: int, state: State, step: int) -> None:
+def penalise(work: Workspace, count: int, state: State, step: int) -> None:
     span = min(state.history_tokens, state.repeat_last_n if step == PENALTIES else state.dry_penalty_last_n)
     if step == PENALTIES:
         _tally_occurrences(work, state, span)
