@@ -16,6 +16,7 @@ from manyslot.bench.results import Finding
 from manyslot.bench.servers import Program
 from manyslot.bench.step_log import STEP_LOG_VARIABLE, create_step_log, idle_seconds
 from manyslot.bench.workload import Prompts, Workload, pool_tokens_for, warm_up
+from manyslot.native.placement import counted
 
 
 def measure_overhead(
@@ -37,7 +38,7 @@ def measure_idle(program: Program, model: ModelCosts, workload: Workload, counts
             if not (spread := Spread.of(idle)):
                 raise BenchError(f"The {users} users never all generated at once. Raise --new-tokens.")
             summary = (
-                f"with {users} users, workers stand idle for {spread.median * 1e3:.2f} ms a step "
+                f"with {counted(users, 'user')}, workers stand idle for {spread.median * 1e3:.2f} ms a step "
                 f"(mean {np.mean(idle) * 1e3:.2f}, p99 {spread.p99 * 1e3:.2f}, over {len(idle):,} steps)"
             )
             values = {"users": users, "steps": len(idle), "median_seconds": spread.median, "p99_seconds": spread.p99}

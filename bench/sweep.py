@@ -20,6 +20,7 @@ from manyslot.bench.replies import get
 from manyslot.bench.results import Run
 from manyslot.bench.servers import Program, Server
 from manyslot.bench.workload import Prompts, Workload, pool_tokens_for, rounded_up, warm_up
+from manyslot.native.placement import counted
 from manyslot.slots.runner import PAGE_TOKENS
 
 SMALLEST_COMMON_VOCABULARY = 32_000
@@ -197,7 +198,7 @@ def _describe(run: Run) -> str:
     measures = run.measures
     failed = f", {sum(measures.failures.values())} failed" if measures.failures else ""
     speed = f"{measures.tokens_per_second:,.1f} {run.workload.unit} over {measures.seconds:.1f} s"
-    return f"{run.target}: {run.workload}, {run.users} users: {speed}{failed}"
+    return f"{run.target}: {run.workload}, {counted(run.users, 'user')}: {speed}{failed}"
 
 
 def kv_scale(flags: Sequence[str]) -> float:

@@ -13,6 +13,7 @@ from manyslot.bench.drift import steady_seconds
 from manyslot.bench.measures import SERVED_WITHIN_SECONDS, Spread
 from manyslot.bench.memory import MIB
 from manyslot.bench.results import Finding, Results, Run, Step
+from manyslot.native.placement import counted
 
 PEAKS_HEADING = "peaks then\nGOP/s / GB/s"
 
@@ -119,7 +120,7 @@ def _print_curve(console: Console, results: Results, curve: Curve) -> None:
         console.print("? not run back to back with the peer, so any change in the host's speed is in the ratio")
     for _, run in runs:
         for remark in _remarks(run):
-            console.print(f"{run.target}, {run.users} users: {remark}", style="yellow", soft_wrap=True)
+            console.print(f"{run.target}, {counted(run.users, 'user')}: {remark}", style="yellow", soft_wrap=True)
     speeds: dict[str, dict[int, float]] = defaultdict(dict)
     for _, run in runs:
         if not run.is_peer:

@@ -10,6 +10,7 @@ from functools import partial
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.host import read_host
 from manyslot.native.kv_pool import pages_to_reserve
+from manyslot.native.model_settings import Unsupported
 from manyslot.native.placement import counted, describe
 from manyslot.native.plan.burst import Stopwatch, predict_burst
 from manyslot.native.plan.costs import step_seconds
@@ -22,6 +23,7 @@ from manyslot.server.engine.choice import choose_engine
 from manyslot.server.flags.parser import parse
 from manyslot.server.models.resolve import resolve_model
 from manyslot.server.native_settings import native_settings
+from manyslot.slots.errors import StartupError
 
 MOST_USERS = 4096
 
@@ -74,7 +76,10 @@ def plan(arguments: Sequence[str]) -> None:
         return
     settings = native_settings(config)
     machine = described_machine(options.machine, settings) if options.machine else this_machine(settings)
-    shape = read_shape(file, settings, machine.isa.tile_rows)
+    try:
+        shape = read_shape(file, settings, machine.isa.tile_rows)
+    except Unsupported as lack:
+        raise StartupError(f"{lack}. Leave out --machine to see llama.cpp's layout on this one.") from None
     model, peaks = shape.model, machine.peaks
     print(f"Machine: {machine.description}.", *describe(machine.host, settings), sep="\n")
     print(

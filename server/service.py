@@ -59,7 +59,7 @@ class Service:
         self.chat = model.chat
         self.defaults = replace(model.defaults, drafts=ready.drafts)  # from the flags, else the GGUF, else llama.cpp's
         self.context_tokens = ready.context_tokens  # n_ctx: the limit for one request
-        self.engine = ready.engine
+        self.engine, self.usable_slots = ready.engine, ready.slots
         self.dispatcher = dispatcher
         self.created = int(time.time())
         self.spelled_out = Spellings(vocabulary, special=True)

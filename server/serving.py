@@ -117,7 +117,8 @@ class Serving:
         service.dispatcher.closed = ApiError(503, SHUTTING_DOWN)
         await self._drain(lost)
         if lost.done():
-            _give_up(service, f"The engine {self._engine.cause_of_death()}.")
+            hint = " A lost --rpc server does that; check that each still runs." if self._config.rpc_servers else ""
+            _give_up(service, f"The engine {self._engine.cause_of_death()}.{hint}")
         service.dispatcher.fail_all(ApiError(503, f"{SHUTTING_DOWN} This request did not finish in time."))
 
     async def _watch_engine(self, dispatcher: Dispatcher) -> None:
@@ -152,7 +153,7 @@ class Serving:
             target = f"--unix-socket {listener.getsockname()} {self._listeners.scheme}://localhost{config.api_prefix}"
         key = ' -H "Authorization: Bearer $LLAMA_API_KEY"' if config.api_keys + config.api_keys_from_file else ""
         print(
-            f"Serving {service.model.name} at {url} ({config.slots} slots, a pool of {pool_tokens:,} tokens, "
+            f"Serving {service.model.name} at {url} ({service.usable_slots} slots, a pool of {pool_tokens:,} tokens, "
             f"{service.context_tokens:,} for one request). Try:\n"
             f"""  curl {target}/completion{key} -d '{{"prompt": "The capital of France is", "n_predict": 32}}'""",
             flush=True,

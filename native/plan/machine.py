@@ -125,6 +125,8 @@ def checked(values: dict[str, object]) -> Description:
         value, kind = values.get(key), kinds.get(key)
         if kind is None:
             raise ValueError(f"the key {key!r} is unknown")
+        if value is None:
+            raise ValueError(f"the key {key!r} is missing")
         if kind is str and not isinstance(value, str):
             raise ValueError(f"{key} must be a string")
         if kind is not str and not (isinstance(value, int | float) and type(value) in (int, kind) and value > 0):

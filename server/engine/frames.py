@@ -23,6 +23,7 @@ class Ready(NamedTuple):
     pool_pages: int
     engine: Mapping[str, Any]
     drafts: bool
+    slots: int  # that can run at once
 
 
 def frame(message: object) -> bytes:

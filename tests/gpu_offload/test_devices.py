@@ -116,5 +116,5 @@ def test_a_dead_device_fails_open_requests_and_ends_the_server(smollm_f16):
             lines = filter(None, reply.iter_lines())
             next(lines)
             device.kill()
-            assert "The engine " in list(lines)[-1]
+            assert re.search("The engine .* A lost --rpc server", list(lines)[-1])
         assert server.process.wait(30) == 1

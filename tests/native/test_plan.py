@@ -49,7 +49,7 @@ def test_smt_siblings_add_nothing_to_the_peaks():
     [
         ("version = 1", "version = 2", "version must be 1"),
         ("nodes = 2", "nodes = 2.5", "nodes must be a positive integer"),
-        ("nodes = 2", "", "nodes must be"),
+        ("nodes = 2", "", "'nodes' is missing"),
         ("nodes = 2", "node = 2", "'node' is unknown"),
         ("= 384", "= nan", "core_int8_gops must be"),
         ('"0-47"', '"0-384"', "cpuset must be"),
@@ -125,3 +125,8 @@ def test_a_plan_that_cannot_work_is_refused(tiny_model, flags, complaint):
     assert refused.returncode
     assert complaint in refused.stderr
     assert "Traceback" not in refused.stderr
+
+
+def test_another_machine_is_planned_only_for_the_native_engine(tiny_model, tmp_path):
+    (path := tmp_path / "model.gguf").write_bytes(tiny_model.read_bytes().replace(b"llama", b"other"))
+    assert "architecture 'other'. Leave out --machine" in plan("-m", path, "--machine", "genoa-48-nps1").stderr
