@@ -146,7 +146,8 @@ class Service:
                 details={"n_prompt_tokens": prompt_tokens, "n_ctx": self.context_tokens},
             )
         if not 1 <= settings.completions <= self.config.slots:
-            raise field_error("n_cmpl", f"must be from 1 to {self.config.slots} (-np), but is {settings.completions}.")
+            most = self.config.slots
+            raise field_error("n", f"this, or n_cmpl, must be from 1 to {most} (-np), but is {settings.completions}.")
         n_probs = settings.sampling.n_probs or 0
         most_tokens = self.context_tokens if settings.max_new_tokens is None else settings.max_new_tokens
         if n_probs > FREE_N_PROBS and n_probs * most_tokens * settings.completions > MAX_PROBABILITIES:

@@ -143,7 +143,7 @@ BAD_BODIES = {
     b'{"prompt": "a", "max_tokens": -2}': "Field 'max_tokens': ",
     b'{"prompt": "a", "stream": 1}': "Field 'stream': ",
     b'{"prompt": "a", "stop": [1]}': "Field 'stop': ",
-    b'{"prompt": "a", "n": 5}': "Field 'n_cmpl': ",
+    b'{"prompt": "a", "n": 5}': "Field 'n': ",
     b'{"prompt": ["a", "b"], "n": 4}': "Send fewer",
     b'{"prompt": "a", "n_probs": 1000}': "Field 'n_probs': ",
     b'{"prompt": "a", "repeat_last_n": -1}': "Field 'repeat_last_n': ",
