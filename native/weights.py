@@ -18,6 +18,7 @@ from manyslot.native.kernels.formats import FORMATS, Format
 from manyslot.native.kernels.library import Library
 from manyslot.native.kernels.portions import Portion
 from manyslot.native.kernels.rows import Repack, RepackArguments
+from manyslot.native.kernels.stripes import STRIPES
 from manyslot.native.memory import reserve
 from manyslot.native.shares import node_tiles
 from manyslot.native.workers import Workers
@@ -90,11 +91,19 @@ class Weights:
         self._experts += loaded
         return loaded
 
+    def streams(self, matrix: Matrix, part: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        """A node's part, cut into its stripes and the rest. Each holds every tile, in order."""
+        striping = matrix.format.striping(self._library.isa)
+        stripe_bytes = len(part) // (striping.block_bytes * striping.tile_rows) * striping.stripe_bytes
+        return np.split(part, stripe_bytes * np.arange(1, STRIPES + 1))
+
     def digest(self) -> str:
         """The same however the weights are spread over nodes."""
         digest = hashlib.sha256()
-        for part in (part for matrix in self.matrices for part in matrix.parts):
-            digest.update(part.data)
+        for matrix in self.matrices:
+            for stream in zip(*(self.streams(matrix, part) for part in matrix.parts), strict=True):
+                for piece in stream:
+                    digest.update(piece.data)
         for vector in self._vectors.values():
             digest.update(vector.data)
         return digest.hexdigest()
@@ -107,11 +116,11 @@ class Weights:
         shares = node_tiles(tiles := sum(tile_counts), self._workers.seats)
         parts = [self._allocate(node, len(share) * tile_bytes) for node, share in enumerate(shares)]
         self._workers.touch(parts)
-        portions = [Portion(s.start, s.stop, p.ctypes.data, tile_bytes) for s, p in zip(shares, parts, strict=True)]
+        portions = np.array([Portion(s.start, s.stop, p.ctypes.data, 0) for s, p in zip(shares, parts, strict=True)])
         for index, tensor in enumerate(tensors):
             self._repack(tensor, range(sum(tile_counts[:index]), sum(tile_counts[: index + 1])), portions)
         weights, columns = FORMATS[tensors[0].kind], tensors[0].shape[1]
-        return Matrix(weights, tiles * self._tile_rows, columns, tiles, tile_bytes, parts, np.array(portions, np.int64))
+        return Matrix(weights, tiles * self._tile_rows, columns, tiles, tile_bytes, parts, portions)
 
     def _allocate(self, node: int, size_bytes: int) -> NDArray[np.uint8]:
         unused = self._unused[node]
@@ -119,19 +128,17 @@ class Weights:
         self._unused[node] = unused[size_bytes + -size_bytes % CACHE_LINE_BYTES :]
         return unused[:size_bytes]
 
-    def _repack(self, tensor: Tensor, tiles: range, portions: Iterable[Portion[int]]) -> None:
+    def _repack(self, tensor: Tensor, tiles: range, portions: NDArray[np.int64]) -> None:
         kernel, tile_bytes = self._library.address(Repack(FORMATS[tensor.kind])), self._tile_bytes(tensor)
         chunk_tiles, row_bytes = max(1, STAGING_BYTES // tile_bytes), tile_bytes // self._tile_rows
         staging = np.empty(chunk_tiles * tile_bytes, np.uint8)
-        for portion in portions:
-            end = min(portion.end, tiles.stop)
-            for first in range(max(portion.first, tiles.start), end, chunk_tiles):
-                count, skipped = min(chunk_tiles, end - first), (first - tiles.start) * tile_bytes
-                chunk = staging[: min(count * tile_bytes, tensor.nbytes - skipped)]
-                self._file.read_into(chunk, tensor, skipped)
-                target = portion.address + (first - portion.first) * tile_bytes
-                arguments = RepackArguments(chunk.ctypes.data, len(chunk) // row_bytes, row_bytes, target)
-                self._workers.run_tiles(kernel, np.array(arguments, np.int64), count)
+        for first in range(0, len(tiles), chunk_tiles):
+            count, skipped = min(chunk_tiles, len(tiles) - first), first * tile_bytes
+            chunk = staging[: min(count * tile_bytes, tensor.nbytes - skipped)]
+            self._file.read_into(chunk, tensor, skipped)
+            rows = len(chunk) // row_bytes
+            arguments = RepackArguments(chunk.ctypes.data, rows, row_bytes, portions.ctypes.data, tiles[first])
+            self._workers.run_tiles(kernel, np.array(arguments, np.int64), count)
         self._read_bytes += tensor.nbytes
         if time.monotonic() - self._reported_at > PROGRESS_SECONDS:
             log.info("Reading the weights: %d%%", 100 * self._read_bytes // self._total_bytes)

@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as Kind
 
 from manyslot.native.kernels.emitter import Emitter
 from manyslot.native.kernels.isa import Isa
+from manyslot.native.kernels.stripes import DEAL_BYTES, Place, Striping
 from manyslot.native.kernels.value import I8, I16, I32, Value, vector
 
 LAP_VALUES = 64
@@ -22,18 +23,18 @@ NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53,
 
 @dataclass(frozen=True)
 class Block:
-    """One panel of a repacked block. The field at byte `at` of a GGUF block lies `at * tile_rows` into it."""
+    """One panel of a repacked block."""
 
     e: Emitter
     isa: Isa
-    address: Value
+    place: Place
     panel: int
 
     def field_address(self, at: int, size_bytes: int) -> Value:
-        return self.address + (at * self.isa.tile_rows + self.panel * self.isa.lanes * size_bytes)
+        return self.place.field_address(at) + self.panel * self.isa.lanes * size_bytes
 
     def after(self, skipped_bytes: Value) -> "Block":
-        return replace(self, address=self.address + skipped_bytes * self.isa.tile_rows)
+        return replace(self, place=self.place.after(skipped_bytes))
 
     def word(self, at: int) -> Value:
         return self.e.load(self.field_address(at, 4), self.isa.integers)
@@ -65,8 +66,8 @@ class Block:
         return self.isa.look_up([level + self.isa.signed_offset for level in NONLINEAR_LEVELS], nibbles)
 
 
-def panels(e: Emitter, isa: Isa, address: Value) -> list[Block]:
-    return [Block(e, isa, address, panel) for panel in range(isa.panels)]
+def panels(e: Emitter, isa: Isa, place: Place) -> list[Block]:
+    return [Block(e, isa, place, panel) for panel in range(isa.panels)]
 
 
 def byte(word: Value, index: int) -> Value:
@@ -126,6 +127,12 @@ class Format:
     @property
     def block_bytes(self) -> int:
         return int(GGML_QUANT_SIZES[self.kind][1])
+
+    def striping(self, isa: Isa) -> Striping:
+        """As many whole deals of words as there are, from the end that has no short fields."""
+        size = (self.block_bytes - 2 * len(self.shorts)) // DEAL_BYTES * DEAL_BYTES
+        start = self.block_bytes - size if 0 in self.shorts else 0
+        return Striping(self.block_bytes, isa.tile_rows, range(start, start + size))
 
     def __repr__(self) -> str:
         return str(self.kind.name)

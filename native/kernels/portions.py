@@ -14,7 +14,7 @@ class Portion(NamedTuple, Generic[T]):
     first: T
     end: T
     address: T
-    stride: T  # from one tile to the next, or from one page to the next
+    stride: T  # from one KV page to the next; a matrix has none
 
 
 def find_portion(e: Emitter, table: Value, index: Value) -> Portion[Value]:
@@ -24,11 +24,6 @@ def find_portion(e: Emitter, table: Value, index: Value) -> Portion[Value]:
         entry.set(entry.get() + 8 * len(Portion._fields))
     portion: Portion[Value] = e.fields(entry.get(), Portion)
     return portion
-
-
-def tile_address(e: Emitter, table: Value, tile: Value) -> Value:
-    portion = find_portion(e, table, tile)
-    return portion.address + (tile - portion.first) * portion.stride
 
 
 class HeadTile(NamedTuple):

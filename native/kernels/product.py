@@ -12,13 +12,13 @@ from manyslot.native.kernels.emitter import CACHE_LINE_BYTES, Emitter
 from manyslot.native.kernels.encode import Encoding
 from manyslot.native.kernels.formats import Floating, Format, Quantised, panels
 from manyslot.native.kernels.isa import Isa
-from manyslot.native.kernels.portions import tile_address
 from manyslot.native.kernels.product_step import FLOAT_STEP_VALUES, Prefetcher, Step
-from manyslot.native.kernels.unpacked import Unpacked
+from manyslot.native.kernels.stripes import STRIPES, Place, Striping, tile_place
+from manyslot.native.kernels.unpacked import Unpacked, on_stack
 from manyslot.native.kernels.value import Value
 
 T = TypeVar("T")
-PREFETCH_BYTES = 4096
+PREFETCH_BYTES = 2048  # over all stripes
 FEWEST_ROUNDS_TO_UNPACK = 4
 MOST_COLUMNS_TO_UNPACK = 16384  # more would leave the second-level cache
 
@@ -42,23 +42,24 @@ class Product:
         a: ProductArguments[Value] = e.fields(arguments, ProductArguments)
         weights, tokens = self.weights, e.load(a.token_count_at)
         blocks = a.columns // weights.block_values
-        tile_bytes = blocks * (weights.block_bytes * isa.tile_rows)
         most = isa.tile_tokens if isinstance(weights, Quantised) else isa.float_tile_tokens
-        packed, rounds = tile_address(e, a.portions, tile), (tokens + (most - 1)) // most
+        packed, rounds = tile_place(e, weights.striping(isa), a.portions, tile, blocks), (tokens + (most - 1)) // most
         # Only the first round waits for memory. Each fetches a share of the next tile, so that memory never rests.
-        ahead = packed + tile_bytes.where(rounds > 1, PREFETCH_BYTES)
-        stride = (rounds + (CACHE_LINE_BYTES - 1)) // rounds.at_least(1)
+        ahead = packed.moved(blocks.where(rounds > 1, -(-PREFETCH_BYTES // (weights.block_bytes * isa.tile_rows))))
+        pace = (rounds + (CACHE_LINE_BYTES - 1)) // rounds.at_least(1)
 
-        def run_rounds(weights_at: Value, sizes: range, *, is_unpacked: bool) -> None:
+        def run_rounds(place: Place, sizes: range, *, is_unpacked: bool) -> None:
             first = e.variable(0)
             with e.loop(0, rounds) as turn:
                 count = (tokens - first.get()) // (rounds - turn)
                 activations = a.activations + first.get() * self.activation_stride
                 target = a.target + first.get() * a.target_stride + tile * (4 * isa.tile_rows)
-                call = (arguments, weights_at, activations, target, ahead + tile_bytes * turn // rounds, stride)
+                share = ahead.moved(blocks * turn, over=rounds)
+                addresses = place.stripe, place.rest, share.stripe, share.rest, packed.stripe_distance
+                call = (arguments, activations, target, *addresses, pace)
                 for size in e.each_case(count, sizes):
                     name = f"{'unpacked' if is_unpacked else 'packed'}{size}"
-                    e.subroutine(name, partial(self._emit_round, isa, size, is_unpacked), *call)
+                    e.subroutine(name, partial(self._emit_round, isa, size, place.striping, is_unpacked), *call)
                 first.set(first.get() + count)
 
         if not (isinstance(weights, Quantised) and gains_by_unpacking(weights, isa)):
@@ -71,24 +72,28 @@ class Product:
             fewest = (most * (FEWEST_ROUNDS_TO_UNPACK - 1) + 1) // FEWEST_ROUNDS_TO_UNPACK
             run_rounds(unpack(e, isa, Unpacked(weights), packed, blocks), range(fewest, most + 1), is_unpacked=True)
 
-    def _emit_round(self, isa: Isa, tokens: int, is_unpacked: bool, e: Emitter, *parameters: Value) -> None:
-        arguments, weights_at, activations, target, ahead, stride = parameters
+    def _emit_round(
+        self, isa: Isa, tokens: int, striping: Striping, is_unpacked: bool, e: Emitter, *parameters: Value
+    ) -> None:
+        arguments, activations, target, stripe, rest, stripe_ahead, rest_ahead, distance, pace = parameters
         a: ProductArguments[Value] = e.fields(arguments, ProductArguments)
-        weights, prefetcher = self.weights, Prefetcher(e, ahead, stride, FEWEST_ROUNDS_TO_UNPACK if is_unpacked else 1)
-        encoding, blocks_a_step = Encoding.for_weights(weights, isa), 1
-        block_bytes = weights.block_bytes
-        if isinstance(weights, Floating):
-            blocks_a_step = FLOAT_STEP_VALUES
-        elif isinstance(weights, Quantised) and is_unpacked:
-            block_bytes = Unpacked(weights).block_bytes
+        weights, encoding = self.weights, Encoding.for_weights(self.weights, isa)
+        blocks_a_step, laps = (1, weights.laps) if isinstance(weights, Quantised) else (FLOAT_STEP_VALUES, 1)
+        packed, fewest_rounds = weights.striping(isa), FEWEST_ROUNDS_TO_UNPACK if is_unpacked else 1
+        stripes = [distance * index for index in range(STRIPES)]
+        prefetchers = (
+            Prefetcher(e, stripe_ahead, stripes, packed.stripe_bytes // laps, pace, fewest_rounds),
+            Prefetcher(e, rest_ahead, [0], packed.rest_bytes * blocks_a_step // laps, pace, fewest_rounds),
+        )
         sums = {cell: e.variable(e.constant(0, isa.floats)) for cell in product(range(tokens), range(isa.panels))}
-        weights_end = weights_at + a.columns // weights.block_values * (block_bytes * isa.tile_rows)
         places = {(token, panel): target + a.target_stride * token + 4 * isa.lanes * panel for token, panel in sums}
         for place in list(places.values())[:: CACHE_LINE_BYTES // (4 * isa.lanes)]:
             e.prefetch(place, to_write=True)  # another core may hold the line
-        activations_at = e.variable(activations)
-        with e.loop(weights_at, weights_end, blocks_a_step * block_bytes * isa.tile_rows) as address:
-            step = Step(e, isa, encoding, address, activations_at.get(), self.activation_stride, sums, prefetcher)
+        activations_at, stripe_at = e.variable(activations), e.variable(stripe)
+        rest_end = rest + a.columns // weights.block_values * striping.rest_bytes
+        with e.loop(rest, rest_end, blocks_a_step * striping.rest_bytes) as rest_at:
+            block = Place(striping, stripe_at.get(), distance, rest_at)
+            step = Step(e, isa, encoding, block, activations_at.get(), self.activation_stride, sums, prefetchers)
             match weights:
                 case Floating():
                     step.add_floats(weights)
@@ -97,6 +102,7 @@ class Product:
                 case Quantised():
                     step.add_block_of_256(weights, is_unpacked=is_unpacked)
             activations_at.set(activations_at.get() + blocks_a_step * encoding.block_bytes)
+            stripe_at.set(stripe_at.get() + striping.stripe_bytes)
         with e.when(a.adds_to_target > 0):
             for cell, total in sums.items():
                 total.set(total.get() + e.load(places[cell], isa.floats))
@@ -109,13 +115,12 @@ def gains_by_unpacking(weights: Quantised, isa: Isa) -> bool:
     return weights.factor is not None or (isa.unpacks_small_blocks and not has_whole_bytes)
 
 
-def unpack(e: Emitter, isa: Isa, unpacked: Unpacked, packed: Value, blocks: Value) -> Value:
+def unpack(e: Emitter, isa: Isa, unpacked: Unpacked, packed: Place, blocks: Value) -> Place:
     """Unpacks a tile onto the stack."""
-    weights, size = unpacked.weights, unpacked.block_bytes * isa.tile_rows
-    tile = e.stack(MOST_COLUMNS_TO_UNPACK // weights.block_values * size)
+    weights = unpacked.weights
+    tile = on_stack(e, isa, unpacked.block_bytes, MOST_COLUMNS_TO_UNPACK // weights.block_values)
     with e.loop(0, blocks) as index:
-        sources = panels(e, isa, packed + index * (weights.block_bytes * isa.tile_rows))
-        pairs = list(zip(sources, panels(e, isa, tile + index * size), strict=True))
+        pairs = list(zip(panels(e, isa, packed.moved(index)), panels(e, isa, tile.moved(index)), strict=True))
         for source, target in pairs:
             unpacked.write_header(source, target)
         with e.loop(0, weights.laps) as lap:

@@ -1,13 +1,14 @@
 """The body of a product's inner loop: one block of a tile's weights, times the same block of a few tokens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from manyslot.native.kernels.emitter import CACHE_LINE_BYTES, Emitter, Variable
 from manyslot.native.kernels.encode import Encoding
 from manyslot.native.kernels.formats import Block, Floating, Quantised, panels
 from manyslot.native.kernels.isa import Isa
-from manyslot.native.kernels.unpacked import BIAS_PAIRS, Unpacked
+from manyslot.native.kernels.stripes import Place
+from manyslot.native.kernels.unpacked import BIAS_PAIRS, Unpacked, on_stack
 from manyslot.native.kernels.value import F32, I32, Type, Value
 
 Cell = tuple[int, int]  # a token, then a panel
@@ -16,17 +17,21 @@ FLOAT_STEP_VALUES = 4
 
 
 class Prefetcher:
-    """Walks through the weights that come next, `stride` bytes for each cache line that a step covers."""
+    """Walks through some streams of the weights that come next, `pace` bytes for each cache line that a lap covers."""
 
-    def __init__(self, e: Emitter, start: Value, stride: Value, strides_a_fetch: int) -> None:
-        self._e, self._address, self._stride = e, e.variable(start), stride * strides_a_fetch
-        self._bytes_a_fetch = CACHE_LINE_BYTES * strides_a_fetch
+    def __init__(
+        self, e: Emitter, start: Value, streams: Sequence[Value | int], lap_bytes: int, pace: Value, fewest_rounds: int
+    ) -> None:
+        self._e, self._address, self._streams = e, e.variable(start), streams
+        self._lines = -(-lap_bytes // (CACHE_LINE_BYTES * fewest_rounds))
+        self._stride = pace * lap_bytes // (CACHE_LINE_BYTES * max(1, self._lines))
 
-    def fetch_part(self, covered_bytes: int, part: int, parts: int) -> None:
-        lines = -(-covered_bytes // self._bytes_a_fetch)
-        for _ in range(lines * part // parts, lines * (part + 1) // parts):
-            self._e.prefetch(self._address.get())
-            self._address.set(self._address.get() + self._stride)
+    def fetch_part(self, part: int, parts: int) -> None:
+        count = len(self._streams)
+        for fetch in range(self._lines * count * part // parts, self._lines * count * (part + 1) // parts):
+            self._e.prefetch(self._address.get() + self._streams[fetch % count])
+            if fetch % count == count - 1:
+                self._address.set(self._address.get() + self._stride)
 
 
 @dataclass(frozen=True)
@@ -34,24 +39,24 @@ class Step:
     e: Emitter
     isa: Isa
     encoding: Encoding
-    weights_at: Value
+    place: Place
     activations_at: Value
     activation_stride: int
     sums: dict[Cell, Variable]
-    prefetcher: Prefetcher
+    prefetchers: Sequence[Prefetcher]
 
     def add_floats(self, weights: Floating) -> None:
-        isa, column_bytes = self.isa, weights.block_bytes * self.isa.tile_rows
+        isa = self.isa
         for column in range(FLOAT_STEP_VALUES):
-            self.prefetcher.fetch_part(FLOAT_STEP_VALUES * column_bytes, column, FLOAT_STEP_VALUES)
-            decoded = [weights.weight(block) for block in panels(self.e, isa, self.weights_at + column * column_bytes)]
+            self._prefetch(column, FLOAT_STEP_VALUES)
+            decoded = [weights.weight(block) for block in panels(self.e, isa, self.place.moved(column))]
             for token, activation in self._broadcasts(4 * column, F32):
                 for panel, weight in enumerate(decoded):
                     total = self.sums[token, panel]
                     total.set(isa.in_order(isa.fma(weight, activation, total.get())))
 
     def add_block_of_32(self, weights: Quantised, *, is_unpacked: bool) -> None:
-        blocks, lap = panels(self.e, self.isa, self.weights_at), self.e.constant(0)
+        blocks, lap = panels(self.e, self.isa, self.place), self.e.constant(0)
         source = Unpacked(weights) if is_unpacked else weights
         dots = self._add_lap(weights, lap, lambda panel, quad: source.codes(blocks[panel], lap, quad), {}, None)
         self._add_scaled(
@@ -63,9 +68,9 @@ class Step:
 
     def add_block_of_256(self, weights: Quantised, *, is_unpacked: bool) -> None:
         e, isa, unpacked = self.e, self.isa, Unpacked(weights)
-        headers = blocks = panels(e, isa, self.weights_at)
+        headers = blocks = panels(e, isa, self.place)
         if not is_unpacked:
-            headers = panels(e, isa, e.stack(unpacked.header_bytes * isa.tile_rows))
+            headers = panels(e, isa, on_stack(e, isa, unpacked.header_bytes, 1))
             for block, header in zip(blocks, headers, strict=True):
                 unpacked.write_header(block, header)
         codes = unpacked.codes if is_unpacked else weights.codes
@@ -118,19 +123,23 @@ class Step:
         self, weights: Quantised, lap: Value, group: int, codes: Codes, quads: range
     ) -> dict[Cell, Value]:
         isa, first_group, size = self.isa, weights.first_group(lap), weights.group_values
-        lap_bytes, lap_quads = weights.block_bytes * isa.tile_rows // weights.laps, len(weights.lap_groups) * size // 4
+        lap_quads = len(weights.lap_groups) * size // 4
         partials = dict.fromkeys(self.sums, self.e.constant(0, isa.integers))
         if self.encoding.offset:
             starts = dict(self._broadcasts(first_group * 4 + (self.encoding.extras_at + 4 * group)))
             partials = {(token, panel): starts[token] for token, panel in self.sums}
         for quad in quads:
-            self.prefetcher.fetch_part(lap_bytes, quad, lap_quads)
+            self._prefetch(quad, lap_quads)
             decoded = [codes(panel, quad) for panel in range(isa.panels)]
             for token, four in self._broadcasts(first_group * size + (group * size + 4 * quad % size)):
                 for panel, code in enumerate(decoded):
                     added = isa.dot4(partials[token, panel], code, four, signed=weights.signed)
                     partials[token, panel] = isa.in_order(added)
         return partials
+
+    def _prefetch(self, part: int, parts: int) -> None:
+        for prefetcher in self.prefetchers:
+            prefetcher.fetch_part(part, parts)
 
     def _broadcast(self, token: int, at: Value | int, element: Type = I32) -> Value:
         return self.e.load(self.activations_at + at + token * self.activation_stride, element).splat(self.isa.lanes)

@@ -7,7 +7,7 @@ from manyslot.native.kernels.emitter import Emitter
 from manyslot.native.kernels.encode import RUN, RUN_VALUES
 from manyslot.native.kernels.formats import Block, Floating, Format, Quantised, byte
 from manyslot.native.kernels.isa import Isa
-from manyslot.native.kernels.portions import tile_address
+from manyslot.native.kernels.stripes import tile_place
 from manyslot.native.kernels.value import F32, I8, I16, I32, Value
 
 T = TypeVar("T")
@@ -28,7 +28,8 @@ class RepackArguments(NamedTuple, Generic[T]):
     source: T
     rows: T
     row_bytes: T
-    target: T
+    portions: T
+    first_tile: T
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,10 @@ class Repack:
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: RepackArguments[Value] = e.fields(arguments, RepackArguments)
-        target, size = a.target + tile * a.row_bytes * isa.tile_rows, self.weights.block_bytes
+        size = self.weights.block_bytes
+        target = tile_place(e, self.weights.striping(isa), a.portions, a.first_tile + tile, a.row_bytes // size)
         with e.loop(0, a.row_bytes, size) as block_at:
-            block = Block(e, isa, target + block_at * isa.tile_rows, 0)
+            block = Block(e, isa, target.moved(block_at // size), 0)
             with e.loop(0, isa.tile_rows) as row:
                 source = a.source + (tile * isa.tile_rows + row).at_most(a.rows - 1) * a.row_bytes + block_at
                 at = 0
@@ -83,10 +85,10 @@ class DecodeRows:
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: LookUpArguments[Value] = e.fields(arguments, LookUpArguments)
         row, weights = e.load(a.indices + tile * 8), self.weights
-        tile_at, lane = tile_address(e, a.source, row // isa.tile_rows), row % isa.lanes
-        with e.loop(0, a.columns // weights.block_values) as index:
-            address = tile_at + index * (weights.block_bytes * isa.tile_rows)
-            block = ChosenPanel(e, isa, address, 0, row % isa.tile_rows - lane)
+        blocks, lane = a.columns // weights.block_values, row % isa.lanes
+        first = tile_place(e, weights.striping(isa), a.source, row // isa.tile_rows, blocks)
+        with e.loop(0, blocks) as index:
+            block = ChosenPanel(e, isa, first.moved(index), 0, row % isa.tile_rows - lane)
             target = a.target + tile * a.target_stride + index * (4 * weights.block_values)
             if isinstance(weights, Floating):
                 e.store(target, weights.weight(block).lane(lane))

@@ -5,11 +5,20 @@ Unpacking takes up to a third of a K-quant product's instructions, so a large ba
 
 from dataclasses import dataclass
 
+from manyslot.native.kernels.emitter import Emitter
 from manyslot.native.kernels.formats import LAP_VALUES, Block, Quantised
+from manyslot.native.kernels.isa import Isa
+from manyslot.native.kernels.stripes import Place, Striping
 from manyslot.native.kernels.value import F32, Value
 
 SCALE_AT, BIAS_AT, BIAS_PAIRS_AT, FACTORS_AT = 0, 4, 8, 24
 BIAS_PAIRS = 4
+
+
+def on_stack(e: Emitter, isa: Isa, block_bytes: int, blocks: int) -> Place:
+    """Room for some blocks of a tile. It stays in the cache, so it needs no stripes."""
+    nowhere = e.constant(0)
+    return Place(Striping(block_bytes, isa.tile_rows), nowhere, nowhere, e.stack(blocks * block_bytes * isa.tile_rows))
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from manyslot.native.workers import Workers
 from manyslot.slots.request import Request, Sampling
 from manyslot.slots.runner import PAGE_TOKENS, Span
 from tests.support.guard_pages import guard_buffers, guarded_copy
+from tests.support.instruction_sets import ISAS_OF_FAMILIES
 from tests.support.models import FAMILY_SHAPES, random_tokens
-from tests.support.runners import ISAS_OF_FAMILIES, open_runner
+from tests.support.runners import open_runner
 
 POOL_TOKENS = 9 * PAGE_TOKENS
 ODD_SHAPES = [

@@ -6,15 +6,12 @@ import numpy as np
 import pytest
 
 from manyslot.bench.random_model import write_random_model
-from manyslot.native.kernels.isa import Avx2, Avx512Vnni
-from manyslot.native.kernels.library import host_isas
 from manyslot.slots.runner import PAGE_TOKENS, Span
-from tests.support.guard_pages import guard_buffers
+from tests.support.instruction_sets import ISAS, ISAS_OF_FAMILIES
 from tests.support.models import FAMILY_SHAPES, random_tokens
 from tests.support.references import float_logits, kl_divergence
-from tests.support.runners import ISAS_OF_FAMILIES, alone, open_runner
+from tests.support.runners import alone, open_runner
 
-ISAS = [isa.name for isa in host_isas()]
 LENGTHS = (600, 1, 17, 33, 270, 64)
 
 
@@ -69,30 +66,6 @@ def test_the_same_holds_for_every_family(models, isa, shape):
     with open_runner(path) as runner:
         assert kl_divergence(alone(runner, prompts[-1]), expected[-1]) < 5e-3
     assert_the_same_in_crowds(path, {"isa": isa}, prompts, expected)
-
-
-class SixteenLanes(Avx2):
-    """AVX-512's lanes and attention tiles in plain vectors, for the CPUs that lack it."""
-
-    lanes, tile_tokens, float_tile_tokens, register_class = 16, 2, 2, None
-    attention_rows, attention_vectors = Avx512Vnni.attention_rows, Avx512Vnni.attention_vectors
-
-
-@pytest.mark.slow
-@pytest.mark.skipif("avx2" not in ISAS, reason="needs AVX2")
-@pytest.mark.parametrize("shape", ["tiny-qwen3", "tiny-qwen3moe", "tiny-gemma3"])
-def test_and_with_sixteen_lanes(models, shape, tmp_path, monkeypatch):
-    path, prompts = models(shape, "F16"), [random_tokens(length, 1000) for length in (360, 1, 33)]
-    with open_runner(path) as runner:
-        usual = alone(runner, prompts[0])
-    monkeypatch.setenv("MANYSLOT_CACHE", str(tmp_path))
-    monkeypatch.setattr("manyslot.native.kernels.library.FASTEST_FIRST", [SixteenLanes()])
-    guard_buffers(monkeypatch, "end")
-    with open_runner(path) as runner:
-        assert runner.library.isa.lanes == 16
-        expected = [alone(runner, prompt) for prompt in prompts]
-    assert kl_divergence(usual, expected[0]) < 1e-6
-    assert_the_same_in_crowds(path, {}, prompts, expected)
 
 
 def assert_the_same_in_crowds(path, settings, prompts, expected):

@@ -10,17 +10,18 @@ from manyslot.bench.random_model import random_matrix
 from manyslot.native.blocks.dense import Blocks
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.kernels.formats import FORMATS, Quantised
-from manyslot.native.kernels.library import Library, host_isas
+from manyslot.native.kernels.library import Library
 from manyslot.native.shares import Seat
 from manyslot.native.table import Count, Numbers
 from manyslot.native.weights import Weights
 from manyslot.native.workers import Workers
 from tests.support.guard_pages import guard_buffers
+from tests.support.instruction_sets import ISAS
 
 ROWS, COLUMNS, TOKENS = 75, 512, 27
 library = cache(Library)
 pytestmark = [
-    pytest.mark.parametrize("isa", [isa.name for isa in host_isas()]),
+    pytest.mark.parametrize("isa", ISAS),
     pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name),
 ]
 

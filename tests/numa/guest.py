@@ -43,8 +43,9 @@ def own_weights(runner, seats, worker):
     node = next(index for index, owners in enumerate(node_workers(seats)) if worker in owners)
     for matrix in runner.weights.matrices:
         tiles, first = share(matrix.tiles, range(worker, worker + 1), len(seats)), node_tiles(matrix.tiles, seats)[node]
-        start = (tiles.start - first.start) * matrix.tile_bytes
-        yield matrix.parts[node][start : start + len(tiles) * matrix.tile_bytes]
+        for stream in runner.weights.streams(matrix, matrix.parts[node]):
+            start, tile_bytes = tiles.start - first.start, len(stream) // max(1, len(first))
+            yield stream[start * tile_bytes : (start + len(tiles)) * tile_bytes]
 
 
 def local_fraction(what, regions, node):
