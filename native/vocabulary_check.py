@@ -24,10 +24,14 @@ def check_vocabulary(file: GgufPart) -> None:
         if spelling and spelling in known:
             raise file.error(f"is damaged: token {token} repeats the spelling {spelling[:80]!r}. {CURE}")
         known.add(spelling)
-    if str(file.metadata.get("tokenizer.ggml.model")) != "llama":
+    is_byte = kinds[: len(spellings)] == TokenType.BYTE if isinstance(kinds, np.ndarray) else False
+    byte_tokens = np.flatnonzero(is_byte).tolist()
+    model = str(file.metadata.get("tokenizer.ggml.model"))
+    if model == "bert" and byte_tokens:
+        raise file.error(f"is damaged: its WordPiece vocabulary has a byte token, {byte_tokens[0]}. {CURE}")
+    if model != "llama":
         return
-    byte_tokens = np.flatnonzero(kinds[: len(spellings)] == TokenType.BYTE) if isinstance(kinds, np.ndarray) else ()
-    for token in map(int, byte_tokens):
+    for token in byte_tokens:
         if not BYTE_SPELLING.fullmatch(spellings[token]):
             raise file.error(f"is damaged: byte token {token} is spelt {spellings[token][:80]!r}. {CURE}")
     if len(byte_tokens) < 256 and BLANK not in known:

@@ -18,9 +18,9 @@ TEXT = "".join(map(chr, range(0x200))) + " ab <s> <|im_end|>\n🦩語"
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
-def write_sentence_pieces(path, byte_tokens, words):
+def write_pieces(path, byte_tokens, words, model="llama"):
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("llama")
+    writer.add_tokenizer_model(model)
     writer.add_token_list(["<unk>", "<s>", "</s>", *byte_tokens, *words])
     writer.add_token_types([2, 3, 3] + [6] * len(byte_tokens) + [1] * len(words))
     writer.add_bos_token_id(1)
@@ -45,7 +45,8 @@ def tokenises(path):
 @runs
 def test_bytes_of_a_vocabulary(tiny_model, tmp_path, count):
     outcomes, path = Counter(), tmp_path / "model.gguf"
-    contents = [write_sentence_pieces(path, tokens, ["▁", "a", "b", "ab", "▁a"]).read_bytes() for tokens in (BYTES, [])]
+    contents = [write_pieces(path, tokens, ["▁", "a", "b", "ab", "▁a"]).read_bytes() for tokens in (BYTES, [])]
+    contents += [write_pieces(path, [], [f"▁{n}" for n in range(110)], model).read_bytes() for model in ("bert", "t5")]
     contents.append(tiny_model.read_bytes())
     with ProcessPoolExecutor(1, get_context("spawn")) as child:
         for seed in seeds(count):
@@ -67,4 +68,9 @@ def test_bytes_of_a_vocabulary(tiny_model, tmp_path, count):
 )
 def test_what_would_abort_llama_cpp_is_named(tmp_path, byte_tokens, words, defect):
     with pytest.raises(StartupError, match=defect):
-        check_vocabulary(GgufFile(write_sentence_pieces(tmp_path / "model.gguf", byte_tokens, words)))
+        check_vocabulary(GgufFile(write_pieces(tmp_path / "model.gguf", byte_tokens, words)))
+
+
+def test_a_byte_token_among_word_pieces_is_named(tmp_path):
+    with pytest.raises(StartupError, match="has a byte token, 3"):
+        check_vocabulary(GgufFile(write_pieces(tmp_path / "model.gguf", BYTES[:1], ["a"], "bert")))
