@@ -34,7 +34,6 @@ class Matrix:
     rows: int  # each tensor's, rounded up to whole tiles
     columns: int
     tiles: int
-    tile_bytes: int
     parts: list[NDArray[np.uint8]]  # one a node
     portions: NDArray[np.int64]  # the same, for kernels
 
@@ -50,7 +49,7 @@ def runs_of_one_format(file: GgufFile, names: Iterable[str]) -> list[list[Tensor
 
 
 class Weights:
-    """Matrices lie in the order in which they are asked for, so that a pass reads an arena from end to end."""
+    """Matrices lie in the order in which they are asked for."""
 
     def __init__(self, file: GgufFile, library: Library, workers: Workers) -> None:
         self._file, self._library, self._workers = file, library, workers
@@ -120,7 +119,7 @@ class Weights:
         for index, tensor in enumerate(tensors):
             self._repack(tensor, range(sum(tile_counts[:index]), sum(tile_counts[: index + 1])), portions)
         weights, columns = FORMATS[tensors[0].kind], tensors[0].shape[1]
-        return Matrix(weights, tiles * self._tile_rows, columns, tiles, tile_bytes, parts, portions)
+        return Matrix(weights, tiles * self._tile_rows, columns, tiles, parts, portions)
 
     def _allocate(self, node: int, size_bytes: int) -> NDArray[np.uint8]:
         unused = self._unused[node]

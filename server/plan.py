@@ -19,7 +19,7 @@ from manyslot.native.plan.shape import Shape, read_shape
 from manyslot.native.plan.tiles import SPEED_SPREAD, phases, simulate, uneven_speeds
 from manyslot.server.engine.backend import Backend
 from manyslot.server.engine.child import engine_settings
-from manyslot.server.engine.choice import choose_engine
+from manyslot.server.engine.selection import choose_engine
 from manyslot.server.flags.parser import parse
 from manyslot.server.models.resolve import resolve_model
 from manyslot.server.native_settings import native_settings

@@ -28,9 +28,10 @@ from manyslot.server.choice import Choice
 from manyslot.server.config import Config
 from manyslot.server.dispatcher import Dispatcher
 from manyslot.server.engine.frames import Ready
-from manyslot.server.errors import ApiError, client_gone, field_error
+from manyslot.server.errors import client_gone
 from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
+from manyslot.server.job_limits import check_copies, check_job
 from manyslot.server.loading import LoadedModel
 from manyslot.server.metrics import Metrics
 from manyslot.server.replies import json_reply
@@ -44,9 +45,6 @@ ARRIVED_AT: Final = "manyslot.arrived_at"  # keys of a request's ASGI scope
 GENERATION: Final = "manyslot.generation"
 INLINE_CHARACTERS: Final = 1024  # shorter work costs less than the hop to a thread
 ORDINARY_CHARACTERS: Final = 1 << 18  # longer work waits in a line of its own
-FREE_N_PROBS: Final = 128
-MAX_PROBABILITIES: Final = 1 << 18
-MAX_COPIED_BYTES: Final = 32 << 20  # each result has its own copy of the settings, in the engine and in the reply
 
 Value = TypeVar("Value")
 
@@ -103,10 +101,10 @@ class Service:
         """Admits all the jobs or none. They live no longer than `http`, whose body must have been read."""
         arrived_at = http.scope[ARRIVED_AT]
         for job in jobs:
-            self._check(job)
+            check_job(job, self.context_tokens, self.model.trained_tokens, self.config.slots)
         count = sum(job.settings.completions for job in jobs)
         self.dispatcher.check_room(count)
-        _check_copies(jobs, count)
+        check_copies(jobs, count)
         for constraint in {job.settings.sampling.constraint for job in jobs}:
             if constraint:
                 await self._check_constraint(constraint)
@@ -132,29 +130,6 @@ class Service:
 
         await self._grammar_work.run(check)
 
-    def _check(self, job: Job) -> None:
-        settings, prompt_tokens = job.settings, len(job.tokens)
-        if not prompt_tokens:
-            raise ApiError(400, "The prompt has no tokens. Send some text.")
-        if prompt_tokens >= self.context_tokens:
-            cure = "" if self.context_tokens >= self.model.trained_tokens else ", or start the server with a larger -c"
-            raise ApiError(
-                400,
-                f"The prompt ({prompt_tokens} tokens) exceeds the available context size ({self.context_tokens} "
-                f"tokens for prompt and answer together). Shorten the prompt{cure}.",
-                kind="exceed_context_size_error",
-                details={"n_prompt_tokens": prompt_tokens, "n_ctx": self.context_tokens},
-            )
-        if not 1 <= settings.completions <= self.config.slots:
-            most = self.config.slots
-            raise field_error("n", f"this, or n_cmpl, must be from 1 to {most} (-np), but is {settings.completions}.")
-        n_probs = settings.sampling.n_probs or 0
-        most_tokens = self.context_tokens if settings.max_new_tokens is None else settings.max_new_tokens
-        if n_probs > FREE_N_PROBS and n_probs * most_tokens * settings.completions > MAX_PROBABILITIES:
-            raise field_error(
-                "n_probs", f"over {FREE_N_PROBS}, n_probs times n_predict may be at most {MAX_PROBABILITIES:,}."
-            )
-
     def _request(self, tokens: tuple[int, ...], settings: Settings, completion: int) -> Request:
         end_tokens = self.vocabulary.end_tokens
         bans = tuple((token, -math.inf) for token in sorted(end_tokens)) if settings.ignore_eos else ()
@@ -168,17 +143,7 @@ class Service:
             cache_prompt=settings.cache_prompt,
             cache_salt=settings.cache_salt,
             slot=None if settings.slot is None else settings.slot % self.config.slots,
-            report_progress=True,  # /slots and /status show it
             pooling=settings.pooling,
-        )
-
-
-def _check_copies(jobs: Sequence[Job], results: int) -> None:
-    if results > 1 and sum(job.settings.size_bytes * job.settings.completions for job in jobs) > MAX_COPIED_BYTES:
-        raise ApiError(
-            400,
-            f"Repeated for each of {results:,} results, the logit biases, grammar and other settings come to over "
-            f"{MAX_COPIED_BYTES >> 20} MiB. Ask for fewer results at a time.",
         )
 
 

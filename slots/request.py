@@ -91,5 +91,4 @@ class Request:
     cache_prompt: bool = True
     cache_salt: str = ""
     slot: int | None = None
-    report_progress: bool = False
     pooling: Pooling | None = None  # asks for an embedding instead of tokens

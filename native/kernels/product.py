@@ -82,7 +82,7 @@ class Product:
         packed, fewest_rounds = weights.striping(isa), FEWEST_ROUNDS_TO_UNPACK if is_unpacked else 1
         stripes = [distance * index for index in range(STRIPES)]
         prefetchers = (
-            Prefetcher(e, stripe_ahead, stripes, packed.stripe_bytes // laps, pace, fewest_rounds),
+            Prefetcher(e, stripe_ahead, stripes, packed.stripe_bytes * blocks_a_step // laps, pace, fewest_rounds),
             Prefetcher(e, rest_ahead, [0], packed.rest_bytes * blocks_a_step // laps, pace, fewest_rounds),
         )
         sums = {cell: e.variable(e.constant(0, isa.floats)) for cell in product(range(tokens), range(isa.panels))}
@@ -102,7 +102,7 @@ class Product:
                 case Quantised():
                     step.add_block_of_256(weights, is_unpacked=is_unpacked)
             activations_at.set(activations_at.get() + blocks_a_step * encoding.block_bytes)
-            stripe_at.set(stripe_at.get() + striping.stripe_bytes)
+            stripe_at.set(stripe_at.get() + blocks_a_step * striping.stripe_bytes)
         with e.when(a.adds_to_target > 0):
             for cell, total in sums.items():
                 total.set(total.get() + e.load(places[cell], isa.floats))

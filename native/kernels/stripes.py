@@ -1,7 +1,7 @@
 """Where a repacked matrix keeps each field of a block.
 
-A core reads four distant streams faster than one, since its prefetcher follows each. So a block's words are dealt in
-turn to four stripes, and a node's portion of a matrix holds those one after another, and then the rest of its blocks.
+A core reads four distant streams faster than one, since its prefetcher follows each. So a quantised block's words are
+dealt in turn to four stripes. A node's portion of a matrix holds those one after another, then the rest of its blocks.
 """
 
 from dataclasses import dataclass, replace

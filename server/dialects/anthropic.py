@@ -10,7 +10,7 @@ from manyslot.server.chat.jobs import chat_job, chat_prompt
 from manyslot.server.chat.reply import Delta, Part, ReplyReader, read_whole
 from manyslot.server.chat.template import parsed_arguments
 from manyslot.server.dialects.anthropic_conversation import read_conversation
-from manyslot.server.dialects.openai_reply import finish_reason, reply_id
+from manyslot.server.dialects.openai_reply import reply_id
 from manyslot.server.errors import ApiError, llamacpp_shape, use_error_shape
 from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
@@ -19,10 +19,9 @@ from manyslot.server.replies import Json, json_reply
 from manyslot.server.service import Service, service_of
 from manyslot.server.settings import Settings
 from manyslot.server.streams import event_stream, sse
-from manyslot.server.updates import Piece, Result
+from manyslot.server.updates import Piece, Result, Stop
 
 DEFAULT_MAX_TOKENS: Final = 4096
-STOP_REASONS: Final = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS: Final = {
     Part.REASONING: ("thinking_delta", "thinking"),
     Part.CONTENT: ("text_delta", "text"),
@@ -93,7 +92,8 @@ def _message(service: Service, generation: Generation, blocks: list[Json], outpu
 
 
 def _ending(result: Result, calls: int) -> Json:
-    return {"stop_reason": STOP_REASONS[finish_reason(result, calls > 0)], "stop_sequence": result.stop_string or None}
+    reason = "max_tokens" if result.stop is Stop.LIMIT else "tool_use" if calls else "end_turn"
+    return {"stop_reason": reason, "stop_sequence": result.stop_string or None}
 
 
 def _tool_use(call_id: str, name: str, arguments: Json) -> Json:

@@ -1,4 +1,4 @@
-"""SGLang's native generation. POST /generate reaches it through the TGI router, which looks at the body's keys."""
+"""SGLang's native generation."""
 
 import time
 import uuid

@@ -1,4 +1,4 @@
-"""Hugging Face's Text Generation Inference, which shares POST /generate with SGLang."""
+"""Hugging Face's Text Generation Inference."""
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +9,6 @@ from fastapi import APIRouter, Request, Response
 
 from manyslot import __version__
 from manyslot.server.constraints import schema_constraint
-from manyslot.server.dialects import sglang
 from manyslot.server.dialects.neutral import neutral_settings
 from manyslot.server.errors import ApiError, use_error_shape
 from manyslot.server.fields import FLOAT32_MAX, Fields
@@ -50,14 +49,7 @@ async def info(http: Request) -> Response:
     )
 
 
-@router.post("/generate")
-async def generate(http: Request) -> Response:
-    body = await read_body(http)
-    for_sglang = "text" in body or "input_ids" in body
-    if for_sglang == ("inputs" in body):
-        raise ApiError(400, "Send either 'inputs', as for TGI, or 'text' or 'input_ids', as for SGLang.")
-    if for_sglang:
-        return await sglang.generate(http, body)
+async def generate(http: Request, body: Fields) -> Response:
     use_error_shape(http.scope, tgi_shape)
     return json_reply(await (await _start(http, body, stream=False)).whole())
 

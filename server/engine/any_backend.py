@@ -6,7 +6,7 @@ from manyslot.native.gguf_file import GgufFile
 from manyslot.server.config import Config
 from manyslot.server.engine import native_backend
 from manyslot.server.engine.backend import Backend
-from manyslot.server.engine.choice import choose_engine
+from manyslot.server.engine.selection import choose_engine
 
 
 def load(path: Path, config: Config) -> Backend:

@@ -19,7 +19,7 @@ from manyslot.native.vocabulary import Vocabulary
 from manyslot.native.workers import Workers
 from manyslot.server.config import Config
 from manyslot.server.engine.backend import Backend
-from manyslot.server.engine.choice import LlamaCpp
+from manyslot.server.engine.selection import LlamaCpp
 from manyslot.server.native_settings import native_settings
 from manyslot.server.offload_settings import offload_settings
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from manyslot.native.kernels.library import Library, host_isas
+from manyslot.native.kernels.library import Library
 from manyslot.native.kernels.maths import exp, silu
 from manyslot.native.kernels.value import F32, I16, vector
 from manyslot.native.workers import KERNEL
+from tests.support.instruction_sets import ISAS
 
-pytestmark = pytest.mark.parametrize("isa", [isa.name for isa in host_isas()])
+pytestmark = pytest.mark.parametrize("isa", ISAS)
 FUNCTIONS = {
     "exp": exp,
     "silu": silu,
