@@ -24,6 +24,7 @@ class Isa:
     lanes = 4
     panels = 2  # vectors of output rows in a product's tile
     tile_tokens = 2
+    spare_tokens = 0  # that a round can take beyond those, a little less efficiently
     float_tile_tokens = 4
     attention_rows, attention_vectors = 3, 4
     register_class = {"x86_64": "v", "aarch64": "w"}.get(platform.machine())
@@ -146,6 +147,7 @@ class Avx2(Modern):
     features: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi2")
     lanes, panels, tile_tokens, float_tile_tokens = 8, 2, 5, 6
     attention_rows, attention_vectors = 6, 2
+    spare_tokens = 1
     unpacks_small_blocks = True
 
     def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
@@ -174,6 +176,7 @@ class AvxVnni(WidePartials, Avx2):
     name = "avx-vnni"
     features: tuple[str, ...] = (*Avx2.features, "prfchw", "avxvnni")
     tuning = ("fast-dpwssd",)  # or LLVM splits `dot2` in two
+    spare_tokens = 0
     unpacks_small_blocks = False
     signed_offset = 128
 

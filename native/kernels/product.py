@@ -42,8 +42,9 @@ class Product:
         a: ProductArguments[Value] = e.fields(arguments, ProductArguments)
         weights, tokens = self.weights, e.load(a.token_count_at)
         blocks = a.columns // weights.block_values
-        most = isa.tile_tokens if isinstance(weights, Quantised) else isa.float_tile_tokens
-        packed, rounds = tile_place(e, weights.striping(isa), a.portions, tile, blocks), (tokens + (most - 1)) // most
+        is_quantised = isinstance(weights, Quantised)
+        most, spare = (isa.tile_tokens, isa.spare_tokens) if is_quantised else (isa.float_tile_tokens, 0)
+        packed, rounds = tile_place(e, weights.striping(isa), a.portions, tile, blocks), rounds_for(tokens, most, spare)
         # Only the first round waits for memory. Each fetches a share of the next tile, so that memory never rests.
         ahead = packed.moved(blocks.where(rounds > 1, -(-PREFETCH_BYTES // (weights.block_bytes * isa.tile_rows))))
         pace = (rounds + (CACHE_LINE_BYTES - 1)) // rounds.at_least(1)
@@ -63,11 +64,11 @@ class Product:
                 first.set(first.get() + count)
 
         if not (isinstance(weights, Quantised) and gains_by_unpacking(weights, isa)):
-            run_rounds(packed, range(1, most + 1), is_unpacked=False)
+            run_rounds(packed, range(1, most + spare + 1), is_unpacked=False)
             return
         unpacks = (rounds >= FEWEST_ROUNDS_TO_UNPACK) & (a.columns < MOST_COLUMNS_TO_UNPACK + 1)
         with e.when(unpacks.equals(0)):
-            run_rounds(packed, range(1, most + 1), is_unpacked=False)
+            run_rounds(packed, range(1, most + spare + 1), is_unpacked=False)
         with e.when(unpacks):
             fewest = (most * (FEWEST_ROUNDS_TO_UNPACK - 1) + 1) // FEWEST_ROUNDS_TO_UNPACK
             run_rounds(unpack(e, isa, Unpacked(weights), packed, blocks), range(fewest, most + 1), is_unpacked=True)
@@ -108,6 +109,12 @@ class Product:
                 total.set(total.get() + e.load(places[cell], isa.floats))
         for cell, total in sums.items():
             e.store(places[cell], total.get())
+
+
+def rounds_for(tokens: Value, most: int, spare: int) -> Value:
+    """Where rounds are few, one more would slow every user, so the last takes the spare tokens instead."""
+    usual, fewer = (tokens + (most - 1)) // most, (tokens + (most - 1 - spare)) // most
+    return fewer.where((fewer > 0) & (fewer < FEWEST_ROUNDS_TO_UNPACK), usual)
 
 
 def gains_by_unpacking(weights: Quantised, isa: Isa) -> bool:
