@@ -1,16 +1,16 @@
-"""The instruction sets to test: the CPU's own, and AVX-512's kernels in emulation where it has only AVX2."""
+"""The instruction sets to test: the CPU's own, and in emulation the VNNI sets that an x86 CPU lacks."""
 
 import pytest
 
 from manyslot.native.kernels import library
-from manyslot.native.kernels.isa import Avx2, Avx512Vnni, Isa, low_bytes
+from manyslot.native.kernels.isa import Avx2, Avx512Vnni, AvxVnni, Isa, low_bytes
 from manyslot.native.kernels.value import I16, I32
 
 
-class EmulatedAvx512(Avx512Vnni):
-    """The same lanes, tiles and offsets, with its three instructions written out. Its tuning keeps its cache apart."""
+class WrittenOut:
+    """Keeps a set's lanes, tiles and offsets, and spells out its three special instructions."""
 
-    name, features, register_class = "emulated-avx512", Avx2.features, None
+    features, register_class = Avx2.features, None
     look_up, dot2 = Isa.look_up, Isa.dot2
 
     def dot4(self, partial, weights, activations, *, signed):
@@ -19,8 +19,19 @@ class EmulatedAvx512(Avx512Vnni):
         return partial + Isa.widen(self, even.view(I32), None) + Isa.widen(self, odd.view(I32), None)
 
 
+# Kernels are cached by features and tuning, so each names one more that changes no result.
+class EmulatedAvx512(WrittenOut, Avx512Vnni):
+    name, tuning = "emulated-avx512", ("fast-dpwssd",)
+
+
+class EmulatedAvxVnni(WrittenOut, AvxVnni):
+    name, tuning = "emulated-avx-vnni", ("fast-lzcnt",)
+
+
 REAL_ISAS = [isa.name for isa in library.host_isas()]
-library.FASTEST_FIRST += (EmulatedAvx512(),) if "avx2" in REAL_ISAS and Avx512Vnni.name not in REAL_ISAS else ()
+for real, emulated in ((Avx512Vnni, EmulatedAvx512), (AvxVnni, EmulatedAvxVnni)):
+    if Avx2.name in REAL_ISAS and real.name not in REAL_ISAS:
+        library.FASTEST_FIRST += (emulated(),)
 
 
 def quick_only_on(names):
