@@ -17,7 +17,7 @@ from manyslot.native.kv_pool import OVERHEAD_BYTES
 from manyslot.native.rope import LONG_DIVISORS, SHORT_DIVISORS
 from manyslot.native.settings import NativeSettings
 from manyslot.server.config import Config
-from manyslot.server.engine import choice
+from manyslot.server.engine import selection
 from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import PAGE_TOKENS, Span
 from tests.support.models import FAMILY_SHAPES, random_tokens
@@ -110,9 +110,9 @@ def test_nor_with_the_whole_of_a_head_rotated(tmp_path, monkeypatch):
 
 def test_weights_larger_than_memory_are_left_to_llama_cpp(reference, monkeypatch):
     file = GgufFile(reference("tiny-qwen3moe")[0])
-    assert choice.choose_engine(file, Config(gpu_layers="0")) is None
-    monkeypatch.setattr(choice, "read_host", lambda: Host((), OVERHEAD_BYTES + 1000))
-    assert "do not fit" in choice.choose_engine(file, Config(gpu_layers="0")).reason
+    assert selection.choose_engine(file, Config(gpu_layers="0")) is None
+    monkeypatch.setattr(selection, "read_host", lambda: Host((), OVERHEAD_BYTES + 1000))
+    assert "do not fit" in selection.choose_engine(file, Config(gpu_layers="0")).reason
 
 
 @pytest.mark.parametrize(
