@@ -143,6 +143,7 @@ class Service:
             cache_prompt=settings.cache_prompt,
             cache_salt=settings.cache_salt,
             slot=None if settings.slot is None else settings.slot % self.config.slots,
+            report_progress=True,  # /slots and /status show it
             pooling=settings.pooling,
         )
 

@@ -222,7 +222,7 @@ class Engine:
     def _take_chunk(self, slot: Slot, span: Span, now: float) -> None:
         request = slot.request
         self.scheduler.advance_prompt(slot, len(span.tokens))
-        if slot.reported_tokens < slot.computed <= len(request.tokens):
+        if request.report_progress and slot.reported_tokens < slot.computed <= len(request.tokens):
             slot.reported_tokens = slot.computed
             self._events.append(Progress(request.id, slot.computed, now))
         if slot.pending_tokens:

@@ -91,4 +91,5 @@ class Request:
     cache_prompt: bool = True
     cache_salt: str = ""
     slot: int | None = None
+    report_progress: bool = False  # a slot that is restored by computing has nobody to tell
     pooling: Pooling | None = None  # asks for an embedding instead of tokens

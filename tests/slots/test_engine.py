@@ -145,8 +145,8 @@ def test_a_cancel_frees_the_slot_for_the_next_step(steps_before):
 
 def test_progress_follows_each_chunk_and_counts_the_cache():
     driver = Driver.paged(batch_tokens=40)
-    assert [progress.computed_tokens for progress in driver.ask(text(1, 70)).heard(Progress)] == [40, 70]
-    client = driver.ask(text(1, 170))
+    assert not driver.ask(text(1, 70)).heard(Progress)
+    client = driver.ask(text(1, 170), report_progress=True)
     assert [event.computed_tokens for event in client.heard(Progress)] == [104, 144, 170]
 
 

@@ -77,6 +77,7 @@ class World:
             cache_prompt=random.random() < 0.9,
             cache_salt=random.choice(["", "", "", "tenant"]),
             slot=random.randrange(10) if random.random() < 0.1 else None,
+            report_progress=random.random() < 0.3,
             pooling=random.choice(list(Pooling)) if random.random() < 0.12 else None,
         )
         self.texts.append(tokens + tuple(driver.alone(client)))
@@ -193,7 +194,7 @@ class World:
         assert request.slot is None or started.slot == request.slot % self.driver.settings.slots
         progress = [started.cached_tokens] + [event.computed_tokens for event in client.heard(Progress)]
         assert progress == sorted(set(progress))
-        if client.tokens:
+        if request.report_progress and client.tokens:
             assert progress[-1] == len(request.tokens)
         lenders = [
             other.conversation
