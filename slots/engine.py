@@ -40,6 +40,11 @@ class EngineSettings:
     most_running: int | None = None  # if the runner holds fewer sequences than there are slots
     drafts: bool = False
 
+    @property
+    def running_slots(self) -> int:
+        """How many can run at once. Each needs a token of the batch."""
+        return min(self.slots, self.batch_tokens, self.most_running or self.slots)
+
 
 class Engine:
     """The caller owns the loop: `accept` whatever has come, then `step`, for as long as `busy`."""
@@ -63,7 +68,7 @@ class Engine:
         self._costs, self._draft_budget = CostModel(), DraftBudget()
         self._events: list[Event] = []
         # Every running request must be able to have a token in each step.
-        self.scheduler = Scheduler(runner, min(settings.batch_tokens, settings.most_running or settings.batch_tokens))
+        self.scheduler = Scheduler(runner, settings.running_slots)
         self.store = SlotStore(runner, self.scheduler, self._context_tokens, settings.vocabulary_size)
         self._drawer = TokenDrawer(sampler, self.scheduler, self._context_tokens, clock, self._events.append, self._end)
 

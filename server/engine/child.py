@@ -90,8 +90,8 @@ def _start(link: Link, lifeline: Lifeline) -> Engine:
         _warm_up(Engine(backend.runner, backend.sampler, settings))
     engine = Engine(backend.runner, backend.sampler, settings)
     gc.freeze()  # or each full collection would walk the libraries' objects in mid-step
-    slots = min(config.slots, backend.most_running or config.slots, config.batch_tokens)
-    link.send(Ready(settings.context_tokens, backend.runner.pool_pages, backend.engine, settings.drafts, slots))
+    pool_pages = backend.runner.pool_pages
+    link.send(Ready(settings.context_tokens, pool_pages, backend.engine, settings.drafts, settings.running_slots))
     return engine
 
 
