@@ -13,7 +13,10 @@ Headers = list[tuple[bytes, bytes]]
 
 class Cors:
     def __init__(self, config: Config) -> None:
-        self._open = "*" in config.cors_origins
+        # A page of another site has no key, and a browser never adds one by itself.
+        has_key = bool(config.api_keys + config.api_keys_from_file)
+        self._open = "*" in config.cors_origins or (has_key and not config.cors_origins)
+        self._any_local_page = not config.cors_origins
         self._origins = {origin.lower().rstrip("/") for origin in config.cors_origins}
         self._hosts = {_host_name(origin) for origin in self._origins} - {""}
         self._credentials = [(b"access-control-allow-credentials", b"true" if config.cors_credentials else b"false")]
@@ -30,7 +33,8 @@ class Cors:
             return False
         origin = headers.get(b"origin", b"").decode("latin-1").lower()
         if origin:
-            return origin in self._origins or origin in (f"http://{host}", f"https://{host}")
+            is_local = self._any_local_page and _is_loopback(_host_name(origin))
+            return is_local or origin in self._origins or origin in (f"http://{host}", f"https://{host}")
         # A browser sends no origin for an image or a script. From another site, only following a link is let in.
         foreign = headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site")
         return not foreign or (scope["method"] == "GET" and headers.get(b"sec-fetch-mode") == b"navigate")
