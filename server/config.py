@@ -272,18 +272,22 @@ class HttpFlags:
         "Keys that requests must carry.", env="$LLAMA_API_KEY", repeats=True)
     api_keys_from_file: tuple[str, ...] = flag("--api-key-file", KEY_FILE, (),
         "More keys, one a line.", env="API_KEY_FILE", repeats=True)
+    keys_share: bool = flag("--api-keys-share", SWITCH, False,
+        "All keys are one user: they share the prefix cache and the slots.", env="$MANYSLOT_API_KEYS_SHARE")
     ssl_key_file: str | None = flag("--ssl-key-file", text("FILE"), None, "PEM key for HTTPS.", env="SSL_KEY_FILE")
     ssl_cert_file: str | None = flag("--ssl-cert-file", text("FILE"), None,
         "PEM certificate for HTTPS.", env="SSL_CERT_FILE")
-    cors_origins: tuple[str, ...] = flag("--cors-origins", separated("ORIGIN,..."), ("*",),
-        "Origins that browsers may call from; localhost is the same origin only.", env="CORS_ORIGINS")
+    cors_origins: tuple[str, ...] = flag("--cors-origins", separated("ORIGIN,..."), (),
+        "Origins that browsers may call from; * is any, localhost the same origin only. Without it: any if a key is "
+        "set, else only pages on this machine.", env="CORS_ORIGINS")
     cors_methods: str = flag("--cors-methods", text("LIST"), "GET, POST, DELETE, OPTIONS",
         "Methods that they may use.", env="CORS_METHODS")
     cors_headers: str = flag("--cors-headers", text("LIST"), "*", "Headers that they may send.", env="CORS_HEADERS")
     cors_credentials: bool = flag("--cors-credentials", SWITCH, True,
         "Whether they may send credentials.", env="CORS_CREDENTIALS", off="--no-cors-credentials")
     endpoint_metrics: bool = flag("--metrics", SWITCH, False, "Serve GET /metrics.", env="ENDPOINT_METRICS")
-    endpoint_slots: bool = flag("--slots", SWITCH, True, "Serve GET /slots.", env="ENDPOINT_SLOTS", off="--no-slots")
+    endpoint_slots: bool = flag("--slots", SWITCH, True, "Serve GET /slots and GET /status.",
+        env="ENDPOINT_SLOTS", off="--no-slots")
     endpoint_props: bool = flag("--props", SWITCH, False, "Serve POST /props.", env="ENDPOINT_PROPS")
     slot_save_path: str | None = flag("--slot-save-path", text("FOLDER"), None,
         "Where slots are saved. Turns save, restore and erase on.", env="SLOT_SAVE_PATH")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Final
 
+from manyslot.server.chat.conventions import ReplyShape
 from manyslot.server.constraints import read_constraint
 from manyslot.server.errors import ApiError
 from manyslot.server.fields import FLOAT32_MAX, INT32_MAX, Fields
@@ -78,6 +79,7 @@ class Settings:
     return_tokens: bool = False
     return_progress: bool = False
     timings_per_token: bool = False
+    reply_shape: ReplyShape | None = None  # of a chat
     drafts: bool = False  # the server's choice, only reported
 
     @property

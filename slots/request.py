@@ -22,6 +22,8 @@ class Constraint:
     text: str
     trigger_patterns: tuple[str, ...] = ()
     trigger_tokens: tuple[int, ...] = ()
+    starts_after: str = ""  # the tag that closes thoughts which the prompt has opened; they are free text
+    unenforced: tuple[str, ...] = ()  # the keywords that were taken out of a schema to make it enforceable
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Sampling:
     seed: int = 0
     chain: str = DEFAULT_CHAIN
     min_keep: int = 0
+    min_tokens: int = 0  # no stop token is drawn before so many others
     logit_bias: tuple[tuple[int, float], ...] = ()  # minus infinity bans a token
     repeat_last_n: int = 64
     repeat_penalty: float = 1.0

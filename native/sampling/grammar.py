@@ -116,11 +116,12 @@ def compile_matcher(constraint: Constraint, vocabulary: Vocabulary) -> Matcher:
     return _matcher(constraint, _index(vocabulary, with_words=True))
 
 
-def check_constraint(constraint: Constraint, vocabulary: Vocabulary) -> None:
-    """Raises `RequestError` with the reason if the constraint cannot be enforced. Blocks, so call it in a thread."""
+def check_constraint(constraint: Constraint, vocabulary: Vocabulary) -> Constraint:
+    """The constraint that the engine will enforce, or a `RequestError` with the reason. Blocks."""
     Triggers(constraint, vocabulary)
     matcher = _matcher(constraint, _index(vocabulary, with_words=False))
     mask = ctypes.create_string_buffer(matcher.index.mask_bytes)
     matcher.write_mask(ctypes.addressof(mask))
     if (reason := matcher.error()) is not None:
         raise refusal("The grammar allows no first token; simplify or correct it", reason)
+    return constraint

@@ -25,4 +25,4 @@ def chat_job(prompt: ChatPrompt, settings: Settings) -> Job:
     budget = prompt.thinking_budget if constraint is prompt.constraint else None
     sampling = replace(settings.sampling, constraint=constraint, thinking_budget=budget)
     shown = settings.preserved_tokens | prompt.shown_tokens
-    return Job(prompt.tokens, replace(settings, sampling=sampling, preserved_tokens=shown))
+    return Job(prompt.tokens, replace(settings, sampling=sampling, preserved_tokens=shown, reply_shape=prompt.shape))

@@ -54,6 +54,7 @@ class Chat:
     def __init__(self, vocabulary: ChatVocabulary, metadata: Mapping[str, Any], settings: ChatSettings) -> None:
         self._vocabulary = vocabulary
         self._settings = settings
+        self.guesses: list[str] = []  # about the model, each a sentence: logged at start, and shown in /props
         ends = [
             vocabulary.piece(token, special=True).decode(errors="replace") if token is not None and token >= 0 else ""
             for token in (vocabulary.bos, vocabulary.eos)
@@ -62,7 +63,7 @@ class Chat:
         if not settings.template and (key := "tokenizer.chat_template.tool_use") in metadata:
             self._tool_template = ChatTemplate(template_source(None, metadata, key), *ends)
         self._shield = Shield(vocabulary, self.template.source + self._tool_template.source)
-        self._tags = next((tags for tags in THINKING_TAGS if self._thinks_with(tags)), None)
+        self.thinking_tags = next((tags for tags in THINKING_TAGS if self._thinks_with(tags)), None)
 
     def prepare(self, conversation: Conversation) -> ChatPrompt:
         _check(conversation)
@@ -137,7 +138,7 @@ class Chat:
         return covered
 
     def _shape(self, conversation: Conversation, template: ChatTemplate, rendered: str) -> ReplyShape:
-        tags, ending = self._tags, rendered[-100:].rstrip()
+        tags, ending = self.thinking_tags, rendered[-100:].rstrip()
         names = tuple(tool.name for tool in conversation.callable_tools)
         return ReplyShape(
             thinking=None if tags is None or ending.endswith(tags.closing) else tags,
