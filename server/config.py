@@ -16,6 +16,8 @@ from manyslot.server.flags.flag import (
     JSON_OBJECT,
     KEY_FILE,
     LAYERS,
+    MARGINS,
+    ON_OFF,
     ON_OFF_AUTO,
     OVERRIDES,
     SCALED_FILES,
@@ -32,6 +34,7 @@ from manyslot.server.flags.flag import (
 
 DEFAULT_SLOTS = 128
 NGRAM_DRAFTS = "ngram-simple"
+_CACHE_TYPES = choice("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", shown="TYPE")
 _MOST = 2**31 - 1
 
 # ruff: noqa: RUF009 (`flag` returns a dataclass field)
@@ -71,6 +74,8 @@ class ModelFlags:
         "Turns below which YaRN only interpolates.", env="YARN_BETA_SLOW")
     yarn_beta_fast: float | None = flag("--yarn-beta-fast", number(), None,
         "Turns above which it only extrapolates.", env="YARN_BETA_FAST")
+    overrides: tuple[Override, ...] = flag("--override-kv", OVERRIDES, (),
+        "Replaces a value in the file's metadata. TYPE is int, float, bool or str.", repeats=True)
     warmup: bool = flag("--warmup", SWITCH, True, "Run one pass before reporting healthy.", off="--no-warmup")
 
 
@@ -98,11 +103,15 @@ class CapacityFlags:
         env="$MANYSLOT_STEP_BUDGET_MS")
     spec_types: tuple[str, ...] = flag("--spec-type", separated("TYPE,..."), (NGRAM_DRAFTS,),
         "none turns drafting off. Every ngram-* type is our own drafter, which changes no answer.", env="SPEC_TYPE")
-    key_type: str = flag("-ctk --cache-type-k", text("TYPE"), "f16",
-        "How keys are stored: f16 or q8_0. Another type warns and becomes f16.", env="CACHE_TYPE_K")
-    value_type: str = flag("-ctv --cache-type-v", text("TYPE"), "f16", "The same for values.", env="CACHE_TYPE_V")
+    key_type: str = flag("-ctk --cache-type-k", _CACHE_TYPES, "f16",
+        "How keys are stored: any of llama-server's types. The native engine has f16 and q8_0, and takes the nearer "
+        "one with a warning.", env="CACHE_TYPE_K")
+    value_type: str = flag("-ctv --cache-type-v", _CACHE_TYPES, "f16", "The same for values.", env="CACHE_TYPE_V")
     load_mode: str = flag("-lm --load-mode", choice("auto", *LOAD_MODES), "auto",
-        "The native engine always repacks weights into its own memory; the mlock modes lock it.", env="LOAD_MODE")
+        "How llama.cpp's engine reads the file. The mlock modes lock the weights on both engines.", env="LOAD_MODE")
+    repack: bool = flag("--repack", SWITCH, True,
+        "Copy weights into the layout that is fastest. Off serves them from the mapped file, on llama.cpp's engine.",
+        env="REPACK", off="-nr --no-repack")
     mmap: bool = flag("--mmap", SWITCH, True, "Off is --load-mode none.", env="MMAP", off="--no-mmap")
     mlock: bool = flag("--mlock", SWITCH, False, "The same as --load-mode mlock.", env="MLOCK")
 
@@ -142,13 +151,15 @@ class GpuFlags:
         "The GPUs to use, or none. Without it, all.", env="DEVICE")
     rpc_servers: tuple[str, ...] = flag("--rpc", separated("HOST:PORT,..."), (),
         "Also use the devices of these ggml RPC servers.", env="RPC")
-    split_mode: str = flag("-sm --split-mode", text("MODE"), "layer",
-        "How GPUs share the model: layer, row, or none for --main-gpu alone. Another warns and becomes layer.",
-        env="SPLIT_MODE")
+    split_mode: str = flag("-sm --split-mode", choice("none", "layer", "row", "tensor"), "layer",
+        "How GPUs share the model: by layer, by tensor, or none for --main-gpu alone.", env="SPLIT_MODE")
     tensor_split: tuple[float, ...] = flag("-ts --tensor-split", SHARES, (),
         "Each GPU's share. Without it, by free memory.", env="TENSOR_SPLIT")
     main_gpu: int = flag("-mg --main-gpu", integer(-1), 0,
         "The GPU of --split-mode none; -1 is the CPU.", env="MAIN_GPU")
+    fit: bool = flag("-fit --fit", ON_OFF, True, "Whether -ngl auto fits the layers to the GPUs' memory.", env="FIT")
+    fit_target_mib: tuple[int, ...] = flag("-fitt --fit-target", MARGINS, (1024,),
+        "MiB that fitting leaves free on each GPU. One value applies to all.", env="FIT_TARGET")
     flash_attention: str = flag("-fa --flash-attn", ON_OFF_AUTO, "auto",
         "llama.cpp's flash attention. No effect on the native engine.", env="FLASH_ATTN")
     kv_offload: bool = flag("-kvo --kv-offload", SWITCH, True,
@@ -163,8 +174,6 @@ class LlamaCppFlags:
         "LoRA adapters, for every request.", repeats=True)
     scaled_adapters: tuple[tuple[str, float], ...] = flag("--lora-scaled", SCALED_FILES, (),
         "The same, each with a scale.", repeats=True)
-    overrides: tuple[Override, ...] = flag("--override-kv", OVERRIDES, (),
-        "Replaces a value in the file's metadata. TYPE is int, float, bool or str.", repeats=True)
 
     @property
     def adapters(self) -> tuple[tuple[str, float], ...]:

@@ -83,13 +83,13 @@ def number(low: float = -math.inf) -> Kind:
     return _numeric("X", "a number", float, low, math.inf)
 
 
-def choice(*options: str) -> Kind:
+def choice(*options: str, shown: str = "") -> Kind:
     def read(text: str) -> str:
         if text not in options:
             raise ValueError(f"one of {', '.join(options)}")
         return text
 
-    return Kind("|".join(options), read)
+    return Kind(shown or "|".join(options), read)
 
 
 def text(placeholder: str) -> Kind:
@@ -173,6 +173,13 @@ def _read_shares(value: str) -> tuple[float, ...]:
     return shares
 
 
+def _read_margins(value: str) -> tuple[int, ...]:
+    margins = re.split("[,/]+", value)
+    if len(margins) > MOST_DEVICES or not all(margin.strip().isdecimal() for margin in margins):
+        raise ValueError(f"MiB for each of up to {MOST_DEVICES} devices, such as 1024,512")
+    return tuple(map(int, margins))
+
+
 def _read_scaled_files(value: str) -> tuple[tuple[str, float], ...]:
     entries = [entry.strip().rpartition(":") for entry in value.split(",")]
     try:
@@ -201,6 +208,7 @@ def _read_tristate(value: str) -> str:
 
 
 SWITCH: Final = Kind("", _read_switch)
+ON_OFF: Final = Kind("on|off", _read_switch)
 ON_OFF_AUTO: Final = Kind("on|off|auto", _read_tristate)
 FILE_TEXT: Final = Kind("FILE", _read_file)
 JSON_OBJECT: Final = Kind("JSON", _read_json_object)
@@ -212,5 +220,6 @@ CPU_MASK: Final = Kind("HEX", _read_cpu_mask)
 CPU_RANGE: Final = Kind("LO-HI", _read_cpu_range)
 LAYERS: Final = Kind("N|all|auto", _read_layers)
 SHARES: Final = Kind("X,...", _read_shares)
+MARGINS: Final = Kind("MIB,...", _read_margins)
 SCALED_FILES: Final = Kind("FILE:SCALE,...", _read_scaled_files)
 OVERRIDES: Final = Kind("KEY=TYPE:VALUE,...", _read_overrides)

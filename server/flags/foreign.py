@@ -30,7 +30,7 @@ GROUPS: Final = (
     Foreign(
         Treatment.SILENT,
         "this is how manyslot always works",
-        """-cb|--cont-batching --repack --no-context-shift -e|--escape --no-mmproj|--no-mmproj-auto --no-mmproj-offload
+        """-cb|--cont-batching --no-context-shift -e|--escape --no-mmproj|--no-mmproj-auto --no-mmproj-offload
         --no-ui-mcp-proxy|--no-webui-mcp-proxy -no-ag|--no-agent --no-models-autoload --no-skip-chat-parsing""",
     ),
     Foreign(
@@ -46,7 +46,7 @@ GROUPS: Final = (
         """--cache-reuse=@CACHE_REUSE -cram|--cache-ram=@CACHE_RAM --cache-idle-slots@CACHE_IDLE_SLOTS
         --no-cache-idle-slots -sps|--slot-prompt-similarity= -ctxcp|--ctx-checkpoints|--swa-checkpoints=@CTX_CHECKPOINTS
         -cms|--checkpoint-min-step=@CHECKPOINT_MIN_SPACING_NT --swa-full@SWA_FULL -dt|--defrag-thold=@DEFRAG_THOLD
-        -fit|--fit=@FIT -fitt|--fit-target=@FIT_TARGET -fitc|--fit-ctx=@FIT_CTX""",
+        -fitc|--fit-ctx=@FIT_CTX""",
     ),
     Foreign(
         Treatment.WARN,
@@ -56,7 +56,7 @@ GROUPS: Final = (
     Foreign(
         Treatment.WARN,
         "-ngl alone decides where weights lie, and they stay there",
-        """-nr|--no-repack --no-host@NO_HOST -lzm|--lazy-mode=@LAZY_MODE --check-tensors --op-offload --no-op-offload
+        """--no-host@NO_HOST -lzm|--lazy-mode=@LAZY_MODE --check-tensors --op-offload --no-op-offload
         -ot|--override-tensor=@OVERRIDE_TENSOR -cmoe|--cpu-moe@CPU_MOE -ncmoe|--n-cpu-moe=@N_CPU_MOE
         -ncffn|--n-cpu-ffn=@N_CPU_FFN --moe-cache-mib= --moe-cache-cpu-share=
         --sleep-idle-seconds= -dio|--direct-io -ndio|--no-direct-io""",

@@ -36,7 +36,7 @@ def _shown(default: Any) -> str:
     if isinstance(default, bool):
         return "on" if default else "off"
     if isinstance(default, tuple):
-        return ",".join(default)
+        return ",".join(map(str, default))
     return "" if default is None else f"{default:g}" if isinstance(default, float) else str(default)
 
 

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Final, NamedTuple
 
-from manyslot.gpu_offload.settings import SPLIT_MODES
-from manyslot.native.settings import CACHE_TYPES
 from manyslot.server.config import Config
 from manyslot.server.flags.flag import ENVIRONMENT_PREFIX, FALSEHOOD, SWITCH, Flag
 from manyslot.server.flags.foreign import FOREIGN_FLAGS, PROMPT_NAMES, ForeignFlag, Treatment
@@ -115,18 +113,9 @@ class _Reader:
             self.warnings["jinja"] = "--no-jinja is ignored: chat templates are always Jinja."
         if others := [kind for kind in config.spec_types if kind != "none" and not kind.startswith("ngram-")]:
             self.warnings["drafts"] = f"--spec-type {others[0]} is ignored: drafts come from the request's own text."
-        changes: dict[str, Any] = {}
-        if config.split_mode not in SPLIT_MODES:
-            self.warnings["split"] = f"--split-mode {config.split_mode} becomes layer: it has only none, layer and row."
-            changes["split_mode"] = "layer"
-        for field in ("key_type", "value_type"):
-            if (kind := getattr(config, field)) not in CACHE_TYPES:
-                name, choices = FLAGS[field].names[1], " and ".join(CACHE_TYPES)
-                self.warnings[field] = f"{name} {kind} becomes f16: the KV cache has only {choices}."
-                changes[field] = "f16"
         prefix = config.api_prefix.strip("/")
         pass_tokens = min(config.pass_tokens, config.batch_tokens)
-        return dataclasses.replace(config, pass_tokens=pass_tokens, api_prefix=prefix and f"/{prefix}", **changes)
+        return dataclasses.replace(config, pass_tokens=pass_tokens, api_prefix=prefix and f"/{prefix}")
 
 
 def _take(arguments: deque[str], name: str) -> str:

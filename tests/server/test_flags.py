@@ -63,10 +63,18 @@ def test_flags_become_request_fields():
     }
 
 
-@pytest.mark.parametrize("line", ["-tb 4 -tb 8", "--draft-max 8", "--spec-draft-n-max -1", "-sm tensor", "-ctk q4_0"])
+@pytest.mark.parametrize("line", ["-tb 4 -tb 8", "--draft-max 8", "--spec-draft-n-max -1"])
 def test_tuning_warns_once_and_its_value_is_consumed(line):
     parsed = parse(shlex.split(f"{line} -np 2"), {})
-    assert (len(parsed.warnings), parsed.config.slots, parsed.config.key_type) == (1, 2, "f16")
+    assert (len(parsed.warnings), parsed.config.slots) == (1, 2)
+
+
+def test_what_only_an_engine_can_judge_reaches_it_unchanged():
+    got = config("-ctk q4_0 -ctv bf16 -sm tensor -nr -fit off -fitt 256/512,0")
+    assert (got.key_type, got.value_type, got.split_mode) == ("q4_0", "bf16", "tensor")
+    assert (got.repack, got.fit, got.fit_target_mib) == (False, False, (256, 512, 0))
+    got = config(LLAMA_ARG_REPACK="0", LLAMA_ARG_FIT="off", LLAMA_ARG_FIT_TARGET="64")
+    assert (got.repack, got.fit, got.fit_target_mib) == (False, False, (64,))
 
 
 def test_what_already_holds_is_silent():
@@ -90,6 +98,9 @@ def test_every_refusal_names_its_flag():
         ("-c lots", "-c takes a whole number"),
         ("--temp nan", "--temp takes a number"),
         ("--port 70000", "from 0 to 65535"),
+        ("-ctk q4", "-ctk takes one of f32, f16"),
+        ("-sm rows", "-sm takes one of none, layer"),
+        ("-fitt 1G", "MiB for each"),
         ("-np 0", "no slot"),
         ("--api-key ''", "would leave the server open"),
         ("--api-key-file /dev/null", "at least one key"),
