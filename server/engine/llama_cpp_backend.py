@@ -15,10 +15,10 @@ from manyslot.native.placement import describe, place_workers
 from manyslot.native.rope import context_under_yarn
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.shares import Seat
-from manyslot.native.vocabulary import Vocabulary
 from manyslot.native.workers import Workers
 from manyslot.server.config import Config
 from manyslot.server.engine.backend import Backend
+from manyslot.server.engine.sampler_vocabulary import start_loading_vocabulary
 from manyslot.server.engine.selection import LlamaCpp
 from manyslot.server.native_settings import native_settings
 from manyslot.server.offload_settings import offload_settings
@@ -41,6 +41,7 @@ def load(file: GgufFile, config: Config, choice: LlamaCpp) -> Backend:
     fitted = lay_out(file, config, choice, host, lambda line: log.info("%s", line))
     if choice.devices and not fitted.layout.devices:
         log.warning("0 LAYERS ARE OFFLOADED: none fits in the free memory of %s.", ", ".join(map(str, choice.devices)))
+    vocabulary = start_loading_vocabulary(file, config)
     model = Model(path, replace(offload_settings(config), repacks=may_repack()), fitted.layout)
     if model.most_running < config.slots:
         log.info("%d requests run at once on this model, and further ones wait.", model.most_running)
@@ -48,7 +49,7 @@ def load(file: GgufFile, config: Config, choice: LlamaCpp) -> Backend:
     runner = LlamaCppRunner(model, seats)
     # ggml pins its caller to the last CPU, and our worker 0 is that same thread.
     workers = Workers(Library(config.isa), [Seat(cpu=seat.cpu) for seat in (seats[-1], *seats[:-1])])
-    sampler = NativeSampler(workers, Vocabulary(path, config.overrides) if config.overrides else path)
+    sampler = NativeSampler(workers, vocabulary.result())
     engine = {"name": "llama.cpp", "layer_devices": model.layer_devices}
     sizes = model.vocabulary_size, _longest_context(model, file), model.most_running
     return Backend(runner, sampler, *sizes, engine, pulse=runner.pulse)

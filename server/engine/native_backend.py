@@ -9,6 +9,7 @@ from manyslot.native.runner import NativeRunner
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.server.config import Config
 from manyslot.server.engine.backend import Backend
+from manyslot.server.engine.sampler_vocabulary import start_loading_vocabulary
 from manyslot.server.model import vocabulary_size
 from manyslot.server.native_settings import native_settings
 
@@ -19,7 +20,8 @@ def load(file: GgufFile, config: Config) -> Backend:
     host, settings = read_host(), native_settings(config)
     for line in describe(host, settings):
         log.info("%s", line)
+    vocabulary = start_loading_vocabulary(file, config)
     runner = NativeRunner(file, settings, host)
-    sampler = NativeSampler(runner.workers, file.path)
+    sampler = NativeSampler(runner.workers, vocabulary.result())
     sizes = vocabulary_size(file), runner.architecture.trained_context
     return Backend(runner, sampler, *sizes, checks_drafts=True, pulse=runner.workers.pulse)
