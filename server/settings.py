@@ -1,5 +1,6 @@
 """How a request generates: llama.cpp's /completion fields, read into plain values."""
 
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -108,7 +109,7 @@ def read_settings(body: Fields, defaults: Settings, vocabulary: "Vocabulary") ->
         max_new_tokens=defaults.max_new_tokens if limit < 0 else min(limit, INT32_MAX),
         completions=body.integer(body.first("n_cmpl", "n"), 1, 1),
         stop=bounded_strings(body, "stop") or defaults.stop,
-        cache_salt=body.string("cache_salt", ""),
+        cache_salt=read_cache_salt(body),
         slot=slot if slot >= 0 else None,
         preserved_tokens=defaults.preserved_tokens | preserved,
         newline_deadline_ms=body.number("t_max_predict_ms", -1, -1),
@@ -116,6 +117,13 @@ def read_settings(body: Fields, defaults: Settings, vocabulary: "Vocabulary") ->
         ping_interval_s=body.number("sse_ping_interval", defaults.ping_interval_s, -1),
         **switches,
     )
+
+
+def read_cache_salt(*holders: Fields) -> str:
+    """Every `cache_salt` and `extra_key` (SGLang's) counts: requests share pages only if they agree in all of them."""
+    salts = [salt for holder in holders if (salt := holder.string("cache_salt", ""))]
+    keys = [key for holder in holders if (key := holder.string("extra_key", ""))]
+    return json.dumps([salts, keys]) if keys or len(salts) > 1 else "".join(salts)
 
 
 def bounded_strings(body: Fields, name: str) -> tuple[str, ...]:

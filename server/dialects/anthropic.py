@@ -1,6 +1,7 @@
 """Anthropic's messages."""
 
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 from typing import Any, Final
 
 from fastapi import APIRouter, Request, Response
@@ -17,7 +18,7 @@ from manyslot.server.generation import Generation
 from manyslot.server.intake import read_body
 from manyslot.server.replies import Json, json_reply
 from manyslot.server.service import Service, service_of
-from manyslot.server.settings import Settings
+from manyslot.server.settings import Settings, read_cache_salt
 from manyslot.server.streams import event_stream, sse
 from manyslot.server.updates import Piece, Result, Stop
 
@@ -77,7 +78,7 @@ async def _read_settings(body: Fields, service: Service) -> Settings:
     settings = await service.read_settings(fields)
     if settings.completions != 1:
         raise body.error("extra_params", "a message is one completion. Send the request again for another.")
-    return settings
+    return replace(settings, cache_salt=read_cache_salt(body, body.object("extra_params")))
 
 
 def _message(service: Service, generation: Generation, blocks: list[Json], output_tokens: int) -> Json:

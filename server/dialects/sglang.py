@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import Final
+from typing import Any, Final
 
 from fastapi import Request, Response
 
@@ -14,7 +14,7 @@ from manyslot.server.generation import Generation
 from manyslot.server.prompts import checked_token, read_prompts
 from manyslot.server.replies import Json, json_reply
 from manyslot.server.service import Service, service_of
-from manyslot.server.settings import Settings
+from manyslot.server.settings import Settings, read_cache_salt
 from manyslot.server.streams import DONE, event_stream, sse
 from manyslot.server.updates import Job, Piece, Result, Stop
 from manyslot.slots.request import Constraint, GrammarKind
@@ -51,11 +51,26 @@ async def generate(http: Request, body: Fields) -> Response:
 
 
 def _settings_for_each(service: Service, body: Fields, prompts: int) -> list[Settings]:
-    if not isinstance(given := body.raw("sampling_params"), list):
-        return [_read_settings(service, body.object("sampling_params"))] * prompts
+    if isinstance(body.raw("sampling_params"), list):
+        each = list(body.objects("sampling_params", _for_each(body, "sampling_params", prompts)))
+        settings = [_read_settings(service, parameters) for parameters in each]
+    else:
+        each = [body.object("sampling_params")] * prompts
+        settings = [_read_settings(service, each[0])] * prompts
+    salts, keys = _for_each(body, "cache_salt", prompts), _for_each(body, "extra_key", prompts)
+    return [
+        replace(own, cache_salt=read_cache_salt(Fields({"cache_salt": salt, "extra_key": key}), parameters))
+        for own, parameters, salt, key in zip(settings, each, salts, keys, strict=True)
+    ]
+
+
+def _for_each(body: Fields, name: str, prompts: int) -> list[Any]:
+    """A field holds one value for all prompts, or a list with one for each."""
+    if not isinstance(given := body.raw(name), list):
+        return [given] * prompts
     if len(given) != prompts:
-        raise body.error("sampling_params", f"has {len(given)} entries for {prompts} prompts.")
-    return [_read_settings(service, parameters) for parameters in body.objects("sampling_params")]
+        raise body.error(name, f"has {len(given)} entries for {prompts} prompts.")
+    return given
 
 
 def _read_settings(service: Service, parameters: Fields) -> Settings:

@@ -16,7 +16,7 @@ from manyslot.server.generation import Generation
 from manyslot.server.intake import read_body
 from manyslot.server.replies import Json, json_list, json_reply
 from manyslot.server.service import Service, service_of
-from manyslot.server.settings import MAX_STOP_STRINGS, Settings
+from manyslot.server.settings import MAX_STOP_STRINGS, Settings, read_cache_salt
 from manyslot.server.streams import event_stream, sse
 from manyslot.server.updates import Job, Piece, Result, Stop
 from manyslot.slots.request import Constraint, GrammarKind
@@ -82,6 +82,7 @@ async def _start(http: Request, body: Fields, *, stream: bool, full_text: bool =
     details = parameters.boolean("details", False)
     echo = inputs if parameters.boolean("return_full_text", full_text) else ""
     settings = _read_settings(service, parameters, by_token=stream or details)
+    settings = replace(settings, cache_salt=read_cache_salt(body, parameters))
     kept_tokens = parameters.integer("truncate", 0, 1)
     tokens = await service.encode(inputs, add_special=True, parse_special=True)
     generation = await service.submit(http, [Job(tokens[-kept_tokens:], settings)])

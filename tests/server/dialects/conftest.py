@@ -4,6 +4,7 @@ import httpx
 import pytest
 
 from tests.server.chat.toy_chat import template_text
+from tests.server.talk import parrot_server
 from tests.support.server import running_server
 
 FLAGS = ("-c", 2048, "-np", 8, "-t", 1, "--temp", 0, "-a", "smol")
@@ -27,3 +28,10 @@ def thinking_server(smollm_q4_0):
 def chat_http(chat_server):
     with httpx.Client(base_url=chat_server.url, timeout=120, trust_env=False) as client:
         yield client
+
+
+@pytest.fixture(scope="package")
+def parrot(tiny_model):
+    """Its alias has slashes, like the default one, which is a path."""
+    with parrot_server(tiny_model, "-c", 4096, "-np", 4, "-a", "/models/a b/parrot.gguf,z/y:Q4", "--metrics") as server:
+        yield server
