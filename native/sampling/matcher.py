@@ -5,6 +5,7 @@ for as long. A test holds these layouts to the pinned release.
 """
 
 import ctypes
+import json
 import weakref
 from collections.abc import Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
@@ -13,6 +14,7 @@ from typing import Any, Final
 from llguidance import _lib as extension
 
 MASK_WORD_TOKENS: Final = 32
+MAX_LEADING_BLANKS: Final = 8  # bounded, or a model that favours blank space would never begin
 
 
 class IndexSettings(ctypes.Structure):  # LlgTokenizerInitV2
@@ -70,6 +72,13 @@ _consume = _bind("matcher_consume_token", c_int32, c_void_p, c_uint32)
 _compute_mask = _bind("matcher_compute_mask_into", c_int32, c_void_p, c_void_p, c_size_t)
 
 
+def after_blank_space(definition: str) -> str:
+    """The same grammar, with room for blank space before it. One blank a lexeme, so that it may begin with its own."""
+    first, *others = json.loads(definition)["grammars"]
+    lead = {"lark_grammar": f"start: BLANK{{0,{MAX_LEADING_BLANKS}}} @answer\nBLANK: /[ \\t\\r\\n]/"}
+    return json.dumps({"grammars": [lead, first | {"name": "answer"}, *others]})
+
+
 class TokenIndex:
     """The tokens' spellings as a tree. With no tokeniser named, a mask allows every token that fits."""
 
@@ -125,6 +134,10 @@ class Matcher:
 
     def allows(self, token: int) -> bool:
         return bool(_validate(self._address, c_uint32(token), 1) == 1)
+
+    def allows_all(self, tokens: Sequence[int]) -> bool:
+        """Whether they may come one after another."""
+        return bool(_validate(self._address, (c_uint32 * len(tokens))(*tokens), len(tokens)) == len(tokens))
 
     def consume(self, token: int) -> None:
         _consume(self._address, token)
