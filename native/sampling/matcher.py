@@ -122,6 +122,7 @@ class Matcher:
         settings.limits.verbose_errors = False
         settings.limits.max_lexer_states = 50_000  # of up to 2 KiB each
         settings.limits.step_max_items = 1_000_000  # a recursive GBNF grammar is parsed by the character
+        settings.limits.max_items_in_row = 20_000  # any property of any alternative of a schema may come next
         self._address = _new_matcher(settings, b"llguidance", definition.encode())
         weakref.finalize(self, _free_matcher, self._address).atexit = False
 

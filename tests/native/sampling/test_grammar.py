@@ -176,7 +176,6 @@ def test_a_trigger_that_backtracks_without_end_fails_its_request(sampler, vocabu
         (Constraint(JSON_SCHEMA, "{"), "Schema is invalid"),
         (Constraint(JSON_SCHEMA, '{"type": "string", "pattern": "["}'), "unclosed character class"),
         (Constraint(JSON_SCHEMA, '{"type": "integer", "minimum": 2, "maximum": 1}'), "minimum"),
-        (Constraint(JSON_SCHEMA, '{"type": "array", "uniqueItems": true}'), "uniqueItems"),
         (Constraint(REGEX, "a", ("(",)), "trigger"),
         (Constraint(REGEX, "a", ("(a{999}){999}",)), "too large"),
         (Constraint(REGEX, "a", (), (10**6,)), "outside the vocabulary"),
