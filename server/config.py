@@ -7,27 +7,33 @@ from manyslot.gpu_offload.settings import LOAD_MODES, ROPE_SCALINGS
 from manyslot.native.llama_library import Override
 from manyslot.native.settings import ISA_NAMES
 from manyslot.server.chat.conventions import REASONING_FORMATS
-from manyslot.server.flags.flag import (
+from manyslot.server.flags.flag import flag
+from manyslot.server.flags.kinds import (
     CPU_MASK,
     CPU_RANGE,
-    ESCAPED_TEXT,
     FILE_TEXT,
+    HUB_TOKEN,
+    HUB_URL,
     JSON_FILE,
     JSON_OBJECT,
     KEY_FILE,
+    KEYS,
     LAYERS,
     MARGINS,
     ON_OFF,
     ON_OFF_AUTO,
+    ONE_TEXT,
     OVERRIDES,
     SCALED_FILES,
     SHARES,
     SWITCH,
     TOKEN_BIAS,
+    TOKEN_LIMIT,
     choice,
-    flag,
+    csv_row,
     integer,
     number,
+    path,
     separated,
     text,
 )
@@ -45,14 +51,16 @@ _MOST = 2**31 - 1
 class ModelFlags:
     """Model"""
 
-    model: str | None = flag("-m --model", text("PATH"), None,
+    model: str | None = flag("-m --model", path("PATH"), None,
         "A GGUF file, the first of its shards, or a checkpoint folder.", env="MODEL")
     hf_repo: str | None = flag("-hf -hfr --hf-repo", text("USER/MODEL[:QUANT]"), None,
-        "Fetch the model from Hugging Face. With no quant named: Q4_K_M of GGUF files, Q4_0 of safetensors.",
-        env="HF_REPO")
+        "Fetch the model from Hugging Face. With no quant named, Q4_K_M.", env="HF_REPO")
     hf_file: str | None = flag("-hff --hf-file", text("NAME"), None, "The file to fetch from -hf.", env="HF_FILE")
-    hf_token: str | None = flag("-hft --hf-token", text("TOKEN"), None, "Hugging Face access token.", env="$HF_TOKEN")
-    offline: bool = flag("--offline", SWITCH, False, "Use only models that are already cached.", env="OFFLINE")
+    hf_url: tuple[str, str] | None = flag("-mu --model-url", HUB_URL, None,
+        "The address of a file on Hugging Face: the same as -hf with -hff.", env="MODEL_URL")
+    hf_token: str | None = flag("-hft --hf-token", HUB_TOKEN, None, "Hugging Face access token.", env="$HF_TOKEN")
+    offline: bool = flag("--offline", SWITCH, False, "Use only models that are already cached.",
+        env="OFFLINE $LLAMA_OFFLINE")
     aliases: tuple[str, ...] = flag("-a --alias", separated("NAME,..."), (),
         "The model's name in replies: the first in sorted order. Without it, the -hf or -m value.", env="ALIAS")
     tags: tuple[str, ...] = flag("--tags", separated("TAG,..."), (), "Labels listed by /v1/models.", env="TAGS")
@@ -114,6 +122,8 @@ class CapacityFlags:
         env="REPACK", off="-nr --no-repack")
     mmap: bool = flag("--mmap", SWITCH, True, "Off is --load-mode none.", env="MMAP", off="--no-mmap")
     mlock: bool = flag("--mlock", SWITCH, False, "The same as --load-mode mlock.", env="MLOCK")
+    direct_io: bool = flag("-dio --direct-io", SWITCH, False,
+        "The same as --load-mode dio.", env="DIO", off="-ndio --no-direct-io")
 
     @property
     def slots(self) -> int:
@@ -161,7 +171,7 @@ class GpuFlags:
     fit_target_mib: tuple[int, ...] = flag("-fitt --fit-target", MARGINS, (1024,),
         "MiB that fitting leaves free on each GPU. One value applies to all.", env="FIT_TARGET")
     flash_attention: str = flag("-fa --flash-attn", ON_OFF_AUTO, "auto",
-        "llama.cpp's flash attention. No effect on the native engine.", env="FLASH_ATTN")
+        "llama.cpp's flash attention. Alone, -fa is on. No effect on the native engine.", env="FLASH_ATTN")
     kv_offload: bool = flag("-kvo --kv-offload", SWITCH, True,
         "Whether a GPU holds its layers' KV.", env="KV_OFFLOAD", off="-nkvo --no-kv-offload")
 
@@ -170,7 +180,7 @@ class GpuFlags:
 class LlamaCppFlags:
     """Changes to the model, which the llama.cpp engine serves"""
 
-    whole_adapters: tuple[str, ...] = flag("--lora", separated("FILE,..."), (),
+    whole_adapters: tuple[str, ...] = flag("--lora", csv_row("FILE,..."), (),
         "LoRA adapters, for every request.", repeats=True)
     scaled_adapters: tuple[tuple[str, float], ...] = flag("--lora-scaled", SCALED_FILES, (),
         "The same, each with a scale.", repeats=True)
@@ -188,7 +198,7 @@ def _default(names: str, kind: Any, field: str, **options: Any) -> Any:
 class RequestFlags:
     """Defaults for requests"""
 
-    n_predict: int | None = _default("-n --predict --n-predict", integer(-1), "n_predict", env="N_PREDICT")
+    n_predict: int | None = _default("-n --predict --n-predict", TOKEN_LIMIT, "n_predict", env="N_PREDICT")
     seed: int | None = _default("-s --seed", integer(), "seed")
     temperature: float | None = _default("--temp --temperature", number(), "temperature", env="TEMPERATURE")
     top_k: int | None = _default("--top-k", integer(), "top_k", env="TOP_K")
@@ -196,7 +206,7 @@ class RequestFlags:
     min_p: float | None = _default("--min-p", number(), "min_p", env="MIN_P")
     typical_p: float | None = _default("--typical --typical-p", number(), "typical_p")
     top_n_sigma: float | None = _default("--top-n-sigma --top-nsigma", number(), "top_n_sigma")
-    repeat_last_n: int | None = _default("--repeat-last-n", integer(0), "repeat_last_n")
+    repeat_last_n: int | None = _default("--repeat-last-n", integer(-1), "repeat_last_n")
     repeat_penalty: float | None = _default("--repeat-penalty", number(), "repeat_penalty", env="REPEAT_PENALTY")
     presence_penalty: float | None = _default("--presence-penalty", number(), "presence_penalty",
         env="PRESENCE_PENALTY")
@@ -207,8 +217,8 @@ class RequestFlags:
     dry_multiplier: float | None = _default("--dry-multiplier", number(), "dry_multiplier")
     dry_base: float | None = _default("--dry-base", number(), "dry_base")
     dry_allowed_length: int | None = _default("--dry-allowed-length", integer(0), "dry_allowed_length")
-    dry_penalty_last_n: int | None = _default("--dry-penalty-last-n", integer(0), "dry_penalty_last_n")
-    dry_sequence_breakers: tuple[str, ...] | None = flag("--dry-sequence-breaker", ESCAPED_TEXT, None,
+    dry_penalty_last_n: int | None = _default("--dry-penalty-last-n", integer(-1), "dry_penalty_last_n")
+    dry_sequence_breakers: tuple[str, ...] | None = flag("--dry-sequence-breaker", ONE_TEXT, None,
         "A default for `dry_sequence_breakers`; repeat it for more. `none` leaves no breaker.", repeats=True)
     dynatemp_range: float | None = _default("--dynatemp-range", number(), "dynatemp_range")
     dynatemp_exponent: float | None = _default("--dynatemp-exp", number(), "dynatemp_exponent")
@@ -221,7 +231,9 @@ class RequestFlags:
     sampler_letters: str | None = _default("--sampling-seq --sampler-seq", text("LETTERS"), "samplers")
     ignore_eos: bool | None = _default("--ignore-eos", SWITCH, "ignore_eos")
     logit_bias: tuple[Any, ...] | None = _default("-l --logit-bias", TOKEN_BIAS, "logit_bias", repeats=True)
-    stop: tuple[str, ...] | None = _default("-r --reverse-prompt", ESCAPED_TEXT, "stop", repeats=True)
+    stop: tuple[str, ...] | None = _default("-r --reverse-prompt", ONE_TEXT, "stop", repeats=True)
+    escapes: bool = flag("-e --escape", SWITCH, True,
+        "Read backslash escapes in stop strings and DRY breakers.", off="--no-escape")
     grammar: str | None = _default("--grammar", text("GBNF"), "grammar")
     grammar_from_file: str | None = _default("--grammar-file", FILE_TEXT, "grammar")
     json_schema: dict[str, Any] | None = _default("-j --json-schema", JSON_OBJECT, "json_schema")
@@ -240,7 +252,7 @@ class ChatFlags:
     chat_template_from_file: str | None = flag("--chat-template-file", FILE_TEXT, None,
         "The same from a file.", env="CHAT_TEMPLATE_FILE")
     chat_template_kwargs: dict[str, Any] | None = flag("--chat-template-kwargs", JSON_OBJECT, None,
-        "Variables for the template.", env="CHAT_TEMPLATE_KWARGS")
+        "Variables for the template.", env="CHAT_TEMPLATE_KWARGS $LLAMA_CHAT_TEMPLATE_KWARGS", repeats=True)
     jinja: bool = flag("--jinja", SWITCH, True,
         "Templates are always Jinja; --no-jinja only warns.", env="JINJA", off="--no-jinja")
     prefill_assistant: bool = flag("--prefill-assistant", SWITCH, True,
@@ -264,7 +276,7 @@ class ChatFlags:
 class HttpFlags:
     """HTTP"""
 
-    hosts: tuple[str, ...] = flag("--host", separated("ADDRESS,..."), ("127.0.0.1",),
+    hosts: tuple[str, ...] = flag("--host", csv_row("ADDRESS,..."), ("127.0.0.1",),
         "Addresses to listen on. One ending in .sock is a Unix socket.", env="HOST")
     port: int = flag("--port", integer(0, 65535), 9931, "0 picks a free port.", env="PORT")
     reuse_port: bool = flag("--reuse-port", SWITCH, False, "Share the port (SO_REUSEPORT).", env="REUSE_PORT")
@@ -277,14 +289,15 @@ class HttpFlags:
     stall_s: float = flag("--stall-seconds", number(0), 120,
         "The server exits if the engine has work but makes no progress for so long; 0 is never.",
         env="$MANYSLOT_STALL_SECONDS")
-    api_keys: tuple[str, ...] = flag("--api-key", separated("KEY,..."), (),
-        "Keys that requests must carry.", env="$LLAMA_API_KEY", repeats=True)
+    api_keys: tuple[str, ...] = flag("--api-key", KEYS, (),
+        "Keys that requests must carry, as a row of CSV.", env="$LLAMA_API_KEY API_KEY", repeats=True)
     api_keys_from_file: tuple[str, ...] = flag("--api-key-file", KEY_FILE, (),
-        "More keys, one a line.", env="API_KEY_FILE", repeats=True)
+        "More keys, one on each line. A line that starts with # is a comment.",
+        env="API_KEY_FILE $LLAMA_API_KEY_FILE", repeats=True)
     keys_share: bool = flag("--api-keys-share", SWITCH, False,
         "All keys are one user: they share the prefix cache and the slots.", env="$MANYSLOT_API_KEYS_SHARE")
-    ssl_key_file: str | None = flag("--ssl-key-file", text("FILE"), None, "PEM key for HTTPS.", env="SSL_KEY_FILE")
-    ssl_cert_file: str | None = flag("--ssl-cert-file", text("FILE"), None,
+    ssl_key_file: str | None = flag("--ssl-key-file", path("FILE"), None, "PEM key for HTTPS.", env="SSL_KEY_FILE")
+    ssl_cert_file: str | None = flag("--ssl-cert-file", path("FILE"), None,
         "PEM certificate for HTTPS.", env="SSL_CERT_FILE")
     cors_origins: tuple[str, ...] = flag("--cors-origins", separated("ORIGIN,..."), (),
         "Origins that browsers may call from; * is any, localhost the same origin only. Without it: any if a key is "
@@ -298,9 +311,10 @@ class HttpFlags:
     endpoint_slots: bool = flag("--slots", SWITCH, True, "Serve GET /slots and GET /status.",
         env="ENDPOINT_SLOTS", off="--no-slots")
     endpoint_props: bool = flag("--props", SWITCH, False, "Serve POST /props.", env="ENDPOINT_PROPS")
-    slot_save_path: str | None = flag("--slot-save-path", text("FOLDER"), None,
+    slot_save_path: str | None = flag("--slot-save-path", path("FOLDER"), None,
         "Where slots are saved. Turns save, restore and erase on.", env="SLOT_SAVE_PATH")
-    ui: bool = flag("--ui --webui", SWITCH, True, "Serve the page at /.", env="UI", off="--no-ui --no-webui")
+    ui: bool = flag("--ui --webui", SWITCH, True, "Serve the page at /.",
+        env="UI WEBUI", off="--no-ui --no-webui")
 
 
 @dataclass(frozen=True)
@@ -309,8 +323,9 @@ class LogFlags:
 
     verbose: bool = flag("-v --verbose --log-verbose", SWITCH, False, "Log everything.")
     verbosity: int = flag("-lv --verbosity --log-verbosity", integer(), 3,
-        "1 errors, 2 warnings, 3 information, 4 debugging.", env="LOG_VERBOSITY")
-    log_file: str | None = flag("--log-file", text("FILE"), None, "Also append the log to a file.", env="LOG_FILE")
+        "1 errors, 2 warnings, 3 information, 4 debugging.", env="LOG_VERBOSITY $LLAMA_LOG_VERBOSITY")
+    log_file: str | None = flag("--log-file", path("FILE"), None,
+        "Also append the log to a file.", env="LOG_FILE $LLAMA_LOG_FILE")
     log_disable: bool = flag("--log-disable", SWITCH, False, "Log nothing.")
     version: bool = flag("--version", SWITCH, False, "Print the version, and exit.")
     help: bool = flag("-h --help --usage", SWITCH, False, "Print the flags, and exit.")

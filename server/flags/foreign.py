@@ -1,7 +1,10 @@
 """llama-server's other flags. Those that only tune speed, memory or logs are ignored; the rest are refused."""
 
 from enum import Enum
+from fnmatch import fnmatchcase
 from typing import Final, NamedTuple
+
+from manyslot.server.flags.flag import variable_name
 
 
 class Treatment(Enum):
@@ -11,7 +14,7 @@ class Treatment(Enum):
 
 
 class Foreign(NamedTuple):
-    """Each entry of `flags` is spellings joined by `|`, then one `=` for each value, then `@VARIABLE` if it has one."""
+    """Each entry of `flags` is spellings joined by `|`, then one `=` for each value, then `@VARIABLE` for each one."""
 
     treatment: Treatment
     reason: str
@@ -21,7 +24,7 @@ class Foreign(NamedTuple):
 class ForeignFlag(NamedTuple):
     names: tuple[str, ...]
     values: int
-    variable: str
+    variables: tuple[str, ...]
     group: Foreign
 
 
@@ -30,7 +33,7 @@ GROUPS: Final = (
     Foreign(
         Treatment.SILENT,
         "this is how manyslot always works",
-        """-cb|--cont-batching --no-context-shift -e|--escape --no-mmproj|--no-mmproj-auto --no-mmproj-offload
+        """-cb|--cont-batching@CONT_BATCHING --no-context-shift --no-mmproj|--no-mmproj-auto --no-mmproj-offload
         --no-ui-mcp-proxy|--no-webui-mcp-proxy -no-ag|--no-agent --no-models-autoload --no-skip-chat-parsing""",
     ),
     Foreign(
@@ -44,7 +47,8 @@ GROUPS: Final = (
         Treatment.WARN,
         "all requests share one pool of pages (-c), which is also the prompt cache",
         """--cache-reuse=@CACHE_REUSE -cram|--cache-ram=@CACHE_RAM --cache-idle-slots@CACHE_IDLE_SLOTS
-        --no-cache-idle-slots -sps|--slot-prompt-similarity= -ctxcp|--ctx-checkpoints|--swa-checkpoints=@CTX_CHECKPOINTS
+        --no-cache-idle-slots -sps|--slot-prompt-similarity= -ctxcp|--ctx-checkpoints|--swa-checkpoints=@*_CHECKPOINTS
+        -cpent|--checkpoint-every-n-tokens=@CHECKPOINT_EVERY_NT -dkvc|--dump-kv-cache
         -cms|--checkpoint-min-step=@CHECKPOINT_MIN_SPACING_NT --swa-full@SWA_FULL -dt|--defrag-thold=@DEFRAG_THOLD
         -fitc|--fit-ctx=@FIT_CTX""",
     ),
@@ -55,65 +59,84 @@ GROUPS: Final = (
     ),
     Foreign(
         Treatment.WARN,
-        "-ngl alone decides where weights lie, and they stay there",
+        "-ngl and --fit decide where weights lie, and they stay there",
         """--no-host@NO_HOST -lzm|--lazy-mode=@LAZY_MODE --check-tensors --op-offload --no-op-offload
         -ot|--override-tensor=@OVERRIDE_TENSOR -cmoe|--cpu-moe@CPU_MOE -ncmoe|--n-cpu-moe=@N_CPU_MOE
-        -ncffn|--n-cpu-ffn=@N_CPU_FFN --moe-cache-mib= --moe-cache-cpu-share=
-        --sleep-idle-seconds= -dio|--direct-io -ndio|--no-direct-io""",
+        -ncffn|--n-cpu-ffn=@N_CPU_FFN --moe-cache-mib=@MOE_CACHE_MIB --moe-cache-cpu-share=@MOE_CACHE_CPU_SHARE
+        --sleep-idle-seconds=""",
     ),
     Foreign(
         Treatment.WARN,
         "drafts come from the request's own text, and their length from measured costs",
-        """-md|--model-draft|--spec-draft-model=@SPEC_DRAFT_MODEL -hfd|-hfrd|--hf-repo-draft=@SPEC_DRAFT_HF_REPO
-        --spec-default --spec-draft-backend-sampling --no-spec-draft-backend-sampling
-        -cmoed|--cpu-moe-draft|--spec-draft-cpu-moe --spec-*= --draft*= --*-draft= -td|-tbd|-Cd|-Crd|-Cbd|-cd=
-        -ctkd|-ctvd|-otd|-ncmoed|-devd|-ngld= -lcs|--lookup-cache-static= -lcd|--lookup-cache-dynamic=""",
+        """-md|--model-draft|--spec-draft-model=@SPEC_DRAFT_MODEL -hfd|-hfrd|--hf-repo-draft=@HFD_REPO
+        --spec-replace== --spec-default --spec-draft-backend-sampling --no-spec-draft-backend-sampling
+        -cmoed|--cpu-moe-draft|--spec-draft-cpu-moe --spec-*=@SPEC_* --draft*=@DRAFT_* --*-draft=@*_DRAFT
+        -td|-tbd|-Cd|-Crd|-Cbd|-cd= -ctkd|-ctvd|-otd|-ncmoed|-devd|-ngld= -lcs|--lookup-cache-static=
+        -lcd|--lookup-cache-dynamic=""",
     ),
     Foreign(
         Treatment.WARN,
         "manyslot has its own page and its own log format",
-        """--path=@STATIC_PATH --ui-config|--webui-config=@UI_CONFIG
-        --ui-config-file|--webui-config-file=@UI_CONFIG_FILE
-        --log-colors=@LOG_COLORS --log-prompts-dir= --log-jsonl --no-log-jsonl --log-prefix --no-log-prefix
-        --log-timestamps --no-log-timestamps --perf --no-perf""",
+        """--path=@STATIC_PATH --ui-config|--webui-config=@UI_CONFIG@WEBUI_CONFIG
+        --ui-config-file|--webui-config-file=@UI_CONFIG_FILE@WEBUI_CONFIG_FILE
+        --ui-mcp-proxy|--webui-mcp-proxy@UI_MCP_PROXY@WEBUI_MCP_PROXY --ui-mcp-proxy-*@UI_MCP_PROXY_*
+        --log-colors=@LOG_COLORS@$LLAMA_LOG_COLORS --log-prompts-dir= --log-jsonl@LOG_JSONL --no-log-jsonl
+        --log-prefix@LOG_PREFIX@$LLAMA_LOG_PREFIX --no-log-prefix --log-timestamps@LOG_TIMESTAMPS@$LLAMA_LOG_TIMESTAMPS
+        --no-log-timestamps --perf@PERF --no-perf --verbose-prompt""",
+    ),
+    Foreign(
+        Treatment.WARN,
+        "it only tunes media, speech, /infill, agent tools or the router, which manyslot does not have",
+        """--mmproj-auto@MMPROJ_AUTO --mmproj-offload@MMPROJ_OFFLOAD -mmdev|--mmproj-device= --mtmd-*=@MTMD_*
+        --image-*=@IMAGE_* --video-*=@VIDEO_* --media-path= --media-allow-private-urls@MEDIA_ALLOW_PRIVATE_URLS
+        --tts-use-guide-tokens --tts-*= -mv|--model-vocoder= -hfv|-hfrv|--hf-repo-v=@HF_REPO_V
+        -hffv|--hf-file-v=@HF_FILE_V --spm-infill --tools-runtime=@TOOLS_RUNTIME
+        --allow-unauthenticated-tools@ALLOW_UNAUTHENTICATED_TOOLS --models-autoload@MODELS_AUTOLOAD
+        --models-max=@MODELS_MAX --models-memory-margin=@MODELS_MEMORY_MARGIN""",
     ),
     Foreign(
         Treatment.REFUSE,
         "it changes answers in a way that this release does not support",
         """--lora-init-without-apply --control-vector= --control-vector-scaled=
-        --control-vector-layer-range== --rerank|--reranking@RERANKING --spm-infill --no-escape --ple|--shard=@SHARD
+        --control-vector-layer-range== --rerank|--reranking@RERANKING --ple|--shard=@SHARD
         --reasoning-budget-message=@THINK_BUDGET_MESSAGE
         --reasoning-preserve@REASONING_PRESERVE --no-reasoning-preserve --skip-chat-parsing@SKIP_CHAT_PARSING""",
     ),
     Foreign(
         Treatment.REFUSE,
         "manyslot serves one model, named by -m or -hf",
-        """-mu|--model-url=@MODEL_URL -dr|--docker-repo=@DOCKER_REPO --fim-qwen-* --*-default
-        --models-dir=@MODELS_DIR --models-preset=@MODELS_PRESET --models-autoload --models-*= --connect@CONNECT
-        --connect-code=@CONNECT_CODE -cl|--cache-list --completion-bash""",
+        """-dr|--docker-repo=@DOCKER_REPO --fim-qwen-* --*-default
+        --models-dir=@MODELS_DIR --models-preset=@MODELS_PRESET --connect@CONNECT
+        --connect-code=@CONNECT_CODE -cl|--cache-list --completion-bash --license""",
     ),
     Foreign(
         Treatment.REFUSE,
         "manyslot serves text only",
-        """-mm|--mmproj=@MMPROJ -mmu|--mmproj-url=@MMPROJ_URL --mmproj-auto --mmproj-offload -mmdev|--mmproj-device=
-        --mtmd-*= --image-*= --video-*= --media-*= --tts-*=""",
+        "-mm|--mmproj=@MMPROJ -mmu|--mmproj-url=@MMPROJ_URL",
     ),
     Foreign(
         Treatment.REFUSE,
         "manyslot runs no agent tools and no MCP servers",
-        """--tools=@TOOLS --tools-*= --allow-unauthenticated-tools --mcp-servers-config=@MCP_SERVERS_CONFIG
-        --mcp-servers-json=@MCP_SERVERS_JSON -ag|--agent@AGENT --ui-mcp-proxy|--webui-mcp-proxy@UI_MCP_PROXY
-        --ui-mcp-proxy-*""",
+        """--tools=@TOOLS --mcp-servers-config=@MCP_SERVERS_CONFIG
+        --mcp-servers-json=@MCP_SERVERS_JSON -ag|--agent@AGENT""",
     ),
 )
 
 
 def flags_of(group: Foreign) -> list[ForeignFlag]:
-    entries = (entry.partition("@") for entry in group.flags.split())
+    entries = (entry.split("@") for entry in group.flags.split())
     return [
-        ForeignFlag(tuple(spelling.rstrip("=").split("|")), spelling.count("="), variable, group)
-        for spelling, _, variable in entries
+        ForeignFlag(tuple(names.rstrip("=").split("|")), names.count("="), tuple(map(variable_name, variables)), group)
+        for names, *variables in entries
     ]
 
 
 FOREIGN_FLAGS: Final = [flag for group in GROUPS for flag in flags_of(group)]
+_BY_NAME: Final = {name: flag for flag in FOREIGN_FLAGS for name in flag.names}
+_BY_VARIABLE: Final = {variable: flag for flag in FOREIGN_FLAGS for variable in flag.variables}
+
+
+def foreign_flag(name: str) -> ForeignFlag | None:
+    """By a spelling or by a variable. An exact name beats a pattern."""
+    known = _BY_NAME if name.startswith("-") else _BY_VARIABLE
+    return known.get(name) or next((flag for mask, flag in known.items() if fnmatchcase(name, mask)), None)

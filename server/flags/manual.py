@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from manyslot.server.config import Config
-from manyslot.server.flags.flag import FALSEHOOD, TRUTH, Flag
+from manyslot.server.flags.flag import Flag
 from manyslot.server.flags.foreign import GROUPS, flags_of
+from manyslot.server.flags.kinds import FALSEHOOD, TRUTH
 
 _INTRODUCTION = f"""\
 # Flags
@@ -16,11 +17,16 @@ _INTRODUCTION = f"""\
 
 `manyslot [flags]` takes llama-server's flags and variables.
 
-- A flag beats its variable, and the last repeat wins. Keys, biases, stop strings and DRY breakers add up instead.
+- A flag beats its variable, and the last repeat wins. Keys, adapters, overrides, template variables, biases, stop
+  strings and DRY breakers add up instead.
 - Flags match whole, never by prefix. In a long flag `_` equals `-`, and `--flag=value` works.
 - A switch's variable is true for `{" ".join(TRUTH)}` and false for `{" ".join(FALSEHOOD)}`. Where a switch has a
   `--no-` twin, setting `LLAMA_ARG_NO_<NAME>` to anything turns it off.
-- An unknown flag stops start-up. An unknown or empty variable is ignored.
+- An unknown flag stops start-up. An unknown `LLAMA_ARG_` or `MANYSLOT_` variable gets a warning. An empty variable is
+  ignored, with a warning if it should hold a key. llama.cpp's `config.ini` is not read.
+- A variable loses a trailing CR and the quotes around its value, which env files often leave there.
+- `--api-key`, `--host`, `--lora`, `--lora-scaled` and `--override-kv` take a row of CSV, so `"a,b",c` is two values.
+- Files are UTF-8, UTF-16 or UTF-32, with any line ending.
 - A default for requests that no flag sets comes from the GGUF's `general.sampling.*` keys, else from
   [the API's table](api.md#post-completion).
 """
@@ -71,7 +77,8 @@ def markdown() -> str:
     lines = [_INTRODUCTION]
     for title, rows in _sections():
         lines += [f"## {title}\n", _row("Flag", "Variable", "Default", "Meaning"), _row(*["---"] * 4)]
-        lines += [_row(_code(_usage(flag)), _code(flag.variable), _code(default), flag.help) for flag, default in rows]
+        for flag, default in rows:
+            lines.append(_row(_code(_usage(flag)), " ".join(map(_code, flag.variables)), _code(default), flag.help))
         lines.append("")
     lines += [
         "## llama-server's other flags\n",

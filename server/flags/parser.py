@@ -2,25 +2,30 @@
 
 import dataclasses
 import difflib
+import os
+import re
 from collections import deque
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, Final, NamedTuple
 
 from manyslot.server.config import Config
-from manyslot.server.flags.flag import ENVIRONMENT_PREFIX, FALSEHOOD, SWITCH, Flag
-from manyslot.server.flags.foreign import FOREIGN_FLAGS, PROMPT_NAMES, ForeignFlag, Treatment
+from manyslot.server.flags.flag import Flag
+from manyslot.server.flags.foreign import PROMPT_NAMES, ForeignFlag, Treatment, foreign_flag
+from manyslot.server.flags.kinds import FALSEHOOD, FILE_TEXT, KEY_FILE, KEYS, SCALED_FILES, SWITCH, unescaped
+from manyslot.server.flags.variables import OTHER_VARIABLES, OUR_PREFIX, unknown_variable, unwrapped
 from manyslot.slots.errors import StartupError
 
 FLAGS: Final[Mapping[str, Flag]] = {field.name: field.metadata["flag"] for field in dataclasses.fields(Config)}
 _FIELD_OF: Final = {name: field for field, flag in FLAGS.items() for name in flag.names + flag.off_names}
-_FOREIGN: Final = {name: flag for flag in FOREIGN_FLAGS for name in flag.names}
+_ONCE_BARE: Final = ("-fa", "--flash-attn", "--log-colors")  # switches, in llama-server's older releases
 _SAME_SETTING: Final = (
     {"sampler_names", "sampler_letters"},
     {"grammar", "grammar_from_file", "json_schema", "json_schema_from_file"},
     {"chat_template", "chat_template_from_file"},
     {"rope_frequency_scale", "rope_context_scale"},
     {"load_mode", "mlock"},
+    {"load_mode", "direct_io"},
+    {"hf_url", "hf_repo"},
 )
 
 
@@ -32,6 +37,7 @@ class CommandLine(NamedTuple):
 
 def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> CommandLine:
     reader = _Reader()
+    reader.notice_config_files(environment)
     reader.read_environment(environment)
     reader.read_arguments(deque(arguments))
     config = reader.checked(Config(**reader.values))
@@ -50,17 +56,41 @@ class _Reader:
         self.warnings: dict[object, str] = {}
         self.prompt: str | None = None
 
+    def notice_config_files(self, environment: Mapping[str, str]) -> None:
+        own = environment.get("XDG_CONFIG_HOME") or os.path.join(environment.get("HOME", "/"), ".config")
+        for folder in ("/etc", own):
+            if os.path.isfile(path := os.path.join(folder, "llama.cpp", "config.ini")):
+                self.warnings[path] = f"llama-server reads {path!r}, but manyslot does not. Give its settings as flags."
+
     def read_environment(self, environment: Mapping[str, str]) -> None:
+        unread = {name: text for name, text in environment.items() if name not in OTHER_VARIABLES}
         for field, flag in FLAGS.items():
-            if flag.off_names and flag.variable and flag.variable.replace("_ARG_", "_ARG_NO_", 1) in environment:
-                self._set(field, False)
-            elif flag.variable and (text := environment.get(flag.variable)):
-                self._set(field, _value(flag, flag.variable, text))
-        for foreign in FOREIGN_FLAGS:
-            variable = ENVIRONMENT_PREFIX + foreign.variable
-            text = environment.get(variable) if foreign.variable else None
-            if text and (foreign.values or text.lower() not in FALSEHOOD):
-                self._set_aside(foreign, variable)
+            for name in reversed(flag.variables):  # today's name wins
+                if name not in unread:
+                    continue
+                if text := unwrapped(unread.pop(name), "'" if flag.kind.is_csv else "'\""):
+                    self._set(field, _value(flag, name, text), name, adds=flag.repeats)
+                elif flag.kind in (KEYS, KEY_FILE):
+                    self.warnings[name] = f"{name} is empty, so it sets no key. Without a key, anyone may connect."
+            for name in flag.variables if flag.off_names else ():
+                if unread.pop(name.replace("_ARG_", "_ARG_NO_", 1), None) is not None:
+                    self._set(field, False, name)
+        for name, text in sorted(unread.items()):
+            if name.startswith(("LLAMA_", "MANYSLOT_")):
+                self._read_other_variable(name, unwrapped(text))
+
+    def _read_other_variable(self, name: str, text: str) -> None:
+        if foreign := foreign_flag(name):
+            is_off = not foreign.values and text.lower() in FALSEHOOD
+        elif foreign := foreign_flag(name.replace("_ARG_NO_", "_ARG_", 1)):
+            is_off = True
+        else:
+            if OUR_PREFIX.match(name):
+                self.warnings[name] = unknown_variable(name, FLAGS.values())
+            return
+        meant = foreign_flag(f"--no-{foreign.names[-1][2:]}") if is_off else foreign
+        if meant and text:
+            self._set_aside(meant, name)
 
     def read_arguments(self, arguments: deque[str]) -> None:
         seen: set[str] = set()
@@ -72,13 +102,15 @@ class _Reader:
                 name, attached = name.replace("_", "-"), rest if equals else None
             if attached is not None:
                 arguments.appendleft(attached)
+            elif name in _ONCE_BARE and (not arguments or re.match("-[^0-9]", arguments[0])):
+                arguments.appendleft("on")
             if field := _FIELD_OF.get(name):
                 flag = FLAGS[field]
                 if flag.kind is SWITCH:
                     value = (attached is None or _value(flag, name, arguments.popleft())) == (name in flag.names)
                 else:
-                    value = _value(flag, name, _take(arguments, name))
-                self._set(field, self.values[field] + value if flag.repeats and field in seen else value)
+                    value = _value(flag, name, _take_value(flag, arguments, name))
+                self._set(field, value, name, adds=flag.repeats and field in seen)
                 seen.add(field)
             elif name in PROMPT_NAMES:
                 self.prompt = arguments.popleft() if arguments else ""
@@ -88,7 +120,12 @@ class _Reader:
                 for _ in range(max(foreign.values, attached is not None)):
                     _take(arguments, name)
 
-    def _set(self, field: str, value: Any) -> None:
+    def _set(self, field: str, value: Any, name: str, adds: bool = False) -> None:
+        if FLAGS[field].kind is FILE_TEXT and not value.strip():
+            self.warnings[field] = f"The file of {name} is empty, and is ignored."
+            return
+        if adds and field in self.values:
+            value = self.values[field] | value if isinstance(value, dict) else self.values[field] + value
         for rivals in _SAME_SETTING:
             if field in rivals:
                 self.values = {name: kept for name, kept in self.values.items() if name not in rivals}
@@ -105,17 +142,32 @@ class _Reader:
             raise StartupError("--host names no address. Give one, such as 127.0.0.1.")
         if config.parallel == 0:
             raise StartupError("-np 0 leaves no slot. Give at least 1, or -1 for the default.")
-        if "api_keys" in self.values and not config.api_keys + config.api_keys_from_file:
-            raise StartupError("--api-key holds no key, which would leave the server open. Give a key, or drop it.")
         if bool(config.ssl_key_file) != bool(config.ssl_cert_file):
             raise StartupError("HTTPS needs both --ssl-key-file and --ssl-cert-file.")
         if not config.jinja:
             self.warnings["jinja"] = "--no-jinja is ignored: chat templates are always Jinja."
         if others := [kind for kind in config.spec_types if kind != "none" and not kind.startswith("ngram-")]:
             self.warnings["drafts"] = f"--spec-type {others[0]} is ignored: drafts come from the request's own text."
-        prefix = config.api_prefix.strip("/")
-        pass_tokens = min(config.pass_tokens, config.batch_tokens)
-        return dataclasses.replace(config, pass_tokens=pass_tokens, api_prefix=prefix and f"/{prefix}")
+        return _in_one_form(config)
+
+
+def _in_one_form(config: Config) -> Config:
+    """Folds the flags that only spell or bound another setting into that setting."""
+    prefix = config.api_prefix.strip("/")
+    changes: dict[str, Any] = {
+        "api_prefix": prefix and f"/{prefix}",
+        "pass_tokens": min(config.pass_tokens, config.batch_tokens),
+    }
+    if config.hf_url:
+        changes["hf_repo"], changes["hf_file"] = config.hf_url
+    if config.direct_io:
+        changes["load_mode"] = "dio"
+    for field in ("stop", "dry_sequence_breakers") if config.escapes else ():
+        try:
+            changes[field] = (texts := getattr(config, field)) and tuple(map(unescaped, texts))
+        except UnicodeDecodeError:
+            raise StartupError(f"The escapes in {FLAGS[field].names[-1]} do not spell text in UTF-8.") from None
+    return dataclasses.replace(config, **changes)
 
 
 def _take(arguments: deque[str], name: str) -> str:
@@ -124,18 +176,28 @@ def _take(arguments: deque[str], name: str) -> str:
     return arguments.popleft()
 
 
+def _take_value(flag: Flag, arguments: deque[str], name: str) -> str:
+    text = _take(arguments, name)
+    more_follows = arguments and not re.match("-[^0-9.]", arguments[0])
+    if more_follows and flag.kind is SCALED_FILES:  # older releases take the file, then the scale
+        return '"{}:{}"'.format(text.replace('"', '""'), arguments.popleft())
+    if more_follows and flag.kind.is_secret:  # refused here, where it need not be shown
+        raise StartupError(f"{name} takes one argument, and another follows it. Leave no blank space inside it.")
+    return text
+
+
 def _value(flag: Flag, name: str, text: str) -> Any:
     try:
         return flag.kind.read(text)
     except ValueError as wanted:
-        raise StartupError(f"{name} takes {wanted}, not {text[:200]!r}.") from None
+        given = "" if flag.kind.is_secret else f", not {text[:200]!r}"
+        raise StartupError(f"{name} takes {wanted}{given}.") from None
 
 
 def _foreign(name: str) -> ForeignFlag:
-    found = _FOREIGN.get(name) or next((flag for mask, flag in _FOREIGN.items() if fnmatchcase(name, mask)), None)
-    if found:
-        return found
     if not name.startswith("-"):
         raise StartupError(f"The argument {name!r} follows no flag. A model is given with -m; see --help.")
+    if found := foreign_flag(name):
+        return found
     similar = difflib.get_close_matches(name, _FIELD_OF, 1, 0.75)
     raise StartupError(f"Unknown flag {name!r}. " + (f"Did you mean {similar[0]}?" if similar else "See --help."))
