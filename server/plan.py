@@ -17,6 +17,7 @@ from manyslot.native.plan.costs import step_seconds
 from manyslot.native.plan.machine import Machine, described_machine, shipped_names, this_machine
 from manyslot.native.plan.shape import Shape, read_shape
 from manyslot.native.plan.tiles import SPEED_SPREAD, phases, simulate, uneven_speeds
+from manyslot.server.config import Config
 from manyslot.server.engine.backend import Backend
 from manyslot.server.engine.child import engine_settings
 from manyslot.server.engine.selection import choose_engine
@@ -93,6 +94,7 @@ def plan(arguments: Sequence[str]) -> None:
     for users in options.users:
         stopwatch = Stopwatch(pages, costs)
         engine = engine_settings(config, Backend(stopwatch, stopwatch, model.vocabulary, model.trained_context))
+        _check_room(options.prompt_tokens, options.new_tokens, engine.context_tokens, model.trained_context, config)
         total, each, first, last = predict_burst(users, options.prompt_tokens, options.new_tokens, engine, stopwatch)
         rows.append((str(users), f"{total:,.1f}", f"{each:,.1f}", f"{first:.3f}", f"{last:.3f}"))
     _print_table(
@@ -103,6 +105,20 @@ def plan(arguments: Sequence[str]) -> None:
     )
     for users in options.users if options.tiles else ():
         _print_tiles(shape, machine, min(users, config.slots, pass_tokens), options.prompt_tokens + options.new_tokens)
+
+
+def _check_room(prompt_tokens: int, new_tokens: int, context_tokens: int, trained_tokens: int, config: Config) -> None:
+    if (needed := prompt_tokens + new_tokens) <= context_tokens:
+        return
+    if needed > trained_tokens:
+        limit = f"The model's trained context is {trained_tokens:,} tokens"
+        cure = "Stretch it with --rope-scaling yarn and --rope-scale"
+    else:
+        limit = f"A request holds {context_tokens:,} tokens"
+        cure = "Raise --kv-unified-per-slot" if context_tokens == config.slot_tokens else "Raise -c"
+    raise StartupError(
+        f"{limit}, fewer than {prompt_tokens:,} + {new_tokens:,}. {cure}, or lower --prompt-tokens or --new-tokens."
+    )
 
 
 def _print_tiles(shape: Shape, machine: Machine, users: int, context_tokens: int) -> None:

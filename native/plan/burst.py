@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.slots.engine import Engine, EngineSettings
-from manyslot.slots.errors import StartupError
 from manyslot.slots.events import Failed, Token
 from manyslot.slots.request import Request
 from manyslot.slots.runner import BatchPlan, Drawn, Outputs
@@ -55,11 +54,6 @@ class Stopwatch:
 def predict_burst(
     users: int, prompt_tokens: int, new_tokens: int, settings: EngineSettings, stopwatch: Stopwatch
 ) -> Prediction:
-    if prompt_tokens + new_tokens > settings.context_tokens:
-        raise StartupError(
-            f"A request holds {settings.context_tokens:,} tokens, fewer than {prompt_tokens:,} + {new_tokens:,}. "
-            "Raise -c, or lower --prompt-tokens or --new-tokens."
-        )
     engine = Engine(stopwatch, stopwatch, settings, clock=lambda: stopwatch.seconds)
     for user in range(users):  # a salt each, so that nobody finds another's pages
         engine.accept(Request(user, (0,) * prompt_tokens, max_new_tokens=new_tokens, cache_salt=str(user)))

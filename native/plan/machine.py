@@ -1,5 +1,6 @@
 """A machine to plan for: this one, measured, or one described in a file."""
 
+import json
 import math
 import os
 import re
@@ -103,11 +104,14 @@ def shipped_names() -> list[str]:
 def described_machine(name: str, settings: NativeSettings) -> Machine:
     path = SHIPPED / f"{name}.toml" if name in shipped_names() else Path(name)
     try:
-        described = checked(tomllib.loads(path.read_text()))
+        data = path.read_bytes()
+        described = checked(tomllib.loads(data.decode(json.detect_encoding(data))))
     except OSError as error:
         raise StartupError(
-            f"--machine {name} cannot be read: {error.strerror}. Give a file, or one of {', '.join(shipped_names())}."
+            f"--machine {name!r} cannot be read: {error.strerror}. Give a file, or one of {', '.join(shipped_names())}."
         ) from None
+    except UnicodeDecodeError as error:
+        raise StartupError(f"--machine {name} is not text in UTF-8 ({error}). Save it as UTF-8.") from None
     except ValueError as error:
         raise StartupError(f"--machine {name}: {error}. docs/many-cores.md describes the format.") from None
     if settings.isa not in ("auto", described.isa):

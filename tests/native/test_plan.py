@@ -117,6 +117,8 @@ def test_a_plan_says_what_start_up_says(tiny_model):
         (["--machine", "nowhere"], "genoa-48-nps1"),
         (["--machine", "genoa-48-nps1", "-c", 2**31 - 1], "The largest that fits"),
         (["--machine", "genoa-48-nps1", "-c", 64], "Raise -c"),
+        (["--machine", "genoa-48-nps1", "--kv-unified-per-slot", 64], "Raise --kv-unified-per-slot"),
+        (["--machine", "genoa-48-nps1", "-c", 200_000, "--prompt-tokens", 150_000], "trained context is"),
         (["--users", "1,0"], "whole numbers"),
     ],
 )
@@ -130,3 +132,9 @@ def test_a_plan_that_cannot_work_is_refused(tiny_model, flags, complaint):
 def test_another_machine_is_planned_only_for_the_native_engine(tiny_model, tmp_path):
     (path := tmp_path / "model.gguf").write_bytes(tiny_model.read_bytes().replace(b"llama", b"other"))
     assert "architecture 'other'. Leave out --machine" in plan("-m", path, "--machine", "genoa-48-nps1").stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_machines_file_may_have_a_byte_order_mark(tmp_path, encoding):
+    (path := tmp_path / "mine.toml").write_text((SHIPPED / "genoa-48-nps1.toml").read_text(), encoding, newline="\r\n")
+    assert described_machine(str(path), NativeSettings()) == described_machine("genoa-48-nps1", NativeSettings())
