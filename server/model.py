@@ -1,8 +1,10 @@
 """What the HTTP side knows about the model."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Final
 
 from gguf import LlamaFileType
@@ -42,12 +44,12 @@ class ModelFacts:
 
 
 def read_facts(file: GgufFile, config: Config) -> ModelFacts:
-    aliases = tuple(sorted(set(config.aliases))) or (config.hf_repo or config.model or str(file.path),)
+    aliases = tuple(sorted(set(config.aliases))) or (_as_text(config.hf_repo or config.model or file.path),)
     pooling = _POOLINGS.get(str(file.metadata.get(file.own_key("pooling_type"))), Pooling.NONE)
     return ModelFacts(
         name=aliases[0],
         aliases=aliases,
-        path=str(file.path),
+        path=_as_text(file.path),
         metadata=file.metadata,
         file_type=_file_type_name(file.metadata.get("general.file_type")),
         trained_tokens=trained_tokens(file),
@@ -56,6 +58,11 @@ def read_facts(file: GgufFile, config: Config) -> ModelFacts:
         weight_bytes=file.weight_bytes,
         pooling=Pooling(config.pooling or pooling),
     )
+
+
+def _as_text(path: str | Path) -> str:
+    """A path may hold any bytes, but JSON only text."""
+    return os.fsencode(path).decode(errors="replace")
 
 
 def trained_tokens(file: GgufFile) -> int:

@@ -24,11 +24,19 @@ OTHER_CONVERTER: Final = "Use a GGUF file of this model, or make one with llama.
 STORED_KINDS: Final = {"F32": Kind.F32, "F16": Kind.F16, "BF16": Kind.BF16}
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_text(path: Path) -> str:
     try:
-        content = json.loads(path.read_bytes())
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}. A checkpoint folder needs this file.") from error
+    except UnicodeDecodeError as error:
+        raise StartupError(f"{path} is not text in UTF-8 ({error}). Save it as UTF-8.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
     except ValueError as error:
         raise StartupError(f"{path} is not valid JSON ({error}). Download it again.") from error
     if not isinstance(content, dict):

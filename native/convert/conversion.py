@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +23,8 @@ from manyslot.slots.errors import StartupError
 FORMAT_VERSION: Final = 1
 VERSION_KEY: Final = "manyslot.converter.version"
 
-DEFAULT_QUANT: Final = "Q4_0"
+DEFAULT_QUANT: Final = "Q4_K_M"
+FORMER_DEFAULT_QUANT: Final = "Q4_0"
 FLOAT_TYPES: Final = {
     "F16": gguf.LlamaFileType.MOSTLY_F16,
     "BF16": gguf.LlamaFileType.MOSTLY_BF16,
@@ -46,12 +48,11 @@ def checked_quant(quant: str | None) -> str:
 
 def converted(folder: Path, name: str, quant: str | None = None) -> Path:
     """The GGUF file of the checkpoint in `folder`, from the cache unless one of the checkpoint's files has changed."""
-    quant = checked_quant(quant)
-    checkpoint = Checkpoint(folder)
-    home = cache_directory() / "models" / f"v{FORMAT_VERSION}" / f"{name}-{identity(checkpoint)}"
-    target = home / f"{name}-{quant}.gguf"
-    if target.exists():
-        return target
+    if found := already_converted(folder, name, quant):
+        return found
+    quant, checkpoint = checked_quant(quant), Checkpoint(folder)
+    target = place_in_cache(checkpoint, name, quant)
+    home = target.parent
     try:
         home.mkdir(parents=True, exist_ok=True)
         with one_at_a_time(home):
@@ -62,6 +63,21 @@ def converted(folder: Path, name: str, quant: str | None = None) -> Path:
             f"Cannot convert {folder} into {home}: {error}. Make room there, or set MANYSLOT_CACHE to another folder."
         ) from error
     return target
+
+
+def already_converted(folder: Path, name: str, quant: str | None) -> Path | None:
+    wanted, checkpoint = checked_quant(quant), Checkpoint(folder)
+    if os.path.exists(path := place_in_cache(checkpoint, name, wanted)):
+        return path
+    if not quant and os.path.exists(path := place_in_cache(checkpoint, name, FORMER_DEFAULT_QUANT)):
+        logger.warning("using the Q4_0 file converted earlier. Q4_K_M answers better: add :Q4_K_M to the model's name.")
+        return path
+    return None
+
+
+def place_in_cache(checkpoint: Checkpoint, name: str, quant: str) -> Path:
+    home = cache_directory() / "models" / f"v{FORMAT_VERSION}" / f"{name}-{identity(checkpoint)}"
+    return home / f"{name}-{quant}.gguf"
 
 
 def identity(checkpoint: Checkpoint) -> str:
@@ -90,7 +106,7 @@ def convert(checkpoint: Checkpoint, name: str, quant: str, target: Path) -> None
     # The quantiser reads floats in the checkpoint's own precision, so that weights are rounded only once.
     float_kind = Kind[quant] if quant in FLOAT_TYPES else checkpoint.stored_kind
     tensors = checkpoint.tensors(float_kind)
-    header = checkpoint.shape.header(name)
+    header = checkpoint.shape.header(os.fsencode(name).decode(errors="replace"))
     header.add_uint32(VERSION_KEY, FORMAT_VERSION)
     header.add_file_type(FLOAT_TYPES[float_kind.name])
     header.add_quantization_version(gguf.GGML_QUANT_VERSION)

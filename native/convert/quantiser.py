@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from manyslot.native.host import read_host
+from manyslot.native.llama_library import opened_library
 from manyslot.slots.errors import StartupError
 
 TENSOR_COUNTER = re.compile(r"\[ *(\d+)/ *(\d+)\]")
@@ -37,6 +38,7 @@ def quantise(
 
 
 def main(source: str, target: str, quant: str) -> int:
+    opened_library()  # first, or llama_cpp could bind another program's libggml
     import llama_cpp
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # if the parent is killed, our next line of log ends us too

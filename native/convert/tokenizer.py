@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Final, NamedTuple
 
 from gguf import GGUFWriter, SpecialVocab, TokenType
 
-from manyslot.native.convert.checkpoint import OTHER_CONVERTER, read_json
+from manyslot.native.convert.checkpoint import OTHER_CONVERTER, read_json, read_text
 from manyslot.slots.errors import StartupError
 
 TOKENIZER_FILES: Final = (
@@ -17,6 +18,10 @@ TOKENIZER_FILES: Final = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+)
+SPECIAL_VOCABULARY_FILES: Final = (
+    *("tokenizer.json", "tokenizer_config.json", "config.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 
 # GGUF names the way that text is split before merging, where tokenizer.json spells it out in steps.
@@ -91,9 +96,20 @@ def translate(header: GGUFWriter, folder: Path, vocabulary_size: int) -> None:
         header.add_add_space_prefix(adds_space)
     if isinstance(cleans_spaces := settings.get("clean_up_tokenization_spaces"), bool):
         header.add_bool("tokenizer.ggml.clean_spaces", cleans_spaces)
-    special = SpecialVocab(folder, load_merges=byte_level, n_vocab=vocabulary_size)
+    special = special_vocabulary(folder, byte_level, vocabulary_size)
     special.add_special_token.setdefault("bos", not byte_level)
     special.add_to_gguf(header, quiet=True)
+
+
+def special_vocabulary(folder: Path, has_merges: bool, vocabulary_size: int) -> SpecialVocab:
+    """gguf reads these files itself, as UTF-8 with no byte-order mark, so it is given copies in that form."""
+    with TemporaryDirectory() as copies:
+        for pattern in SPECIAL_VOCABULARY_FILES:
+            for path in folder.glob(pattern):
+                copy = Path(copies) / path.relative_to(folder)
+                copy.parent.mkdir(exist_ok=True)
+                copy.write_bytes(read_text(path).encode())
+        return SpecialVocab(copies, load_merges=has_merges, n_vocab=vocabulary_size)
 
 
 def splitting_steps(step: Mapping[str, Any] | None) -> Iterator[Mapping[str, Any]]:

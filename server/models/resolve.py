@@ -26,7 +26,10 @@ def local_model(path: str) -> Path:
     folder, quant = (path, None) if os.path.isdir(path) else path.rpartition(":")[::2]
     if not os.path.isdir(folder):
         defect = "is not a regular file" if os.path.exists(path) else "does not exist"
-        raise StartupError(f"The model {path} {defect}. -m takes a GGUF file or a checkpoint folder, -hf a hub name.")
+        cure = "-m takes a GGUF file or a checkpoint folder, -hf a hub name"
+        if path != path.strip():
+            cure = "Remove the blank space or line ending around the path"
+        raise StartupError(f"The model {path!r} {defect}. {cure}.")
     if not os.path.exists(os.path.join(folder, "config.json")):
         example = next(iter(sorted(Path(folder).glob("*.gguf"))), "a GGUF file")
         raise StartupError(f"{folder} has no config.json, so it is not a checkpoint folder. Give -m {example} instead.")

@@ -12,7 +12,8 @@ import pytest
 
 from manyslot.native.convert.conversion import converted
 from manyslot.native.gguf_file import GgufFile, Strings
-from manyslot.server.models.hub import Repository, fetch_checkpoint
+from manyslot.server.models.hub import fetch_checkpoint
+from manyslot.server.models.repository import Repository
 from tests.support.checkpoints import LLAMA3_SCALING, write_checkpoint
 from tests.support.models import SMOLLM_REPO
 from tests.support.references import decoded
@@ -21,7 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif("LLAMA_CONVERTER" not in os.e
 
 
 def smollm2(_):
-    repository = Repository(SMOLLM_REPO, None, False)
+    repository = Repository(SMOLLM_REPO, None)
     return fetch_checkpoint(repository, repository.list_files())
 
 

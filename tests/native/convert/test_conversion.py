@@ -1,10 +1,12 @@
 """A checkpoint converts to the right weights, once, and a bad one is refused in one line."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
+from gguf import LlamaFileType
 from safetensors.numpy import load_file, save_file
 
 from manyslot.native.convert import checkpoint, conversion
@@ -50,7 +52,7 @@ def test_llama_3_2_has_rope_freqs_and_no_output_matrix(tmp_path, cache, key):
 
 
 def test_the_default_is_q4_0_and_llama_cpp_runs_it(folder):
-    path, tokens = converted(folder, "small"), list(range(300, 340))
+    path, tokens = converted(folder, "small", "Q4_0"), list(range(300, 340))
     assert GgufFile(path).tensors["blk.0.ffn_up.weight"].kind == Kind.Q4_0
     assert kl_divergence(float_logits(converted(folder, "small", "F16"), tokens), llama_cpp_logits(path, tokens)) < 0.1
 
@@ -142,3 +144,24 @@ def test_a_defect_is_named_in_one_line(folder, message):
     with pytest.raises(StartupError, match=message) as caught:
         converted(folder, "small", "F16")
     assert "\n" not in str(caught.value)
+
+
+def test_the_default_is_q4_k_m_unless_a_q4_0_file_is_already_there(folder, tmp_path):
+    assert GgufFile(converted(folder, "fresh")).metadata["general.file_type"] == LlamaFileType.MOSTLY_Q4_K_M
+    earlier = converted(folder, "small", "Q4_0")
+    assert converted(folder, "small") == earlier
+    better = converted(folder, "small", "Q4_K_M")
+    assert converted(folder, "small") == better != earlier
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_files_convert_the_same_however_windows_saved_them(folder, encoding):
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings.pop("chat_template", None)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "chat_template.jinja").write_text("ü\n{{ messages }}", "utf-8")
+    clean = converted(folder, "small", "F16").read_bytes()
+    assert "ü\n{{ messages }}".encode() in clean
+    for path in (*folder.glob("*.json"), folder / "chat_template.jinja"):
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    assert converted(folder, "small", "F16").read_bytes() == clean
