@@ -7,7 +7,7 @@ formats, its disk cache and a log handler that prints. A test holds `ModelParams
 import ctypes
 import os
 from collections.abc import Sequence
-from ctypes import c_bool, c_char, c_char_p, c_double, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_int32, c_int64, c_void_p
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -94,6 +94,7 @@ class LlamaLibrary:
         self.adds_eos = bind(quick, "vocab_get_add_eos", c_bool, c_void_p)
         self.ends_generation = bind(quick, "vocab_is_eog", c_bool, c_void_p, c_int32)
         self.attributes = bind(quick, "vocab_get_attr", c_int32, c_void_p, c_int32)
+        self.suppressed = bind(quick, "vocab_get_suppress_tokens", POINTER(c_int32), c_void_p, POINTER(c_int32))
         self.piece = bind(quick, "token_to_piece", c_int32, c_void_p, c_int32, c_char_p, c_int32, c_int32, c_bool)
         self.tokenize = bind(slow, "tokenize", c_int32, c_void_p, c_char_p, c_int32, c_void_p, c_int32, c_bool, c_bool)
 

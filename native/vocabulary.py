@@ -70,6 +70,13 @@ class Vocabulary:
         return frozenset(token for token in range(self.size) if ends_generation(self.address, token))
 
     @cached_property
+    def suppressed_tokens(self) -> tuple[int, ...]:
+        """Those that the model's file says must never be drawn."""
+        count = ctypes.c_int32()
+        tokens = self._library.suppressed(self.address, count)
+        return tuple(dict.fromkeys(tokens[index] for index in range(count.value)))
+
+    @cached_property
     def special_spellings(self) -> Mapping[str, int]:
         """The tokens that text can only become with `parse_special`."""
         tokens = (token for token, attributes in enumerate(self._attributes) if attributes & (CONTROL | UNKNOWN))

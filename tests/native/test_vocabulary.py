@@ -24,7 +24,7 @@ def plain(vocabulary, text):
     return vocabulary.encode(text, add_special=False, parse_special=False)
 
 
-def write_vocabulary(path, model, pre=None):
+def write_vocabulary(path, model, pre=None, suppressed=()):
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model(model)
     if pre:
@@ -32,6 +32,7 @@ def write_vocabulary(path, model, pre=None):
     writer.add_token_list(["<unk>", "<s>", "</s>", "▁", "a", "b", "ab"])
     writer.add_token_types([2, 3, 3, 1, 1, 1, 1])
     writer.add_token_merges(["a b"])
+    writer.add_array("tokenizer.ggml.suppress_tokens", list(suppressed))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
@@ -74,6 +75,12 @@ def test_control_tokens(vocabulary):
     assert [vocabulary.piece(end, special=special) for special in (False, True)] == [b"", b"<|im_end|>"]
     assert vocabulary.is_control(end)
     assert not any(map(vocabulary.is_control, plain(vocabulary, "<|im_end|>")))
+
+
+def test_suppressed_tokens_are_the_files_that_lie_in_the_vocabulary(tmp_path, vocabulary):
+    path = write_vocabulary(tmp_path / "model.gguf", "llama", suppressed=[6, 4, 6, 7, -1])
+    assert Vocabulary(path).suppressed_tokens == (6, 4)
+    assert vocabulary.suppressed_tokens == ()
 
 
 def test_threads_may_share_it(vocabulary):
