@@ -8,6 +8,8 @@ from manyslot.server.errors import ApiError, field_error
 
 INT32_MAX: Final = 2**31 - 1
 FLOAT32_MAX: Final = 3.4028235e38
+MAX_LISTED_STRINGS: Final = 256
+MAX_LISTED_CHARACTERS: Final = 1 << 16  # text in one field that is tokenised or searched on the event loop
 _JSON_NAMES: Final = {
     bool: "a boolean",
     int: "a number",
@@ -40,6 +42,10 @@ class Fields:
     def first(self, *names: str) -> str:
         """Of several names for one field, the first that is present."""
         return next((name for name in names if name in self), names[0])
+
+    def without(self, *names: str) -> "Fields":
+        kept = {name: value for name, value in self.values.items() if name not in names}
+        return Fields(kept, self._path, size_bytes=self.size_bytes)
 
     def error(self, name: str, problem: str) -> ApiError:
         return field_error(self._path + name, problem)
@@ -114,6 +120,14 @@ class Fields:
             raise self.error(name, f"must be a whole number, but is {value}.")
         return int(self._in_range(name, value, low, high, clamp))
 
+    def token(self, name: str, value: Any, vocabulary_size: int) -> int:
+        """One of the token ids that the field holds."""
+        if type(value) not in (int, float) or not float(value).is_integer():
+            raise self.error(name, f"a token id must be a whole number, but one is {describe(value)}.")
+        if not 0 <= value < vocabulary_size:
+            raise self.error(name, f"token id {value} is outside the vocabulary, which ends at {vocabulary_size - 1}.")
+        return int(value)
+
     def _in_range(self, name: str, value: float, low: float, high: float, clamp: bool) -> float:
         if clamp:
             return min(max(value, low), high)
@@ -121,3 +135,12 @@ class Fields:
             bound = f"at least {low}" if value < low else f"at most {high}"
             raise self.error(name, f"must be {bound}, but is {value}.")
         return value
+
+
+def bounded_strings(body: Fields, name: str) -> tuple[str, ...]:
+    """Without the empty ones."""
+    strings = tuple(filter(None, body.strings(name, ())))
+    if len(strings) > MAX_LISTED_STRINGS or sum(map(len, strings)) > MAX_LISTED_CHARACTERS:
+        most = f"{MAX_LISTED_STRINGS} strings and {MAX_LISTED_CHARACTERS:,} characters"
+        raise body.error(name, f"may hold at most {most}.")
+    return strings

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TypeVar, cast
 
 from manyslot.server.fields import Fields
+from manyslot.server.settings import read_limit
 
 Tokens = TypeVar("Tokens", bound=Sequence[int])
 
@@ -16,8 +17,7 @@ def truncated(tokens: Tokens, body: Fields, context_tokens: int) -> Tokens:
     if (side := body.string("truncation_side", "left")) not in ("left", "right"):
         raise body.error("truncation_side", f"must be 'left' or 'right', but is '{side}'.")
     if kept < 0:
-        answer_tokens = body.integer(body.first("n_predict", "max_completion_tokens", "max_tokens"), 1, -1, 2**64)
-        kept = context_tokens - max(answer_tokens, 1)
+        kept = context_tokens - max(read_limit(body), 1)
     if kept < 1:
         raise body.error("truncate_prompt_tokens", "leaves nothing of the prompt. Raise it, or lower 'max_tokens'.")
     return cast(Tokens, tokens[:kept] if side == "right" else tokens[-kept:])

@@ -1,28 +1,30 @@
 """The sampling that TGI and SGLang start from, whatever the flags make of llama.cpp's."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Final
 
 from manyslot.server.fields import Fields
+from manyslot.server.sampling_fields import WHOLE_CONTEXT
 from manyslot.server.service import Service
-from manyslot.server.settings import Settings, bounded_strings
-from manyslot.slots.request import Sampling
+from manyslot.server.settings import Settings, read_seed, read_settings
+from manyslot.slots.request import Constraint, Sampling
+
+# Both apply the temperature before they cut the candidates.
+_NEUTRAL: Final = Sampling(chain="edtskpymx", temperature=1, top_k=0, top_p=1, min_p=0, repeat_last_n=WHOLE_CONTEXT)
+_RANGES: Final = {"temperature": (0,), "top_k": (-1,), "top_p": (0, 1), "min_p": (0, 1), "typical_p": (0, 1)}
 
 
-def neutral_settings(service: Service, parameters: Fields, **sampling: Any) -> Settings:
-    """Reads the parameters that the two spell alike. Both apply the temperature before they cut the candidates."""
-    repetition_penalty = parameters.number("repetition_penalty", 1.0)
-    if repetition_penalty <= 0:
-        raise parameters.error("repetition_penalty", f"must be above 0, but is {repetition_penalty}.")
-    read = Sampling(
-        chain="etkpym",
-        temperature=parameters.number("temperature", 1.0, 0),
-        top_k=max(parameters.integer("top_k", 0, -1), 0),
-        top_p=parameters.number("top_p", 1.0, 0, 1),
-        min_p=0.0,
-        repeat_penalty=repetition_penalty,
-        frequency_penalty=parameters.number("frequency_penalty", 0.0),
-        repeat_last_n=service.context_tokens,
+def neutral_settings(service: Service, parameters: Fields, constraint: Constraint | None, limit: int) -> Settings:
+    """Reads /completion's fields, which cover theirs. Blocks: call it through `service.off_loop`.
+
+    The caller leaves out of `parameters` the fields that it made `constraint` from.
+    """
+    for name, span in _RANGES.items():  # refused here, where /completion clamps
+        parameters.number(name, None, *span)
+    defaults = replace(service.defaults, sampling=_NEUTRAL, max_new_tokens=limit, stop=())
+    settings = read_settings(parameters, defaults, service.vocabulary)
+    return replace(
+        settings,
+        sampling=replace(settings.sampling, constraint=constraint or settings.sampling.constraint),
+        seed=read_seed(parameters, defaults.seed, random_seeds=(-1,)),
     )
-    stop = bounded_strings(parameters, parameters.first("stop", "stop_sequences"))
-    return replace(service.defaults, sampling=replace(read, **sampling), stop=stop)

@@ -11,28 +11,27 @@ from fastapi import Request, Response
 from manyslot.server.dialects.neutral import neutral_settings
 from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
-from manyslot.server.prompts import checked_token, read_prompts
+from manyslot.server.prompts import read_prompts
 from manyslot.server.replies import Json, json_reply
 from manyslot.server.service import Service, service_of
 from manyslot.server.settings import Settings, read_cache_salt
 from manyslot.server.streams import DONE, event_stream, sse
+from manyslot.server.unoffered import refuse_unoffered
 from manyslot.server.updates import Job, Piece, Result, Stop
 from manyslot.slots.request import Constraint, GrammarKind
 
 DEFAULT_NEW_TOKENS: Final = 128
 MAX_ID_CHARACTERS: Final = 4096  # every event repeats it
 _GRAMMARS: Final = {"json_schema": GrammarKind.JSON_SCHEMA, "regex": GrammarKind.REGEX, "ebnf": GrammarKind.GBNF}
-_UNSUPPORTED: Final = ("image_data", "audio_data", "video_data", "input_embeds", "lora_path", "return_logprob")
 
 
 async def generate(http: Request, body: Fields) -> Response:
     service, name = service_of(http), body.first("text", "input_ids")
-    for unsupported in _UNSUPPORTED:
-        if body.raw(unsupported):
-            raise body.error(unsupported, "is not supported on this route. Leave it out.")
+    refuse_unoffered(body)
     if "text" in body and "input_ids" in body:
         raise body.error("input_ids", "cannot be sent together with 'text'. Send one of them.")
     stream = body.boolean("stream", False)
+    is_batch = isinstance(body.raw(name), list) and int not in map(type, body.raw(name)[:1])
     prompts = await read_prompts(body, name, service)
     settings = await service.off_loop(body.size_bytes, lambda: _settings_for_each(service, body, len(prompts)))
     ids = body.strings("rid", None) or [uuid.uuid4().hex for _ in prompts]
@@ -43,7 +42,7 @@ async def generate(http: Request, body: Fields) -> Response:
     jobs = [Job(tokens, replace(own, stream=stream)) for tokens, own in zip(prompts, settings, strict=True)]
     generation = await service.submit(http, jobs)
     names = [ids[index % len(ids)] for index, job in enumerate(jobs) for _ in range(job.settings.completions)]
-    several = len(names) > 1 or (isinstance(given := body.raw(name), list) and not isinstance(given[0], int))
+    several = is_batch or len(names) > 1
     if stream:
         return await event_stream(generation, _events(generation, names, several))
     replies = [_final(generation, names, result) for result in await generation.results()]
@@ -77,23 +76,8 @@ def _read_settings(service: Service, parameters: Fields) -> Settings:
     constraints = [Constraint(kind, text) for name, kind in _GRAMMARS.items() if (text := parameters.string(name, ""))]
     if len(constraints) > 1:
         raise parameters.error("json_schema", "only one of json_schema, regex and ebnf may be set.")
-    settings = neutral_settings(
-        service,
-        parameters,
-        min_p=parameters.number("min_p", 0.0, 0, 1),
-        presence_penalty=parameters.number("presence_penalty", 0.0),
-        constraint=constraints[0] if constraints else None,
-    )
-    limit_name = parameters.first("max_new_tokens", "max_completion_tokens", "max_tokens")
-    stop_tokens = parameters.array("stop_token_ids", [])
-    return replace(
-        settings,
-        seed=parameters.integer(parameters.first("sampling_seed", "seed"), settings.seed, 0, 2**64 - 1),
-        max_new_tokens=parameters.integer(limit_name, DEFAULT_NEW_TOKENS, 0),
-        completions=parameters.integer("n", 1, 1),
-        ignore_eos=parameters.boolean("ignore_eos", settings.ignore_eos),
-        stop_tokens=frozenset(checked_token(token, "stop_token_ids", service.vocabulary.size) for token in stop_tokens),
-    )
+    constraint = constraints[0] if constraints else None
+    return neutral_settings(service, parameters.without(*_GRAMMARS), constraint, DEFAULT_NEW_TOKENS)
 
 
 def _reply(generation: Generation, names: list[str], index: int, text: str, tokens: list[int]) -> Json:

@@ -11,12 +11,12 @@ from manyslot import __version__
 from manyslot.server.constraints import schema_constraint
 from manyslot.server.dialects.neutral import neutral_settings
 from manyslot.server.errors import ApiError, use_error_shape
-from manyslot.server.fields import FLOAT32_MAX, Fields
+from manyslot.server.fields import FLOAT32_MAX, MAX_LISTED_STRINGS, Fields
 from manyslot.server.generation import Generation
 from manyslot.server.intake import read_body
 from manyslot.server.replies import Json, json_list, json_reply
 from manyslot.server.service import Service, service_of
-from manyslot.server.settings import MAX_STOP_STRINGS, Settings, read_cache_salt
+from manyslot.server.settings import Settings, read_cache_salt
 from manyslot.server.streams import event_stream, sse
 from manyslot.server.updates import Job, Piece, Result, Stop
 from manyslot.slots.request import Constraint, GrammarKind
@@ -38,7 +38,7 @@ async def info(http: Request) -> Response:
             "model_pipeline_tag": "text-generation",
             "max_concurrent_requests": service.config.slots,
             "max_best_of": 1,
-            "max_stop_sequences": MAX_STOP_STRINGS,
+            "max_stop_sequences": MAX_LISTED_STRINGS,
             "max_input_tokens": service.context_tokens - 1,
             "max_total_tokens": service.context_tokens,
             "max_client_batch_size": 1,
@@ -81,7 +81,7 @@ async def _start(http: Request, body: Fields, *, stream: bool, full_text: bool =
         raise body.error("inputs", "must not be empty.")
     details = parameters.boolean("details", False)
     echo = inputs if parameters.boolean("return_full_text", full_text) else ""
-    settings = _read_settings(service, parameters, by_token=stream or details)
+    settings = await service.off_loop(body.size_bytes, lambda: _read_settings(service, parameters, stream or details))
     settings = replace(settings, cache_salt=read_cache_salt(body, parameters))
     kept_tokens = parameters.integer("truncate", 0, 1)
     tokens = await service.encode(inputs, add_special=True, parse_special=True)
@@ -89,26 +89,17 @@ async def _start(http: Request, body: Fields, *, stream: bool, full_text: bool =
     return _Answer(service, generation, echo, details, sampled=settings.sampling.temperature > 0)
 
 
-def _read_settings(service: Service, parameters: Fields, *, by_token: bool) -> Settings:
-    for name in ("watermark", "adapter_id", "decoder_input_details"):
-        if parameters.raw(name):
-            raise parameters.error(name, "is not supported. Leave it out.")
-    parameters.integer("best_of", 1, 1, 1)
+def _read_settings(service: Service, parameters: Fields, by_token: bool) -> Settings:
+    parameters.integer("max_new_tokens", None, 1)
+    constraint = _constraint(parameters.object("grammar"))
+    settings = neutral_settings(service, parameters.without("grammar"), constraint, DEFAULT_NEW_TOKENS)
+    if settings.completions != 1 or not settings.max_new_tokens:
+        raise ApiError(400, "This route gives one answer of at least one token. Use /v1/completions for others.")
     top_tokens = parameters.integer("top_n_tokens", 0, 0, service.vocabulary.size)
-    sampling = {
-        "typical_p": parameters.number("typical_p", 1.0, 0, 1),
-        "n_probs": top_tokens if by_token else None,
-        "constraint": _constraint(parameters.object("grammar")),
-    }
+    sampling = replace(settings.sampling, n_probs=top_tokens if by_token else None, post_sampling_probs=False)
     if not parameters.boolean("do_sample", False) and not any(name in parameters for name in _ASK_FOR_SAMPLING):
-        sampling["temperature"] = 0.0
-    return replace(
-        neutral_settings(service, parameters, **sampling),
-        seed=parameters.integer("seed", service.defaults.seed, 0, 2**64 - 1),
-        max_new_tokens=parameters.integer("max_new_tokens", DEFAULT_NEW_TOKENS, 1),
-        keep_stop_string=True,
-        stream=by_token,
-    )
+        sampling = replace(sampling, temperature=0.0)
+    return replace(settings, sampling=sampling, keep_stop_string=True, stream=by_token)
 
 
 def _constraint(grammar: Fields) -> Constraint | None:

@@ -146,8 +146,8 @@ BAD_BODIES = {
     b'{"prompt": "a", "n": 5}': "Field 'n': ",
     b'{"prompt": ["a", "b"], "n": 4}': "Send fewer",
     b'{"prompt": "a", "n_probs": 1000}': "Field 'n_probs': ",
-    b'{"prompt": "a", "repeat_last_n": -1}': "Field 'repeat_last_n': ",
-    b'{"prompt": "a", "dry_sequence_breakers": []}': "Field 'dry_sequence_breakers': ",
+    b'{"prompt": "a", "repeat_last_n": -2}': "Field 'repeat_last_n': ",
+    b'{"prompt": "a", "dry_sequence_breakers": [1]}': "Field 'dry_sequence_breakers': ",
     b'{"prompt": "a", "grammar": "root ::= ("}': "grammar",
     b'{"prompt": "a", "grammar": "root ::= [a]", "grammar_lazy": true}': "Field 'grammar_triggers': ",
 }

@@ -2,18 +2,21 @@
 
 from typing import Any
 
+from manyslot.server.chat.conventions import ReplyShape
 from manyslot.server.config import NGRAM_DRAFTS
 from manyslot.server.replies import json_list
-from manyslot.server.settings import RANDOM_SEED, SAMPLER_NAMES, SAMPLING_NUMBERS, Settings
+from manyslot.server.sampling_fields import SAMPLER_NAMES, SAMPLING_NUMBERS, WHOLE_CONTEXT, WINDOWS
+from manyslot.server.settings import RANDOM_SEED, Settings
 
 
 def numeric_settings(settings: Settings) -> dict[str, Any]:
     """Nothing that holds a user's text: /props and /slots show this to everyone."""
-    sampling = settings.sampling
+    sampling, shape = settings.sampling, settings.reply_shape or ReplyShape()
     limit = -1 if settings.max_new_tokens is None else settings.max_new_tokens
     return {
         "seed": RANDOM_SEED if settings.seed is None else settings.seed,
         **{name: getattr(sampling, name) for name in SAMPLING_NUMBERS},
+        **{name: -1 for name in WINDOWS if getattr(sampling, name) == WHOLE_CONTEXT},
         "samplers": [SAMPLER_NAMES[letter] for letter in sampling.chain],
         "max_tokens": limit,
         "n_predict": limit,
@@ -23,11 +26,11 @@ def numeric_settings(settings: Settings) -> dict[str, Any]:
         "timings_per_token": settings.timings_per_token,
         "post_sampling_probs": sampling.post_sampling_probs,
         "speculative.types": NGRAM_DRAFTS if settings.drafts else "none",
+        "chat_format": shape.calls.name.lower() if shape.calls else "Content-only",
+        "reasoning_format": "deepseek" if shape.thinking and not shape.thoughts_in_content else "none",
         # Features that have no counterpart here, as llama-server reports them when they are off.
         "n_keep": 0,
         "n_discard": 0,
-        "chat_format": "Content-only",
-        "reasoning_format": "none",
         "reasoning_in_content": False,
         "generation_prompt": "",
         "backend_sampling": False,
@@ -42,7 +45,7 @@ def generation_settings(settings: Settings, index: int) -> dict[str, Any]:
         triggers += [{"type": 0, "value": "", "token": token} for token in constraint.trigger_tokens]
         triggers += [{"type": 2, "value": pattern} for pattern in constraint.trigger_patterns]
     return numeric_settings(settings) | {
-        "seed": RANDOM_SEED if settings.seed is None else settings.seed + index % settings.completions,
+        "seed": RANDOM_SEED if settings.seed is None else (settings.seed + index % settings.completions) % 2**64,
         "stop": settings.stop,
         "dry_sequence_breakers": sampling.dry_sequence_breakers,
         "logit_bias": json_list({"bias": bias, "token": token} for token, bias in sampling.logit_bias),
