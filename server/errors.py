@@ -12,6 +12,7 @@ ERROR_TYPES: Final = {
     503: "unavailable_error",
 }
 CLIENT_GONE: Final = 499  # nginx's code for it; nobody is left to read the reply
+CONTEXT_EXCEEDED: Final = "exceed_context_size_error"
 _SHAPE_KEY: Final = "manyslot.error_shape"
 
 
@@ -46,9 +47,9 @@ ErrorShape = Callable[[ApiError], tuple[int, Any]]  # gives the status and the J
 
 
 def llamacpp_shape(error: ApiError) -> tuple[int, dict[str, Any]]:
-    return error.status, {
-        "error": {"code": error.status, "message": error.message, "type": error.kind, **error.details}
-    }
+    # LangChain trims a conversation when it finds OpenAI's code anywhere in the error. Our `code` is the status.
+    message = f"{error.message} (context_length_exceeded)" if error.kind == CONTEXT_EXCEEDED else error.message
+    return error.status, {"error": {"code": error.status, "message": message, "type": error.kind, **error.details}}
 
 
 def use_error_shape(scope: MutableMapping[str, Any], shape: ErrorShape) -> None:

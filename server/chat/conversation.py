@@ -44,6 +44,7 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
     tool_choice: ToolChoice = ToolChoice.AUTO
     chosen_tool: str | None = None  # with REQUIRED: the only one that may be called
+    allowed_tools: frozenset[str] | None = None  # only these may be called; the prompt still lists all
     parallel_calls: bool | None = None
     answer_schema: Mapping[str, Any] | None = None
     add_generation_prompt: bool = True
@@ -57,4 +58,5 @@ class Conversation:
     def callable_tools(self) -> tuple[Tool, ...]:
         if self.tool_choice is ToolChoice.NONE:
             return ()
-        return tuple(tool for tool in self.tools if self.chosen_tool in (None, tool.name))
+        names = self.allowed_tools if self.chosen_tool is None else {self.chosen_tool}
+        return tuple(tool for tool in self.tools if names is None or tool.name in names)

@@ -1,18 +1,21 @@
 """Anthropic's messages."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, Final
 
 from fastapi import APIRouter, Request, Response
 
 from manyslot.server.chat.conventions import ReplyShape
+from manyslot.server.chat.conversation import ToolCall
 from manyslot.server.chat.jobs import chat_job, chat_prompt
-from manyslot.server.chat.reply import Delta, Part, ReplyReader, read_whole
+from manyslot.server.chat.prompt import ChatPrompt
+from manyslot.server.chat.reply import Delta, Part, ReplyReader
 from manyslot.server.chat.template import parsed_arguments
-from manyslot.server.dialects.anthropic_conversation import read_conversation
+from manyslot.server.dialects.anthropic_conversation import read_conversation, with_extra_params
 from manyslot.server.dialects.openai_reply import reply_id
-from manyslot.server.errors import ApiError, llamacpp_shape, use_error_shape
+from manyslot.server.errors import CONTEXT_EXCEEDED, ApiError, llamacpp_shape, use_error_shape
 from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
 from manyslot.server.intake import read_body
@@ -35,7 +38,7 @@ router = APIRouter()
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(http: Request) -> Response:
     use_error_shape(http.scope, anthropic_shape)
-    prompt = await chat_prompt(http, await read_body(http), read_conversation)
+    prompt = await _prompt(http, await read_body(http))
     return json_reply({"input_tokens": len(prompt.tokens)})
 
 
@@ -44,40 +47,37 @@ async def messages(http: Request) -> Response:
     use_error_shape(http.scope, anthropic_shape)
     service, body = service_of(http), await read_body(http)
     settings = await _read_settings(body, service)
-    prompt = await chat_prompt(http, body, read_conversation)
+    prompt = await _prompt(http, body)
     generation = await service.submit(http, [chat_job(prompt, settings)])
     if settings.stream:
         return await event_stream(generation, _events(service, generation, prompt.shape), _error_event)
     (result,) = await generation.results()
-    reply = await service.off_loop(len(result.tokens), lambda: read_whole(prompt.shape, result.text))
-    blocks: list[Json] = [{"type": "thinking", "thinking": reply.reasoning, "signature": ""}] if reply.reasoning else []
-    if reply.content:
-        blocks.append({"type": "text", "text": reply.content})
-    for call in reply.tool_calls:
-        arguments = parsed_arguments(call)
-        blocks.append(_tool_use(call.id, call.name, arguments if isinstance(arguments, dict) else {}))
-    return json_reply(
-        _message(service, generation, blocks, len(result.tokens)) | _ending(result, len(reply.tool_calls))
-    )
+    reader = ReplyReader(prompt.shape)
+    blocks = await service.off_loop(len(result.tokens), lambda: _whole_blocks(reader.read(result.text, last=True)))
+    return json_reply(_message(service, generation, blocks, len(result.tokens)) | _ending(result, reader.calls))
 
 
 def anthropic_shape(error: ApiError) -> tuple[int, Json]:
     status, content = llamacpp_shape(error)
+    if error.kind == CONTEXT_EXCEEDED:  # Claude Code and LangChain know it by Anthropic's own words
+        sizes = f"{error.details['n_prompt_tokens']} tokens > {error.details['n_ctx'] - 1} maximum"
+        content["error"]["message"] = f"prompt is too long: {sizes}. {error.message}"
     return status, {"type": "error", **content}
 
 
 def _error_event(error: ApiError) -> bytes:
-    return sse(llamacpp_shape(error)[1]["error"], "error")
+    return sse(anthropic_shape(error)[1]["error"], "error")
+
+
+async def _prompt(http: Request, body: Fields) -> ChatPrompt:
+    rejected = service_of(http).chat.template.caps["reasoning_effort_rejected"]
+    return await chat_prompt(http, body, partial(read_conversation, rejected_efforts=rejected))
 
 
 async def _read_settings(body: Fields, service: Service) -> Settings:
-    own = {name: body.raw(name) for name in ("max_tokens", "temperature", "top_p", "top_k", "stream") if name in body}
-    if stop := body.strings("stop_sequences", None):
-        own["stop"] = list(stop)
-    fields = Fields({"max_tokens": DEFAULT_MAX_TOKENS, **body.object("extra_params").values, **own})
-    settings = await service.read_settings(fields)
+    settings = await service.read_settings(Fields({"max_tokens": DEFAULT_MAX_TOKENS, **with_extra_params(body).values}))
     if settings.completions != 1:
-        raise body.error("extra_params", "a message is one completion. Send the request again for another.")
+        raise body.error("n", "a message is one completion. Send the request again for another.")
     return replace(settings, cache_salt=read_cache_salt(body, body.object("extra_params")))
 
 
@@ -97,8 +97,25 @@ def _ending(result: Result, calls: int) -> Json:
     return {"stop_reason": reason, "stop_sequence": result.stop_string or None}
 
 
-def _tool_use(call_id: str, name: str, arguments: Json) -> Json:
-    return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
+def _empty_block(first: Delta) -> Json:
+    if first.part is Part.CALL:
+        return {"type": "tool_use", "id": first.call_id, "name": first.text, "input": {}}
+    if first.part is Part.REASONING:
+        return {"type": "thinking", "thinking": "", "signature": ""}
+    return {"type": "text", "text": ""}
+
+
+def _whole_blocks(deltas: Iterable[Delta]) -> list[Json]:
+    """In the order in which they were written, as a stream has them. One read joins neighbours of the same part."""
+    blocks: list[Json] = []
+    for delta in deltas:
+        if delta.part is Part.ARGUMENTS:
+            arguments = parsed_arguments(ToolCall("", "", delta.text))
+            blocks[-1]["input"] = arguments if isinstance(arguments, dict) else {}
+        else:
+            text = {} if delta.part is Part.CALL else {_DELTAS[delta.part][1]: delta.text}
+            blocks.append(_empty_block(delta) | text)
+    return blocks
 
 
 def _event(kind: str, **content: Any) -> bytes:
@@ -106,31 +123,27 @@ def _event(kind: str, **content: Any) -> bytes:
 
 
 class _Blocks:
-    """Numbers the content blocks of a stream as they begin."""
+    """Numbers the content blocks of a stream. Each stops before the next one starts."""
 
     def __init__(self) -> None:
-        self._count = 0
-        self._indices: dict[Part, int] = {}
+        self._index = -1
+        self._open: Part | None = None
 
     def add(self, delta: Delta) -> Iterator[bytes]:
-        if delta.part is Part.CALL:
-            yield self._start(Part.ARGUMENTS, _tool_use(delta.call_id, delta.text, {}))
-            return
-        kind, key = _DELTAS[delta.part]
-        if delta.part not in self._indices:
-            yield self._start(delta.part, {"type": key, key: ""})
-        yield _event("content_block_delta", index=self._indices[delta.part], delta={"type": kind, key: delta.text})
-
-    def _start(self, part: Part, block: Json) -> bytes:
-        self._indices[part] = self._count
-        self._count += 1
-        return _event("content_block_start", index=self._indices[part], content_block=block)
+        if delta.part is not self._open:
+            yield from self.close()
+            self._index += 1
+            self._open = Part.ARGUMENTS if delta.part is Part.CALL else delta.part
+            yield _event("content_block_start", index=self._index, content_block=_empty_block(delta))
+        if delta.part is not Part.CALL:
+            kind, key = _DELTAS[delta.part]
+            yield _event("content_block_delta", index=self._index, delta={"type": kind, key: delta.text})
 
     def close(self) -> Iterator[bytes]:
-        if (index := self._indices.get(Part.REASONING)) is not None:
-            yield _event("content_block_delta", index=index, delta={"type": "signature_delta", "signature": ""})
-        for index in range(self._count):
-            yield _event("content_block_stop", index=index)
+        if self._open is Part.REASONING:
+            yield _event("content_block_delta", index=self._index, delta={"type": "signature_delta", "signature": ""})
+        if self._open is not None:
+            yield _event("content_block_stop", index=self._index)
 
 
 async def _events(service: Service, generation: Generation, shape: ReplyShape) -> AsyncIterator[bytes]:

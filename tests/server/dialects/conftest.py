@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from tests.server.chat.toy_chat import template_text
-from tests.server.talk import parrot_server
+from tests.server.talk import ACTOR, ROOT, parrot_server, speaking_to
 from tests.support.server import running_server
 
 FLAGS = ("-c", 2048, "-np", 8, "-t", 1, "--temp", 0, "-a", "smol")
@@ -34,4 +34,12 @@ def chat_http(chat_server):
 def parrot(tiny_model):
     """Its alias has slashes, like the default one, which is a path."""
     with parrot_server(tiny_model, "-c", 4096, "-np", 4, "-a", "/models/a b/parrot.gguf,z/y:Q4", "--metrics") as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def actor(tiny_model):
+    """It can think and call tools, and it says a request's `cache_salt` unless the sampler objects."""
+    flags = ("-m", tiny_model, "-c", 4096, "-np", 4, "--chat-template", template_text("hermes"))
+    with running_server(*flags, command=ACTOR, cwd=ROOT) as server, speaking_to(server):
         yield server

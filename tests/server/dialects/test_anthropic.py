@@ -48,7 +48,7 @@ def test_errors_have_its_shape(chat_server):
     assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", "invalid_request_error")
 
 
-def test_blocks_become_messages_and_the_billing_checksum_is_fixed():
+def test_blocks_become_messages_and_the_billing_header_is_dropped():
     used = {"type": "tool_use", "id": "a", "name": "weather", "input": {"city": "Oslo"}}
     result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "wet"}]}
     body = {
@@ -59,7 +59,7 @@ def test_blocks_become_messages_and_the_billing_checksum_is_fixed():
         ],
     }
     assert read_conversation(Fields(body)).messages == (
-        Message("system", "x-anthropic-billing-header: cch=fffff; Hi"),
+        Message("system", " Hi"),
         Message("assistant", "", "Hm", (ToolCall("a", "weather", '{"city": "Oslo"}'),)),
         Message("tool", "wet", tool_call_id="a"),
         Message("user", "And?"),

@@ -85,7 +85,7 @@ def test_bodies_as_people_send_them(chat_http, clean, body, content_type):
         ({"messages": []}, 400, "empty"),
         ({"messages": ["hi"]}, 400, "'messages[0]'"),
         ({"messages": [{"role": "user"}]}, 400, "'messages[0].content'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, 501, "text only"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, 400, "text only"),
         ({"messages": [{"role": "user", "content": "word " * 3000}], "stream": True}, 400, "context size"),
         ({"tools": [{"function": {}}]}, 400, "'tools[0].function.name'"),
         ({"tools": TOOLS, "grammar": 'root ::= "a"'}, 400, "'grammar'"),
