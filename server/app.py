@@ -4,7 +4,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from manyslot.server.config import Config
-from manyslot.server.dialects import anthropic, generate, llamacpp, openai, openai_chat, status, tgi, vllm
+from manyslot.server.dialects import anthropic, generate, llamacpp, models, openai, openai_chat, status, tgi, vllm
 from manyslot.server.errors import ApiError, not_found
 from manyslot.server.intake import Intake
 from manyslot.server.replies import as_api_error, error_reply
@@ -24,6 +24,6 @@ def create_app(config: Config) -> FastAPI:
     app.state.intake = Intake(config.timeout_s)
     for kind in (ApiError, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply_to_error)
-    for dialect in (llamacpp, openai, openai_chat, anthropic, tgi, generate, vllm, status):
+    for dialect in (llamacpp, models, openai, openai_chat, anthropic, tgi, generate, vllm, status):
         app.include_router(dialect.router)
     return app

@@ -1,13 +1,14 @@
 """OpenAI's text completions and embeddings."""
 
 import base64
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from manyslot.server.dialects.openai_reply import envelope, finish_reason, logprobs, usage, whole_reply
+from manyslot.server.dialects.openai_reply import envelope, finish_reason, logprobs, usage, verbose_details, whole_reply
 from manyslot.server.embeddings import embed, rows_of
+from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
 from manyslot.server.intake import read_body
 from manyslot.server.prompts import read_prompts
@@ -24,26 +25,53 @@ router = APIRouter()
 async def completions(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
     settings = await service.read_settings(body)
+    echoed = _echoed_prompt(body, settings)
     prompts = await read_prompts(body, "prompt", service)
+    include_usage = body.object("stream_options").boolean("include_usage", False)
+    echoes = await _echoes(service, echoed, prompts)
     generation = await service.submit(http, [Job(tokens, settings) for tokens in prompts])
     if settings.stream:
-        return await event_stream(generation, _chunks(service, settings, generation))
+        return await event_stream(generation, _chunks(service, settings, generation, echoes, include_usage))
     results = await generation.results()
-    return await whole_reply(service, "text_completion", results, partial(_whole_choice, service))
+    return await whole_reply(service, "text_completion", results, partial(_whole_choice, service, echoes))
 
 
-def _whole_choice(service: Service, result: Result) -> Json:
-    scores = logprobs(service, result.job.settings, result.visible_tokens)
-    return _choice(result.index, result.text, scores, finish_reason(result))
+def _echoed_prompt(body: Fields, settings: Settings) -> object:
+    if not body.boolean("echo", False):
+        return None
+    if settings.sampling.n_probs or type(body.raw("logprobs")) is int:
+        raise body.error("echo", "cannot be combined with 'logprobs': a prompt's tokens are not scored.")
+    return body.raw("prompt")
+
+
+async def _echoes(service: Service, sent: object, prompts: Sequence[Sequence[int]]) -> list[str]:
+    """For each prompt, the text that goes before its answers."""
+    if sent is None:
+        return [""] * len(prompts)
+    texts = [sent] if isinstance(sent, str) else sent
+    if isinstance(texts, list) and all(isinstance(text, str) for text in texts):
+        return texts
+    return await service.off_loop(sum(map(len, prompts)), lambda: list(map(service.decode, prompts)))
+
+
+def _whole_choice(service: Service, echoes: list[str], result: Result) -> Json:
+    settings = result.job.settings
+    text = echoes[result.index // settings.completions] + result.text
+    return _choice(result.index, text, logprobs(service, settings, result.visible_tokens), finish_reason(result))
 
 
 def _choice(index: int, text: str, scores: Json | None = None, reason: str | None = None) -> Json:
     return {"text": text, "index": index, "logprobs": scores, "finish_reason": reason}
 
 
-async def _chunks(service: Service, settings: Settings, generation: Generation) -> AsyncIterator[bytes]:
+async def _chunks(
+    service: Service, settings: Settings, generation: Generation, echoes: list[str], include_usage: bool
+) -> AsyncIterator[bytes]:
     shared = envelope(service, "text_completion")
     results: list[Result] = []
+    for index in range(len(generation.choices)):
+        if echo := echoes[index // settings.completions]:
+            yield sse({"choices": [_choice(index, echo)], **shared})
     async for update in generation:
         if isinstance(update, Piece):
             choice = _choice(update.index, update.text, logprobs(service, settings, update.tokens))
@@ -51,12 +79,16 @@ async def _chunks(service: Service, settings: Settings, generation: Generation) 
         elif isinstance(update, Result):
             results.append(update)
             choice = _choice(update.index, "", None, finish_reason(update))
-            chunk = {"choices": [choice], **shared, "usage": usage(results), "timings": update.timings.as_json()}
+            chunk = {"choices": [choice], **shared, **await verbose_details(service, update)}
+            if not include_usage:
+                chunk |= {"usage": usage(results), "timings": update.timings.as_json()}
         else:
             chunk = {"choices": [_choice(update.index, "")], **shared, "prompt_progress": update.as_json()}
         if settings.timings_per_token and not isinstance(update, Result):
             chunk["timings"] = generation.timings_at(update).as_json()
         yield sse(chunk)
+    if include_usage:
+        yield sse({"choices": [], **shared, "usage": usage(results), "timings": results[-1].timings.as_json()})
     yield DONE
 
 
@@ -68,6 +100,7 @@ async def embeddings(http: Request) -> Response:
         raise body.error("encoding_format", f"must be 'float' or 'base64', but is '{encoding}'.")
     if body.integer("dimensions", None) not in (None, service.model.embedding_width):
         raise body.error("dimensions", f"this model's vectors have {service.model.embedding_width}. Leave it out.")
+    model_name = body.string("model", service.model.name)
     results = await embed(http, body, needs_pooling=True)
     tokens = sum(len(result.job.tokens) for result in results)
     vectors = ({"object": "embedding", "index": result.index, **_vector(result, encoding)} for result in results)
@@ -75,7 +108,7 @@ async def embeddings(http: Request) -> Response:
         len(results) * service.model.embedding_width,
         lambda: {
             "object": "list",
-            "model": service.model.name,
+            "model": model_name,
             "data": json_list(vectors, at_a_time=16),
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         },

@@ -7,6 +7,7 @@ from fastapi import Response
 
 from manyslot import __version__
 from manyslot.server.chat.reply import random_id
+from manyslot.server.dialects.llamacpp.completion import final_object, final_size
 from manyslot.server.probabilities import probabilities_json
 from manyslot.server.replies import Json
 from manyslot.server.service import Service
@@ -35,9 +36,25 @@ async def whole_reply(
 ) -> Response:
     def reply() -> Json:
         totals = {"usage": usage(results), "timings": results[0].timings.as_json()}
-        return {"choices": list(map(choice, results)), **envelope(service, kind), **totals}
+        return {
+            "choices": list(map(choice, results)),
+            **envelope(service, kind),
+            **totals,
+            **_verbose(service, results[0]),
+        }
 
-    return await service.reply(sum(result.token_entries for result in results), reply)
+    size = sum(result.token_entries for result in results)
+    return await service.reply(size + (final_size(results[0]) if results[0].job.settings.verbose else 0), reply)
+
+
+def _verbose(service: Service, result: Result) -> Json:
+    return {"__verbose": final_object(service, result)} if result.job.settings.verbose else {}
+
+
+async def verbose_details(service: Service, result: Result) -> Json:
+    """What `verbose` adds to the chunk that ends a choice."""
+    size = final_size(result) if result.job.settings.verbose else 0
+    return await service.off_loop(size, lambda: _verbose(service, result))
 
 
 def finish_reason(result: Result, called_tools: bool = False) -> str:

@@ -32,6 +32,11 @@ COMPLETIONS = [
     SETTINGS | {"prompt": [[5, "a"], {"prompt_string": "b"}], "stream": True, "sse_ping_interval": 1},
     {"prompt": "a", "grammar": 'root ::= "a" [b-d]{1,2} root?', "grammar_lazy": True, "grammar_triggers": TRIGGERS},
     {"prompt": [5, 6], "json_schema": SCHEMA},
+    {
+        **{"prompt": ["a b", [5]], "echo": True, "verbose": True, "max_tokens": 4, "min_tokens": 2, "best_of": 1},
+        **{"stop_token_ids": [7], "bad_words": ["c"], "repetition_penalty": 1.1, "skip_special_tokens": False},
+        **{"truncate_prompt_tokens": -1, "truncation_side": "right", "logit_bias": [{"token": 5, "bias": None}]},
+    },
 ]
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": [1]}'}}
 MESSAGES = [
@@ -49,13 +54,31 @@ CHATS = [
         **{"max_tokens": 4, "stream": True, "stream_options": {"include_usage": True}, "reasoning_effort": "low"},
     },
     {"messages": MESSAGES[3:], "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+    {
+        "messages": [
+            {"role": "assistant", "function_call": CALL["function"], "refusal": "a"},
+            {"role": "function", "name": "f", "content": {"a": 1}},
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "b"}, "c"]},
+        ],
+        **{
+            "functions": [{"name": "f"}],
+            "echo": True,
+            "verbose": True,
+            "max_tokens": 4,
+            "reasoning": {"effort": "low"},
+        },
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"name": "f"}]}},
+    },
 ]
 USE = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": [1]}}
+FOUND = {"type": "web_search_tool_result", "tool_use_id": "c", "content": [{"type": "web_search_result", "url": "d"}]}
 ANTHROPIC = {
     "system": [{"type": "text", "text": "a"}],
     "messages": [
         {"role": "assistant", "content": [{"type": "thinking", "thinking": "b"}, USE]},
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "d"}, "e"]},
+        {"role": "assistant", "content": [USE | {"type": "server_tool_use"}, FOUND, "f"]},
+        {"role": "user", "content": [{"type": "document", "title": "g", "source": {"type": "text", "data": "h"}}]},
     ],
     **{"max_tokens": 4, "stop_sequences": ["zz"], "thinking": {"type": "enabled", "budget_tokens": 2}},
 }
@@ -79,7 +102,7 @@ VALID_BODIES = {
     **dict.fromkeys(("/embedding", "/embeddings", "/v1/embeddings"), EMBEDDINGS),
     **dict.fromkeys(("/", "/generate_stream"), TGIS),
     "/generate": TGIS + SGLANGS,
-    "/apply-template": CHATS,
+    **dict.fromkeys(("/apply-template", "/chat/completions/input_tokens", "/v1/chat/completions/input_tokens"), CHATS),
     "/tokenize": [{"content": ["a b", 5], "add_special": True, "parse_special": False, "with_pieces": True}],
     "/detokenize": [{"tokens": [5, 6]}],
     "/slots/0?action=save": [{"filename": "a"}],
@@ -156,7 +179,7 @@ def test_no_body_breaks_the_server(server, seeds):
         path, body = request_of(seed)
         try:
             reply = server.http.post(path, content=body, timeout=60)
-            assert reply.status_code in (200, 400, 413, 422, 501), reply.text
+            assert reply.status_code in (200, 400, 413, 422), reply.text
             assert not FAILURE_IN_STREAM.search(reply.text), reply.text
         except Exception as error:
             raise AssertionError(f"MANYSLOT_SEED={seed} fails: {path} {body[:2000]}\n{server.log()[-3000:]}") from error

@@ -7,12 +7,13 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from manyslot.server.dialects.llamacpp.echo import generation_settings
+from manyslot.server.fields import bounded_strings
 from manyslot.server.generation import Generation
 from manyslot.server.intake import read_body
 from manyslot.server.probabilities import probabilities_json
 from manyslot.server.prompts import read_prompts
 from manyslot.server.service import Service, service_of
-from manyslot.server.settings import Settings, bounded_strings
+from manyslot.server.settings import Settings
 from manyslot.server.streams import event_stream, sse
 from manyslot.server.updates import Job, Piece, PromptProgress, Result, Stop
 
@@ -32,10 +33,10 @@ async def completion(http: Request) -> Response:
     results = await generation.results()
 
     def finals() -> Any:
-        each = [_final(result, kept_fields, service) for result in results]
+        each = [final_object(service, result, kept_fields) for result in results]
         return each if len(each) > 1 else each[0]
 
-    return await service.reply(sum(map(_size, results)), finals)
+    return await service.reply(sum(map(final_size, results)), finals)
 
 
 async def _events(
@@ -53,7 +54,9 @@ async def _events(
         elif isinstance(update, PromptProgress):
             event = _partial(update.index, "", [], 0, choice.prompt_tokens) | {"prompt_progress": update.as_json()}
         else:
-            event = await service.off_loop(len(sampling.logit_bias), partial(_final, update, kept_fields, service))
+            event = await service.off_loop(
+                len(sampling.logit_bias), partial(final_object, service, update, kept_fields)
+            )
         if settings.timings_per_token and not isinstance(update, Result):
             event["timings"] = generation.timings_at(update).as_json()
         yield sse(event)
@@ -71,12 +74,12 @@ def _partial(index: int, text: str, tokens: list[int], predicted: int, prompt_to
     }
 
 
-def _size(result: Result) -> int:
+def final_size(result: Result) -> int:
     prompt, settings = result.job
     return len(prompt) + len(settings.sampling.logit_bias) + result.token_entries
 
 
-def _final(result: Result, kept_fields: Sequence[str], service: Service) -> dict[str, Any]:
+def final_object(service: Service, result: Result, kept_fields: Sequence[str] = ()) -> dict[str, Any]:
     prompt, settings = result.job
     final = {
         "index": result.index,

@@ -1,5 +1,6 @@
-"""Routes that describe the server: health, the page, properties, models and metrics."""
+"""Routes that describe the server: health, the page, properties and metrics."""
 
+from dataclasses import replace
 from functools import cache
 from importlib import resources
 from typing import Final
@@ -7,6 +8,7 @@ from typing import Final
 from fastapi import APIRouter, Request, Response
 
 from manyslot import __version__
+from manyslot.server.chat.conventions import ReplyShape
 from manyslot.server.dialects.llamacpp.echo import numeric_settings
 from manyslot.server.errors import not_found, switched_off
 from manyslot.server.replies import json_reply
@@ -48,6 +50,17 @@ def _spelling(token: int, service: Service) -> str:
     return service.decode([token]) if token >= 0 else ""
 
 
+def _chat_shape(service: Service) -> ReplyShape:
+    """What the model's replies may hold, in a chat with tools."""
+    chat, in_content = service.chat, service.config.reasoning_format == "none"
+    return ReplyShape(thinking=chat.thinking_tags, thoughts_in_content=in_content, calls=chat.template.call_style)
+
+
+def _guesses(service: Service) -> list[str]:
+    splitter = "The model's file names no pre-tokenizer, so the default one is used."
+    return [*service.chat.guesses, *([splitter] if service.vocabulary.lacks_pre_tokenizer else [])]
+
+
 @router.get("/props")
 async def properties(http: Request) -> Response:
     service = service_of(http)
@@ -55,7 +68,7 @@ async def properties(http: Request) -> Response:
     return json_reply(
         {
             "default_generation_settings": {
-                "params": numeric_settings(service.defaults),
+                "params": numeric_settings(replace(service.defaults, reply_shape=_chat_shape(service))),
                 "n_ctx": service.context_tokens,
             },
             "total_slots": config.slots,
@@ -77,6 +90,7 @@ async def properties(http: Request) -> Response:
             "is_sleeping": False,
             "cors_proxy_enabled": False,
             "engine": service.engine,
+            "guesses": _guesses(service),
         }
     )
 
@@ -95,47 +109,11 @@ async def lora_adapters(http: Request) -> Response:
     return json_reply([{"id": index, "path": path, "scale": scale} for index, (path, scale) in adapters])
 
 
-@router.get("/models")
-@router.get("/v1/models")
-async def models(http: Request) -> Response:
-    service = service_of(http)
-    model = service.model
-    entry = {
-        "id": model.name,
-        "aliases": model.aliases,
-        "tags": service.config.tags,
-        "object": "model",
-        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
-        "created": service.created,
-        "owned_by": "llamacpp",
-        "meta": {
-            "vocab_type": service.vocabulary.kind,
-            "n_vocab": service.vocabulary.size,
-            "n_ctx": service.context_tokens,
-            "n_ctx_train": model.trained_tokens,
-            "n_embd": model.embedding_width,
-            "n_params": model.parameters,
-            "size": model.weight_bytes,
-            "ftype": model.file_type,
-        },
-    }
-    details = dict.fromkeys(("parent_model", "family", "parameter_size", "quantization_level"), "")
-    ollama_entry = {
-        "name": model.name,
-        "model": model.name,
-        **dict.fromkeys(("modified_at", "size", "digest", "description", "parameters"), ""),
-        "type": "model",
-        "tags": [""],
-        "capabilities": ["completion"],
-        "details": {"format": "gguf", "families": [""], **details},
-    }
-    return json_reply({"models": [ollama_entry], "object": "list", "data": [entry]})
-
-
 @router.get("/metrics")
 async def metrics(http: Request) -> Response:
     service = service_of(http)
     if service.metrics is None:
         raise switched_off("GET /metrics", "--metrics")
-    headers = {"content-type": "text/plain; version=0.0.4", "process-start-time-unix": str(service.created)}
-    return Response(service.metrics.page(), headers=headers)
+    reply = Response(service.metrics.page(), headers={"content-type": "text/plain; version=0.0.4"})
+    reply.raw_headers.append((b"Process-Start-Time-Unix", b"%d" % service.created))  # scripts match its capitals
+    return reply

@@ -7,16 +7,16 @@ from fastapi import APIRouter, Response
 
 from manyslot.server.errors import ApiError
 
+_ONE_MODEL: Final = "manyslot serves one model, chosen at start-up"
 _REASONS: Final = {
     "manyslot serves text only": "/v1/audio/{rest:path} /audio/{rest:path} /tts /v1/realtime",
     "manyslot runs no agent tools and no proxy": "/tools /cors-proxy",
-    "manyslot serves one model, chosen at start-up": "/models /models/load /models/unload /models/sse",
+    _ONE_MODEL: "/models/load /models/unload /models/sse",
     "LoRA adapters are fixed at start-up, by --lora": "/lora-adapters",
     "write the model's fill-in-the-middle tokens into a /completion prompt instead": "/infill",
     "reranking is not in this release": "/rerank /reranking /v1/rerank /v1/reranking",
     "use /v1/chat/completions instead": "/responses /v1/responses /responses/{rest:path} /v1/responses/{rest:path}",
-    "it is not in this release": """/v1/chat/completions/control /chat/completions/input_tokens
-        /v1/chat/completions/input_tokens /v1/stream /v1/streams/lookup /v1/systemone""",
+    "it is not in this release": "/v1/chat/completions/control /v1/stream /v1/streams/lookup /v1/systemone",
 }
 
 router = APIRouter()
@@ -32,3 +32,4 @@ def _refusal(reason: str) -> Callable[[object], Awaitable[Response]]:
 for _reason, _paths in _REASONS.items():
     for _path in _paths.split():
         router.add_route(_path, _refusal(_reason), ["GET", "POST", "DELETE"])
+router.add_route("/models", _refusal(_ONE_MODEL), ["POST", "DELETE"])

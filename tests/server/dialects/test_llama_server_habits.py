@@ -1,0 +1,47 @@
+"""Small things that scripts written for llama-server rely on."""
+
+import pytest
+
+from tests.server.dialects.wire import NOTHING, QUESTION, stream_data
+
+CHAT = "/v1/chat/completions"
+ASK = {"messages": QUESTION, "max_tokens": 2}
+
+
+@pytest.mark.parametrize("path", [CHAT, "/chat/completions"])
+def test_input_tokens_are_those_that_the_chat_uses(parrot, path):
+    used = parrot.http.post(path, json=ASK).json()["usage"]["prompt_tokens"]
+    counted = parrot.http.post(f"{path}/input_tokens", json=ASK).json()
+    assert counted == {"object": "response.input_tokens", "input_tokens": used}
+
+
+@pytest.mark.parametrize(("path", "body"), [(CHAT, ASK), ("/v1/completions", {"prompt": QUESTION[0]["content"]})])
+def test_verbose_shows_the_prompt(parrot, path, body):
+    whole = parrot.http.post(path, json=body | {"verbose": True}).json()
+    *_, last, _ = stream_data(parrot.http.post(path, json=body | {"verbose": True, "stream": True}))
+    assert QUESTION[0]["content"] in whole["__verbose"]["prompt"] == last["__verbose"]["prompt"]
+    assert "__verbose" not in parrot.http.post(path, json=body).json()
+
+
+def test_the_formats_in_use_are_named(actor):
+    def formats(settings):
+        return settings["chat_format"], settings["reasoning_format"]
+
+    def of_chat(**fields):
+        reply = actor.http.post(CHAT, json=ASK | {"verbose": True} | fields).json()
+        return formats(reply["__verbose"]["generation_settings"])
+
+    tools = [{"function": {"name": "clock", "parameters": NOTHING}}]
+    properties = actor.http.get("/props").json()
+    assert (
+        formats(properties["default_generation_settings"]["params"]) == of_chat(tools=tools) == ("hermes", "deepseek")
+    )
+    assert of_chat(reasoning_format="none") == ("Content-only", "none")
+    assert properties["guesses"] == []
+
+
+def test_an_embedding_names_the_model_that_was_asked_for(chat_http):
+    names = [
+        chat_http.post("/v1/embeddings", json={"input": "a", "model": name}).json()["model"] for name in ("b", None)
+    ]
+    assert names == ["b", "smol"]
