@@ -16,8 +16,8 @@ _KIND_OF = [max(sum(length <= matched for length in MATCH_TOKENS) - 1, 0) for ma
 class Drafter:
     """Learns from every token that it sees drawn, drafted or not, so finding out whether drafts pay costs no step."""
 
-    def __init__(self, tokens: list[int]) -> None:
-        self._tokens = tokens  # the slot's own list, which grows
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self._tokens = tokens  # the slot's own, which grow
         self._text = bytearray()
         self._rates = list(_FIRST_RATES)
         self._source = self._matched = 0  # where the guess for the next token is, and how many tokens before it match
@@ -49,7 +49,7 @@ class Drafter:
 
     def draft(self, count: int) -> Sequence[int]:
         """A match that overlaps the text's end is a loop, and goes round again."""
-        known = self._tokens[self._source : self._source + count]
+        known = list(self._tokens[self._source : self._source + count])
         return (known * -(-count // len(known)))[:count]
 
     def _search(self) -> None:

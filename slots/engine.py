@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +26,7 @@ from manyslot.slots.token_drawer import TokenDrawer
 from manyslot.slots.waiting_room import WaitingRoom
 
 _log = logging.getLogger(__name__)
-_SAMPLER_POLL_SECONDS = 0.001
+_POLL_SECONDS = 0.001
 
 Ending = Finished | Failed | SlotDone
 
@@ -56,6 +57,7 @@ class Engine:
         settings: EngineSettings,
         clock: Callable[[], float] = time.monotonic,
         sleep: Callable[[float], None] = time.sleep,
+        disk: Executor | None = None,
     ) -> None:
         self._runner = runner
         self._sampler = sampler
@@ -69,12 +71,13 @@ class Engine:
         self._events: list[Event] = []
         # Every running request must be able to have a token in each step.
         self.scheduler = Scheduler(runner, settings.running_slots)
-        self.store = SlotStore(runner, self.scheduler, self._context_tokens, settings.vocabulary_size)
+        disk = disk or ThreadPoolExecutor(1, "slot files")
+        self.store = SlotStore(runner, self.scheduler, disk, self._context_tokens, settings.vocabulary_size)
         self._drawer = TokenDrawer(sampler, self.scheduler, self._context_tokens, clock, self._events.append, self._end)
 
     @property
     def busy(self) -> bool:
-        return bool(self._slots or self._events or self._room or self.store.jobs)
+        return bool(self._slots or self._events or self._room or self.store.transfers)
 
     @property
     def load(self) -> Load:
@@ -98,14 +101,14 @@ class Engine:
         preempted = self.scheduler.preempt_newest_until_next_tokens_fit()
         preempted_ids = tuple(slot.request.id for slot in preempted if slot.started)
         resumed_ids = self._announce(self.scheduler.admit_while_pages_last())
-        if outcome := self.store.move_one_slice():
+        if outcome := self.store.advance():
             self._end(outcome)
         batch = self._plan()
         cost = StepCost()
         if batch.plan:
             cost = self._run_measured(batch)
-        elif self._slots and not self._events:
-            self._sleep(_SAMPLER_POLL_SECONDS)  # all wait for their grammars, which need the core more than a spin
+        elif (self._slots or self.store.transfers) and not self._events:
+            self._sleep(_POLL_SECONDS)  # all wait for grammars or the disk, whose threads need the core
         events = self._events.copy()
         self._events.clear()
         return Report(events, self.load, cost, preempted_ids, resumed_ids)
@@ -129,7 +132,7 @@ class Engine:
         if request in self._room:
             self._room.leave(request)
             self._events.append(ending)
-        elif request in self._slots or request in self.store.jobs:
+        elif request in self._slots or request in self.store.transfers:
             self._end(ending)
 
     def _fill_idle_slots(self) -> None:
@@ -145,7 +148,7 @@ class Engine:
 
     def _open(self, request: Request, number: int, arrival: int) -> Failed | None:
         prompt_tokens = len(request.tokens)
-        slot = Slot(request, number, arrival, list(request.tokens), final_length=self._context_tokens)
+        slot = Slot(request, number, arrival, final_length=self._context_tokens)
         if request.pooling is not None:
             slot.pooler, slot.final_length = Pooler(request.pooling, prompt_tokens), prompt_tokens
         elif request.max_new_tokens is not None:
@@ -230,12 +233,10 @@ class Engine:
         if request.report_progress and slot.reported_tokens < slot.computed <= len(request.tokens):
             slot.reported_tokens = slot.computed
             self._events.append(Progress(request.id, slot.computed, now))
-        if slot.pending_tokens:
+        if slot.pending_tokens or request.id in self.store.transfers:
             return
         if slot.samples:
             self.scheduler.start_generating(slot)
-        elif request.id in self.store.jobs:
-            self._end(self.store.restored(slot))
         elif slot.pooler and not np.isfinite(rows := slot.pooler.embedding()).all():
             self._end(Failed(request.id, Fault.INTERNAL, "The model's embedding of this input is not finite."))
         else:
@@ -245,7 +246,7 @@ class Engine:
 
     def _end(self, ending: Ending) -> None:
         self._events.append(ending)
-        if ending.request in self.store.jobs:
+        if ending.request in self.store.transfers:
             self._room.vacate(self.store.close(ending.request))
             return
         slot = self._slots.pop(ending.request)

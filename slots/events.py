@@ -31,6 +31,7 @@ class Finish(Enum):
 
 class Fault(Enum):
     BAD_REQUEST = auto()
+    FORBIDDEN = auto()
     INTERNAL = auto()
     UNAVAILABLE = auto()
 

@@ -26,6 +26,7 @@ class SlotCommand(NamedTuple):
     action: SlotAction
     slot: int
     path: str = ""
+    owner: int = 0
 
 
 Command = Request | Cancel | SlotCommand

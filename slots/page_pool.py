@@ -1,5 +1,6 @@
 """The pool of KV pages, whose full pages double as the prefix cache."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,9 +10,9 @@ from manyslot.slots.runner import PAGE_TOKENS, Runner
 
 @dataclass(eq=False, slots=True)
 class Prefix:
-    """A run of whole pages' tokens. Its key is the prefix before it (at first, the salt) and its last page's tokens."""
+    """A run of whole pages' tokens. Its key is the prefix before it (at first, the scope) and its last page's tokens."""
 
-    key: "tuple[Prefix | str, tuple[int, ...]]"
+    key: "tuple[Prefix | bytes, bytes]"
     # Requests that generate the same tokens side by side each have a copy. Merging them would free a page on paper
     # that a runner which caches by sequence still occupies.
     copies: "list[SharedPage]" = field(default_factory=list)
@@ -44,17 +45,17 @@ class PagePool:
         # Least recently used first. Chains are released from their end, so a leaf always precedes its parent.
         self.idle: OrderedDict[SharedPage, None] = OrderedDict()
         # The key holds the tokens themselves, so the dictionary confirms every hash match.
-        self.prefixes: dict[tuple[Prefix | str, tuple[int, ...]], Prefix] = {}
+        self.prefixes: dict[tuple[Prefix | bytes, bytes], Prefix] = {}
 
     @property
     def available(self) -> int:
         return len(self.free) + len(self.idle)
 
-    def longest_prefix(self, salt: str, tokens: Sequence[int], at_most_tokens: int) -> list[SharedPage]:
+    def longest_prefix(self, scope: bytes, tokens: "array[int]", at_most_tokens: int) -> list[SharedPage]:
         """The cached pages that `tokens` starts with. They are not held yet."""
         prefix: Prefix | None = None
         for end in range(PAGE_TOKENS, at_most_tokens + 1, PAGE_TOKENS):
-            longer = self.prefixes.get((prefix or salt, tuple(tokens[end - PAGE_TOKENS : end])))
+            longer = self.prefixes.get((prefix or scope, tokens[end - PAGE_TOKENS : end].tobytes()))
             if longer is None:
                 break
             prefix = longer
@@ -76,11 +77,11 @@ class PagePool:
             self._evict(next(iter(self.idle)))
         return self.free.pop()
 
-    def publish(self, salt: str, chain: list[SharedPage], tokens: Sequence[int], page: int, sequence: int) -> None:
+    def publish(self, scope: bytes, chain: list[SharedPage], tokens: "array[int]", page: int, sequence: int) -> None:
         """Extends `chain` by `page`, which `sequence` has just filled with the next page of `tokens`."""
         parent = chain[-1] if chain else None
         start = len(chain) * PAGE_TOKENS
-        key = (parent.prefix if parent else salt, tuple(tokens[start : start + PAGE_TOKENS]))
+        key = (parent.prefix if parent else scope, tokens[start : start + PAGE_TOKENS].tobytes())
         prefix = self.prefixes.setdefault(key, Prefix(key))
         shared = SharedPage(page, prefix, parent, start, sequence)
         prefix.copies.append(shared)

@@ -1,7 +1,10 @@
 """What the engine is asked to do, in token ids and plain values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
+from hashlib import sha256
 
 # Penalties, DRY, top-n-sigma, top-k, typical, top-p, min-p, XTC, temperature.
 DEFAULT_CHAIN = "edskypmxt"
@@ -87,12 +90,18 @@ class Request:
     """One prompt and one answer. Several choices are several requests, which share the prompt's pages."""
 
     id: int
-    tokens: tuple[int, ...]
+    tokens: Sequence[int]
     sampling: Sampling = Sampling()
     max_new_tokens: int | None = None  # 0 only fills the cache
     stop_tokens: frozenset[int] = frozenset()
     cache_prompt: bool = True
     cache_salt: str = ""
+    owner: int = 0  # stands for the API key, within this run of the server
     slot: int | None = None
     report_progress: bool = False  # a slot that is restored by computing has nobody to tell
     pooling: Pooling | None = None  # asks for an embedding instead of tokens
+
+    @cached_property
+    def cache_scope(self) -> bytes:
+        """Requests share pages only within a scope. It is a digest because it outlives them, and a salt can be long."""
+        return sha256(f"{self.owner}:{self.cache_salt}".encode(errors="surrogatepass")).digest()

@@ -69,7 +69,7 @@ class Scheduler:
             state = (self.pool.releases, self._prompt_chunks)
             if self.running >= self._most_running or slot.refused_in_state == state:
                 break
-            hit = self.pool.longest_prefix(slot.request.cache_salt, slot.tokens, slot.reusable_tokens)
+            hit = self.pool.longest_prefix(slot.request.cache_scope, slot.tokens, slot.reusable_tokens)
             slot.leader, slot.awaited_pages = self._find_leader(slot, hit)
             if slot.leader:
                 continue
@@ -109,7 +109,7 @@ class Scheduler:
     def publish_full_pages(self, slot: Slot) -> None:
         if slot.request.cache_prompt:
             for index in range(len(slot.shared), slot.computed // PAGE_TOKENS):
-                self.pool.publish(slot.request.cache_salt, slot.shared, slot.tokens, slot.pages[index], slot.sequence)
+                self.pool.publish(slot.request.cache_scope, slot.shared, slot.tokens, slot.pages[index], slot.sequence)
 
     def _find_leader(self, slot: Slot, hit: list[SharedPage]) -> tuple[Slot | None, int]:
         """A prompt that is about to compute the page after `hit`, and how many pages the two have in common."""
@@ -120,7 +120,7 @@ class Scheduler:
         for other in self.prompting[: self._place_among_prompts(len(slot.tokens) - start) + 1]:
             if len(other.shared) != len(hit) or (hit and other.shared[-1].prefix is not hit[-1].prefix):
                 continue
-            if not other.request.cache_prompt or other.request.cache_salt != slot.request.cache_salt:
+            if not other.request.cache_prompt or other.request.cache_scope != slot.request.cache_scope:
                 continue
             limit = min(reusable, len(other.tokens) - 1)  # the other's last token may wait for a slow grammar
             end = start + PAGE_TOKENS

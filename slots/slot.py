@@ -1,5 +1,6 @@
 """A request that has its slot: its tokens, how many of them are computed, and its pages."""
 
+from array import array
 from dataclasses import dataclass, field
 
 from manyslot.slots.drafter import Drafter
@@ -14,8 +15,8 @@ class Slot:
     request: Request
     number: int
     arrival: int
-    tokens: list[int]  # the prompt, then every token drawn
     final_length: int  # where the token limit or the context ends it
+    tokens: "array[int]" = field(init=False)  # the prompt, then every token drawn
     pooler: Pooler | None = None
     drafter: Drafter | None = None
     stored_tokens: int = 0  # so many are read from a slot file instead of computed
@@ -34,6 +35,9 @@ class Slot:
     leader: "Slot | None" = None  # is computing a prefix that this one shares
     awaited_pages: int = 0
     refused_in_state: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        self.tokens = array("I", self.request.tokens)
 
     @property
     def samples(self) -> bool:

@@ -38,7 +38,7 @@ def _page_digest(head_digest: bytes, index: int, content: bytes) -> bytes:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """What a killed server left. A living one, which may share the folder, writes to its file at every step."""
+    """What a killed server left. A living one, which may share the folder, keeps writing to its file."""
     for path in folder.glob(".slot-*.partial"):
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
@@ -46,42 +46,43 @@ def _remove_abandoned(folder: Path) -> None:
 
 
 class SlotFileWriter:
-    """Writes beside `path`, which changes only at `commit`."""
+    """Writes beside `path`, which changes only at `commit`. Every method but the constructor waits for the disk."""
 
     def __init__(
         self, path: Path, tokens: Sequence[int], salt: str, fingerprint: str, pages: int, page_bytes: int
     ) -> None:
         salt_bytes = salt.encode(errors="surrogatepass")
-        if len(salt_bytes) > _MOST_SALT_BYTES:
-            raise RequestError(f"A slot file holds a cache_salt of at most {_MOST_SALT_BYTES:,} bytes. Shorten it.")
+        assert len(salt_bytes) <= _MOST_SALT_BYTES
         sizes = (len(tokens), len(salt_bytes), PAGE_TOKENS, pages, page_bytes)
         head = _HEADER.pack(MAGIC, VERSION, *sizes, _digest(fingerprint.encode()))
         head += salt_bytes + np.array(tokens, _TOKEN).tobytes()
         self._path = path
         self._head_digest = _digest(head)
-        self._unwritten = [head, self._head_digest]
-        self.pages_added = 0
+        self._head = head
+        self._pages_added = 0
+        self._partial_path = ""
         self.file_bytes = 0
-        _remove_abandoned(path.parent)
-        descriptor, self._partial_path = tempfile.mkstemp(prefix=".slot-", suffix=".partial", dir=path.parent)
+
+    def open(self) -> None:
+        _remove_abandoned(self._path.parent)
+        descriptor, self._partial_path = tempfile.mkstemp(prefix=".slot-", suffix=".partial", dir=self._path.parent)
         self._file = os.fdopen(descriptor, "wb")
+        self._file.writelines((self._head, self._head_digest))
 
-    def add_page(self, content: bytes) -> None:
-        self._unwritten += [content, _page_digest(self._head_digest, self.pages_added, content)]
-        self.pages_added += 1
+    def add_pages(self, pages: Sequence[bytes]) -> None:
+        for content in pages:
+            self._file.writelines((content, _page_digest(self._head_digest, self._pages_added, content)))
+            self._pages_added += 1
 
-    def write_out(self) -> None:
-        """Syncs each time, or the last call would wait for the disk to take the whole file."""
-        self._file.writelines(self._unwritten)
-        self._unwritten.clear()
+    def commit(self) -> None:
         self._file.flush()
         os.fsync(self._file.fileno())
         self.file_bytes = self._file.tell()
-
-    def commit(self) -> None:
         os.replace(self._partial_path, self._path)
 
     def close(self) -> None:
+        if not self._partial_path:
+            return
         with suppress(OSError):  # a full disk fails here a second time
             self._file.close()
         with suppress(OSError):
@@ -91,14 +92,9 @@ class SlotFileWriter:
 class SlotFileReader:
     """Checks every size before it is used. `usable_pages` is 0 if the KV came from other arithmetic."""
 
-    def __init__(self, path: Path, fingerprint: str, page_bytes: int, context_tokens: int, vocabulary: int) -> None:
-        self._name = path.name
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang the engine
-        try:
-            self._read_head(fingerprint, page_bytes, context_tokens, vocabulary)
-        except BaseException:
-            self.close()
-            raise
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor = -1
 
     def page(self, index: int) -> bytes:
         stride = self._page_bytes + _DIGEST_BYTES
@@ -109,9 +105,11 @@ class SlotFileReader:
         return content
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
 
-    def _read_head(self, fingerprint: str, page_bytes: int, context_tokens: int, vocabulary: int) -> None:
+    def open(self, fingerprint: str, page_bytes: int, context_tokens: int, vocabulary: int) -> None:
+        self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang the thread
         status = os.fstat(self._descriptor)
         header = os.pread(self._descriptor, _HEADER.size, 0) if stat.S_ISREG(status.st_mode) else b""
         if len(header) < _HEADER.size or not header.startswith(MAGIC):
@@ -149,4 +147,4 @@ class SlotFileReader:
         self.usable_pages: int = pages if page_bytes and (made_by, page_tokens, self._page_bytes) == ours else 0
 
     def _unusable(self, defect: str) -> RequestError:
-        return RequestError(f"The file {self._name!r} {defect}.")
+        return RequestError(f"The file {self._path.name!r} {defect}.")

@@ -1,12 +1,14 @@
-"""Saves, restores and erases what a slot last held, a slice of the file a step so that streams keep flowing."""
+"""Saves, restores and erases what a slot last held. A thread waits for the disk, so that streams keep flowing."""
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Generator
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
-from manyslot.slots.errors import RequestError
-from manyslot.slots.events import Failed, Fault, SlotDone
+from manyslot.slots.events import Failed, Fault, SlotDone, failure
 from manyslot.slots.messages import SlotAction, SlotCommand
 from manyslot.slots.page_pool import SharedPage
 from manyslot.slots.request import Request
@@ -15,142 +17,162 @@ from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Slot
 from manyslot.slots.slot_file import SlotFileReader, SlotFileWriter
 
-SLICE_BYTES = 8 << 20
+SLICE_BYTES = 8 << 20  # copied out of or into the pool in one step
+
+Value = TypeVar("Value")
+Steps = Generator[None, None, Value]  # yields to let a step run
 
 
-class Contents(NamedTuple):
-    """Only tokens: their pages belong to the prefix cache, and may be gone."""
-
-    tokens: list[int]
-    salt: str = ""
-    cached: bool = True
-
-
-class _Save(NamedTuple):
+@dataclass
+class Transfer:
     command: SlotCommand
-    chain: list[SharedPage]
-    writer: SlotFileWriter
-
-
-class _Restore(NamedTuple):
-    command: SlotCommand
-    slot: Slot
-    reader: SlotFileReader
-
-
-Outcome = SlotDone | Failed
+    steps: Steps[SlotDone] = field(init=False)
+    held_pages: list[SharedPage] = field(default_factory=list)
 
 
 class SlotStore:
     """A restore is scheduled like a request that only fills the cache, so it computes whatever the file lacks."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, context_tokens: int, vocabulary_size: int) -> None:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, disk: Executor, context_tokens: int, vocabulary_size: int
+    ) -> None:
+        """`disk` runs its tasks in order."""
         self._runner = runner
         self._scheduler = scheduler
+        self._disk = disk
         self._limits = (context_tokens, vocabulary_size)
-        self._contents: dict[int, Contents] = {}
-        self.jobs: dict[int, _Save | _Restore] = {}
+        # As the request that would compute them again: their pages belong to the prefix cache, and may be gone.
+        self._contents: dict[int, Request] = {}
+        self.transfers: dict[int, Transfer] = {}
 
     def remember(self, slot: Slot) -> None:
         request = slot.request
-        self._contents[slot.number] = Contents(slot.tokens[: slot.computed], request.cache_salt, request.cache_prompt)
+        self._contents[slot.number] = Request(
+            request.id,
+            slot.tokens[: slot.computed],
+            cache_prompt=request.cache_prompt,
+            cache_salt=request.cache_salt,
+            owner=request.owner,
+        )
 
-    def begin(self, command: SlotCommand, arrival: int) -> Outcome | None:
-        """None means that it has become one of `jobs`."""
+    def begin(self, command: SlotCommand, arrival: int) -> SlotDone | Failed | None:
+        """None means that it has become one of `transfers`."""
+        contents = self._contents.get(command.slot, Request(0, array("I"), owner=command.owner))
+        if command.action is not SlotAction.RESTORE and contents.owner != command.owner:
+            message = f"Another API key used slot {command.slot} last, and only that key may {command.action} it."
+            return Failed(command.request, Fault.FORBIDDEN, message)
         if command.action is SlotAction.ERASE:
-            return self._erase(command)
-        if command.action is SlotAction.SAVE:
-            return _guarded(command, lambda: self._begin_save(command))
-        return _guarded(command, lambda: self._begin_restore(command, arrival))
-
-    def move_one_slice(self) -> Outcome | None:
-        for job in self.jobs.values():
-            if isinstance(job, _Save):
-                return _guarded(job.command, partial(self._write_slice, job))
-            if job.slot.pages and job.slot.computed < job.slot.stored_tokens:
-                return _guarded(job.command, partial(self._read_slice, job))
+            self._contents.pop(command.slot, None)
+            self._scheduler.pool.forget(self._cached_pages(contents))
+            return SlotDone(command.request, command.slot, len(contents.tokens), 0)
+        transfer = self.transfers[command.request] = Transfer(command)
+        is_save = command.action is SlotAction.SAVE
+        transfer.steps = self._save(transfer, contents) if is_save else self._restore(command, arrival)
         return None
 
-    def restored(self, slot: Slot) -> SlotDone:
-        job = self.jobs[slot.request.id]
-        assert isinstance(job, _Restore)
-        self.remember(slot)
-        return SlotDone(slot.request.id, slot.number, len(slot.tokens), job.reader.file_bytes)
+    def advance(self) -> SlotDone | Failed | None:
+        """Gives one transfer its turn, and returns its outcome if that was its last."""
+        if not self.transfers:
+            return None
+        request = next(iter(self.transfers))
+        transfer = self.transfers[request] = self.transfers.pop(request)
+        try:
+            return next(transfer.steps)
+        except StopIteration as end:
+            done: SlotDone = end.value
+            return done
+        except (OSError, ValueError) as error:  # ValueError: a name that the file system cannot spell
+            return _file_failure(transfer.command, error)
+        except Exception as error:
+            return failure(request, error)
 
     def close(self, request: int) -> int:
-        """Returns the number of the slot that the job occupied."""
-        job = self.jobs.pop(request)
-        if isinstance(job, _Save):
-            job.writer.close()
-            self._scheduler.pool.release(job.chain)
-        else:
-            job.reader.close()
-            self._scheduler.remove(job.slot)
-        return job.command.slot
+        """Returns the number of the slot that the transfer occupied."""
+        transfer = self.transfers.pop(request)
+        transfer.steps.close()
+        return transfer.command.slot
 
-    def _cached_pages(self, contents: Contents) -> list[SharedPage]:
-        reusable = len(contents.tokens) if contents.cached else 0
-        return self._scheduler.pool.longest_prefix(contents.salt, contents.tokens, reusable)
-
-    def _erase(self, command: SlotCommand) -> SlotDone:
-        contents = self._contents.pop(command.slot, Contents([]))
-        self._scheduler.pool.forget(self._cached_pages(contents))
-        return SlotDone(command.request, command.slot, len(contents.tokens), 0)
-
-    def _begin_save(self, command: SlotCommand) -> None:
-        contents = self._contents.get(command.slot, Contents([]))
-        fingerprint, page_bytes = self._runner.fingerprint, self._runner.page_bytes
-        chain = self._cached_pages(contents) if page_bytes else []
-        writer = SlotFileWriter(Path(command.path), contents.tokens, contents.salt, fingerprint, len(chain), page_bytes)
-        self._scheduler.pool.hold(chain)
-        self.jobs[command.request] = _Save(command, chain, writer)
-
-    def _begin_restore(self, command: SlotCommand, arrival: int) -> SlotDone | None:
-        reader = SlotFileReader(Path(command.path), self._runner.fingerprint, self._runner.page_bytes, *self._limits)
-        if not reader.tokens:
-            reader.close()
-            self._contents.pop(command.slot, None)
-            return SlotDone(command.request, command.slot, 0, reader.file_bytes)
-        request = Request(command.request, tuple(reader.tokens), max_new_tokens=0, cache_salt=reader.salt)
-        slot = Slot(request, command.slot, arrival, reader.tokens, final_length=len(reader.tokens))
-        slot.stored_tokens = min(reader.usable_pages, slot.reusable_tokens // PAGE_TOKENS) * PAGE_TOKENS
-        self._scheduler.add(slot)
-        self.jobs[command.request] = _Restore(command, slot, reader)
-        return None
+    def _cached_pages(self, contents: Request) -> list[SharedPage]:
+        tokens = array("I", contents.tokens if contents.cache_prompt else ())
+        return self._scheduler.pool.longest_prefix(contents.cache_scope, tokens, len(tokens))
 
     @property
     def _slice_pages(self) -> int:
         return max(1, SLICE_BYTES // max(1, self._runner.page_bytes))
 
-    def _write_slice(self, save: _Save) -> SlotDone | None:
-        command, chain, writer = save
-        for shared in chain[writer.pages_added : writer.pages_added + self._slice_pages]:
-            writer.add_page(self._runner.read_page(shared.page))
-        writer.write_out()
-        if writer.pages_added < len(chain):
-            return None
-        writer.commit()
-        tokens = self._contents.get(command.slot, Contents([])).tokens
-        return SlotDone(command.request, command.slot, len(tokens), writer.file_bytes)
+    def _on_disk(self, work: Callable[[], Value]) -> Steps[Value]:
+        future = self._disk.submit(work)
+        try:
+            while not future.done():
+                yield
+        finally:
+            future.cancel()
+        return future.result()
 
-    def _read_slice(self, restore: _Restore) -> None:
-        _, slot, reader = restore
-        for index in range(slot.computed // PAGE_TOKENS, slot.stored_tokens // PAGE_TOKENS)[: self._slice_pages]:
-            self._runner.write_page(slot.pages[index], reader.page(index))
-            self._scheduler.advance_prompt(slot, PAGE_TOKENS)
-
-
-def _guarded(command: SlotCommand, action: Callable[[], SlotDone | None]) -> Outcome | None:
-    try:
-        return action()
-    except RequestError as error:
-        return Failed(command.request, Fault.BAD_REQUEST, str(error))
-    except (OSError, ValueError) as error:  # ValueError: a name that the file system cannot spell
-        names_no_file = isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError | ValueError)
-        fault = Fault.BAD_REQUEST if names_no_file or command.action is SlotAction.RESTORE else Fault.INTERNAL
-        cause = error.strerror if isinstance(error, OSError) else error
-        message = (
-            f"Cannot {command.action} slot {command.slot} with the file {Path(command.path).name!r}: {cause}. "
-            "Check the name and the folder given to --slot-save-path."
+    def _save(self, transfer: Transfer, contents: Request) -> Steps[SlotDone]:
+        command, runner, pool = transfer.command, self._runner, self._scheduler.pool
+        chain = self._cached_pages(contents) if runner.page_bytes else []
+        writer = SlotFileWriter(
+            Path(command.path), contents.tokens, contents.cache_salt, runner.fingerprint, len(chain), runner.page_bytes
         )
-        return Failed(command.request, fault, message)
+        pool.hold(chain)
+        transfer.held_pages = chain
+        try:
+            yield from self._on_disk(writer.open)
+            for start in range(0, len(chain), self._slice_pages):
+                if start:
+                    yield
+                pages = [runner.read_page(shared.page) for shared in chain[start : start + self._slice_pages]]
+                yield from self._on_disk(partial(writer.add_pages, pages))
+            yield from self._on_disk(writer.commit)
+            return SlotDone(command.request, command.slot, len(contents.tokens), writer.file_bytes)
+        finally:
+            pool.release(chain)
+            self._disk.submit(writer.close)
+
+    def _restore(self, command: SlotCommand, arrival: int) -> Steps[SlotDone]:
+        reader = SlotFileReader(Path(command.path))
+        try:
+            yield from self._on_disk(
+                partial(reader.open, self._runner.fingerprint, self._runner.page_bytes, *self._limits)
+            )
+            request = Request(
+                command.request, reader.tokens, max_new_tokens=0, cache_salt=reader.salt, owner=command.owner
+            )
+            slot = Slot(request, command.slot, arrival, len(reader.tokens))
+            if slot.tokens:
+                yield from self._fill(slot, reader)
+            else:
+                self._contents.pop(command.slot, None)
+            return SlotDone(command.request, command.slot, len(slot.tokens), reader.file_bytes)
+        finally:
+            self._disk.submit(reader.close)
+
+    def _fill(self, slot: Slot, reader: SlotFileReader) -> Steps[None]:
+        stored_pages = min(reader.usable_pages, slot.reusable_tokens // PAGE_TOKENS)
+        slot.stored_tokens = stored_pages * PAGE_TOKENS
+        self._scheduler.add(slot)
+        try:
+            while slot.pending_tokens:
+                if slot.pages and slot.computed < slot.stored_tokens:
+                    indices = range(slot.computed // PAGE_TOKENS, stored_pages)[: self._slice_pages]
+                    pages = yield from self._on_disk(partial(list, map(reader.page, indices)))
+                    for index, content in zip(indices, pages, strict=True):
+                        if slot.pages and slot.computed == index * PAGE_TOKENS:  # unless it was preempted meanwhile
+                            self._runner.write_page(slot.pages[index], content)
+                            self._scheduler.advance_prompt(slot, PAGE_TOKENS)
+                yield
+            self.remember(slot)
+        finally:
+            self._scheduler.remove(slot)
+
+
+def _file_failure(command: SlotCommand, error: OSError | ValueError) -> Failed:
+    names_no_file = isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError | ValueError)
+    fault = Fault.BAD_REQUEST if names_no_file or command.action is SlotAction.RESTORE else Fault.INTERNAL
+    cause = error.strerror if isinstance(error, OSError) else error
+    message = (
+        f"Cannot {command.action} slot {command.slot} with the file {Path(command.path).name!r}: {cause}. "
+        "Check the name and the folder given to --slot-save-path."
+    )
+    return Failed(command.request, fault, message)

@@ -1,5 +1,6 @@
 """Plays the server's part: sends commands to an engine, steps it, and keeps what each client has heard."""
 
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from itertools import count
 from random import Random
@@ -14,6 +15,28 @@ from tests.slots.fakes import POISON, VOCABULARY, FakeSampler, PagedRunner, answ
 
 def text(seed, tokens, vocabulary=POISON):
     return tuple(Random(seed).choices(range(vocabulary), k=tokens))
+
+
+class Disk(Executor):
+    """Does each task at once or, if it is slow, at the next `catch_up`."""
+
+    def __init__(self):
+        self.is_slow, self._tasks = False, []
+
+    def submit(self, work):
+        self._tasks.append((future := Future(), work))
+        if not self.is_slow:
+            self.catch_up()
+        return future
+
+    def catch_up(self):
+        while self._tasks:
+            future, work = self._tasks.pop(0)
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except Exception as error:
+                    future.set_exception(error)
 
 
 @dataclass
@@ -59,7 +82,8 @@ class Driver:
         self.machine = machine or runner.machine
         self.context_tokens = context_tokens or runner.pool_pages * PAGE_TOKENS
         self.settings = EngineSettings(slots, self.context_tokens, vocabulary_size, **settings)
-        self.engine = Engine(runner, self.sampler, self.settings, self.machine, self.machine.sleep)
+        self.disk = Disk()
+        self.engine = Engine(runner, self.sampler, self.settings, self.machine, self.machine.sleep, self.disk)
         self.clients = {}
         self.reports = []
         self._ids = count()
@@ -72,15 +96,15 @@ class Driver:
         request = Request(next(self._ids), tuple(tokens), max_new_tokens=max_new_tokens, **fields)
         return self._accept(request.id, request)
 
-    def send_action(self, action, slot, path=""):
-        command = SlotCommand(next(self._ids), SlotAction(action), slot, str(path))
+    def send_action(self, action, slot, path="", owner=0):
+        command = SlotCommand(next(self._ids), SlotAction(action), slot, str(path), owner)
         return self._accept(command.request, command)
 
     def ask(self, tokens, max_new_tokens=4, **fields):
         return self.run_until_ended(self.send(tokens, max_new_tokens, **fields))
 
-    def act(self, action, slot, path=""):
-        return self.run_until_ended(self.send_action(action, slot, path)).ending
+    def act(self, action, slot, path="", owner=0):
+        return self.run_until_ended(self.send_action(action, slot, path, owner)).ending
 
     def step(self):
         report = self.engine.step()

@@ -53,7 +53,7 @@ PLANTED_BUGS = {
     "a page is leaked": ("paged", PagePool.release, "reversed(private_pages)", "private_pages[1:]"),
     "a hit is not counted": ("paged", PagePool.hold, "shared.references += 1", "shared.references = 1"),
     "parents leave before leaves": ("paged", PagePool.release, "in reversed(chain)", "in chain"),
-    "the salt is ignored": ("paged", PagePool.longest_prefix, "prefix or salt", "prefix or ''"),
+    "the scope is ignored": ("paged", PagePool.longest_prefix, "or scope", "or [*self.prefixes, [scope]][0][0]"),
     "a page is shared a token early": ("paged", Scheduler.publish_full_pages, "slot.computed", "(slot.computed + 1)"),
     "the wrong page is published": ("paged", Scheduler.publish_full_pages, "slot.pages[index]", "slot.pages[-1]"),
     "a preempted request is forgotten": (

@@ -162,3 +162,34 @@ def test_a_name_that_is_no_file_is_refused_without_showing_its_folder(saved):
         assert isinstance(ending, Failed) and ending.fault is Fault.BAD_REQUEST
         assert name in ending.message and str(saved.parent) not in ending.message
     assert isinstance(driver.act("restore", 0, saved), SlotDone)
+
+
+@pytest.mark.parametrize("action", ["save", "restore"])
+def test_a_step_never_waits_for_the_disk(saved, action):
+    driver = Driver.paged()
+    driver.ask(text("other", 100), slot=0)
+    driver.disk.is_slow = True
+    transfer = driver.send_action(action, 0, saved)
+    for turn in range(10):
+        stream = driver.ask(text(turn, 5), 20, slot=1)
+        assert stream.tokens == driver.alone(stream) and (turn or not transfer.ending)
+        driver.disk.catch_up()
+    assert isinstance(transfer.ending, SlotDone)
+
+
+def test_only_its_last_user_may_save_or_erase_a_slot(tmp_path):
+    driver = Driver.paged()
+    driver.ask(text(1, 100), 41, slot=0, owner=1)
+    for action in ("save", "erase"):
+        assert driver.act(action, 0, tmp_path / "chat", owner=2).fault is Fault.FORBIDDEN
+    assert not list(tmp_path.iterdir())
+    assert [driver.act(action, 0, tmp_path / "chat", owner=1).tokens for action in ("save", "erase")] == [140, 140]
+
+
+def test_a_file_names_no_owner_and_a_restore_fills_the_callers_scope(saved):
+    driver = Driver.paged()
+    driver.ask(text(1, 100), 41, slot=0, owner=1)
+    driver.act("save", 0, saved.parent / "again", owner=1)
+    assert (saved.parent / "again").read_bytes() == saved.read_bytes()
+    driver.act("restore", 0, saved, owner=2)
+    assert [next_turn_hit(driver, owner=owner) for owner in (0, 2, 3)] == [0, 128, 0]

@@ -35,12 +35,13 @@ class World:
             step_budget_ms=random.choice([1, 50]),
             drafts=random.random() < 0.7,
         )
+        self.driver.disk.is_slow = random.random() < 0.5
         self.scheduler = self.driver.engine.scheduler
-        self.outgrows_pool = 2 < pool_pages < 8 and random.random() < 0.4
+        self.outgrows_pool = 2 < pool_pages < 8 and random.random() < 0.55
         self.texts = [self.new_text(200)]
         self.cancelled = set()
         self.plan_defects = []
-        self.restored = False
+        self.restorers = set()
 
     def live(self):
         random, driver = self.random, self.driver
@@ -52,6 +53,7 @@ class World:
         while driver.engine.busy:
             assert len(driver.reports) < 5000, "a request starved"
             self.step()
+        driver.disk.catch_up()
         self.audit_end()
         return self
 
@@ -76,6 +78,7 @@ class World:
             stop_tokens=frozenset(random.choices(range(POISON), k=10)),
             cache_prompt=random.random() < 0.9,
             cache_salt=random.choice(["", "", "", "tenant"]),
+            owner=random.choice([0, 0, 0, 0, 1]),
             slot=random.randrange(10) if random.random() < 0.1 else None,
             report_progress=random.random() < 0.3,
             pooling=random.choice(list(Pooling)) if random.random() < 0.12 else None,
@@ -101,8 +104,10 @@ class World:
         self.folder.mkdir(exist_ok=True)
         file = self.folder / "slot"
         action = self.random.choice(["restore", "restore", "save", "erase"] if file.exists() else ["save"])
-        self.restored |= action == "restore"
-        client = self.driver.send_action(action, self.random.randrange(2), file)
+        owner = self.random.choice([0, 0, 1])
+        if action == "restore":
+            self.restorers.add(owner)
+        client = self.driver.send_action(action, self.random.randrange(2), file, owner)
         if not file.exists() and not self.driver.sampler.unready:
             while not client.ending and len(self.driver.reports) < 5000:
                 self.step()
@@ -110,6 +115,8 @@ class World:
 
     def step(self):
         report = self.driver.step()
+        if self.random.random() < 0.4:
+            self.driver.disk.catch_up()
         assert not self.plan_defects, self.plan_defects[0]
         self.audit_pages(report.load)
 
@@ -134,7 +141,7 @@ class World:
         private = [page for slot in running for page in slot.pages[len(slot.shared) :]]
         assert sorted(pool.free + private + [copy.page for copy in cached]) == list(range(pool.size)), "a page is lost"
         chains = [slot.shared for slot in running] + [
-            getattr(job, "chain", ()) for job in self.driver.engine.store.jobs.values()
+            transfer.held_pages for transfer in self.driver.engine.store.transfers.values()
         ]
         holds = Counter(copy for chain in chains for copy in chain)
         assert all(copy.references == holds[copy] for copy in cached), "a reference count is wrong"
@@ -169,6 +176,9 @@ class World:
                 self.audit_events(client)
 
     def deserves(self, client, fault):
+        if fault is Fault.FORBIDDEN:
+            others = [other.command for other in self.driver.clients.values()]
+            return client.command.action != "restore" and any(other.owner != client.command.owner for other in others)
         if fault is Fault.INTERNAL:
             return self.driver.sampler.failing_at.get(client.id) == len(client.tokens)
         return client.id in self.driver.sampler.refusing or len(client.command.tokens) >= self.driver.context_tokens
@@ -205,8 +215,9 @@ class World:
         assert started.cached_tokens <= honest_hit, "a cache hit crossed tenants, or was invented"
 
     def may_share(self, request, other):
-        published = other.cache_prompt or self.restored
-        return request.cache_prompt and published and other.cache_salt == request.cache_salt
+        published = other.cache_prompt or self.restorers
+        is_own = other.owner == request.owner or request.owner in self.restorers
+        return request.cache_prompt and published and is_own and other.cache_salt == request.cache_salt
 
 
 def common_length(first, second):
