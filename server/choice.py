@@ -1,13 +1,39 @@
 """One answer in the making: the engine's events for one `Request` become text, timings and a result."""
 
+from dataclasses import replace
+from typing import Final, NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.server.generation import Generation
+from manyslot.server.settings import Settings
 from manyslot.server.text import Spellings, TextCutter
 from manyslot.server.updates import Job, Piece, PromptProgress, Result, Stop, Timings
 from manyslot.slots.events import Finish, Progress, Started, Token
 from manyslot.slots.request import Request
+
+TOKEN_BYTES: Final = 256  # of a drawn token or an alternative to it: as objects, and then in the reply
+_TOKENS_HELD_AHEAD: Final = 16
+_UNBOUNDED_SETTINGS: Final = ("stop", "stop_tokens", "cache_salt", "preserved_tokens")
+
+
+def bytes_per_token(settings: Settings) -> int:
+    return TOKEN_BYTES * (1 + (settings.sampling.n_probs or 0))
+
+
+class SlotUse(NamedTuple):
+    """What /slots shows of a request. It outlives the request, so it holds nothing that can be large."""
+
+    request: int
+    owner: int
+    is_open: bool
+    prompt_tokens: int
+    cached_tokens: int
+    processed_tokens: int
+    generated_tokens: int
+    has_new_line: bool
+    settings: Settings
 
 
 class Choice:
@@ -37,11 +63,17 @@ class Choice:
         self._spelled_out = spelled_out
         self._cutter = TextCutter(job.settings)
         self._texts: list[str] = []
-        self._reported_tokens = 0
+        self._reported_tokens = self._held_tokens = 0
 
-    @property
-    def has_new_line(self) -> bool:
-        return "\n" in "".join(self._texts)
+    def slot_use(self, *, is_open: bool) -> SlotUse:
+        request, settings = self.request, self.job.settings
+        sampling = replace(settings.sampling, logit_bias=(), dry_sequence_breakers=(), constraint=None)
+        emptied = {name: getattr(Settings, name) for name in _UNBOUNDED_SETTINGS}
+        counts = self.prompt_tokens, self.cached_tokens, self.processed_tokens, len(self.tokens)
+        has_new_line = "\n" in "".join(self._texts)
+        return SlotUse(
+            request.id, request.owner, is_open, *counts, has_new_line, replace(settings, sampling=sampling, **emptied)
+        )
 
     def timings(self, predicted_tokens: int | None = None) -> Timings:
         """As of now, or as of an earlier token."""
@@ -79,6 +111,10 @@ class Choice:
     def add(self, event: Token) -> Stop | None:
         """Returns a reason if the text itself ends the answer, which the engine cannot know."""
         tokens, settings, cutter = self.tokens, self.job.settings, self._cutter
+        if len(tokens) == self._held_tokens:
+            ahead = 1 if event.probabilities else _TOKENS_HELD_AHEAD
+            self.generation.account.hold(ahead * bytes_per_token(settings), "its answers so far")
+            self._held_tokens += ahead
         if not tokens:
             self.first_token_at = event.at
             self.processed_tokens = self.prompt_tokens
@@ -86,7 +122,8 @@ class Choice:
         tokens.append(event)
         self._drafted_tokens += event.drafted_tokens
         self._accepted_tokens += event.was_drafted
-        piece = self._spelling(event.token)
+        is_hidden = event.finish and event.token in settings.stop_tokens and not settings.keep_stop_string
+        piece = "" if is_hidden else self._spelling(event.token)
         overdue = (
             settings.newline_deadline_ms > 0
             and b"\n" in self._shown.exact(event.token)

@@ -5,15 +5,16 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Final
 
-from manyslot.server.choice import Choice
+from manyslot.server.choice import Choice, SlotUse
 from manyslot.server.config import Config
 from manyslot.server.errors import ApiError
+from manyslot.server.replies import as_api_error
 from manyslot.server.tally import Tally
 from manyslot.server.updates import Stop
 from manyslot.slots.events import Embedded, Event, Failed, Fault, Finish, Finished, Progress, SlotDone, Started, Token
 from manyslot.slots.messages import Cancel, Command, Load, Report, SlotAction, SlotCommand
 
-_STATUSES: Final = {Fault.BAD_REQUEST: 400, Fault.INTERNAL: 500, Fault.UNAVAILABLE: 503}
+_STATUSES: Final = {Fault.BAD_REQUEST: 400, Fault.FORBIDDEN: 403, Fault.INTERNAL: 500, Fault.UNAVAILABLE: 503}
 
 
 def _error_of(event: Failed) -> ApiError:
@@ -23,11 +24,11 @@ def _error_of(event: Failed) -> ApiError:
 class Dispatcher:
     def __init__(self, config: Config, send: Callable[[Command], None], pool_pages: int) -> None:
         self.open: dict[int, Choice] = {}  # in order of arrival
-        self.last_in_slot: dict[int, Choice] = {}
+        self.last_in_slot: dict[int, Choice | SlotUse] = {}
         self.load = Load(pool_pages=pool_pages)
         self.tally = Tally()
         self.closed: ApiError | None = None  # why nothing more is admitted
-        self._capacity = config.slots + config.max_queue
+        self.capacity = config.slots + config.max_queue
         self._send = send
         self._ids = itertools.count(1)
         self._slot_commands: dict[int, asyncio.Future[SlotDone]] = {}
@@ -46,17 +47,17 @@ class Dispatcher:
     def check_room(self, count: int) -> None:
         if self.closed:
             raise ApiError(503, self.closed.message)
-        if count > self._capacity:
+        if count > self.capacity:
             raise ApiError(
                 400,
-                f"The request asks for {count:,} results, but the server holds {self._capacity:,} at most "
+                f"The request asks for {count:,} results, but the server holds {self.capacity:,} at most "
                 "(-np plus --max-queue). Send fewer at a time.",
             )
-        if (held := len(self.open) + len(self._slot_commands)) + count > self._capacity:
+        if (held := len(self.open) + len(self._slot_commands)) + count > self.capacity:
             self.tally.refused += 1
             raise ApiError(
                 503,
-                f"The queue is full: {held:,} requests are open, of {self._capacity:,} at most "
+                f"The queue is full: {held:,} requests are open, of {self.capacity:,} at most "
                 "(-np plus --max-queue). Try again shortly.",
             )
 
@@ -66,16 +67,15 @@ class Dispatcher:
             self._send(choice.request)
 
     def cancel(self, choice: Choice) -> None:
-        if self.open.pop(choice.request.id, None):
+        if self._close(choice, finished=False):
             self._send(Cancel(choice.request.id))
-            self.tally.count_end(choice, finished=False)
 
-    def act_on_slot(self, action: SlotAction, slot: int, path: str) -> asyncio.Future[SlotDone]:
+    def act_on_slot(self, action: SlotAction, slot: int, path: str, owner: int) -> asyncio.Future[SlotDone]:
         """Cancelling the future withdraws the command."""
         self.check_room(1)
         request = self.new_id()
         outcome = self._slot_commands[request] = asyncio.get_running_loop().create_future()
-        self._send(SlotCommand(request, action, slot, path))
+        self._send(SlotCommand(request, action, slot, path, owner))
 
         def withdraw(_: object) -> None:
             if self._slot_commands.pop(request, None):
@@ -103,19 +103,23 @@ class Dispatcher:
             choice = self.open.get(event.request)
             if choice is None:  # a slot's command, or a request that ended here while the engine ran a step ahead
                 self._end_slot_command(event)
-            elif type(event) is Token:
-                self.tally.count_token(choice, event)
-                if stop := choice.add(event):
-                    self._send(Cancel(event.request))
-                    self._finish(choice, stop, event.finish, event.at)
-            else:
+                continue
+            try:
                 self._take(choice, event)
+            except Exception as error:
+                choice.generation.fail(as_api_error(error))
 
     def _take(self, choice: Choice, event: Event) -> None:
+        if type(event) is Token:
+            self.tally.count_token(choice, event)
+            if stop := choice.add(event):
+                self._send(Cancel(event.request))
+                self._finish(choice, stop, event.finish, event.at)
+            return
         match event:
             case Started():
-                choice.start(event)
                 self.last_in_slot[event.slot] = choice
+                choice.start(event)
                 self.tally.count_start(choice)
             case Progress():
                 choice.advance(event)
@@ -128,9 +132,19 @@ class Dispatcher:
                 choice.generation.fail(_error_of(event))
 
     def _finish(self, choice: Choice, stop: Stop, finish: Finish | None, at: float) -> None:
-        del self.open[choice.request.id]
-        choice.generation.publish(choice.result(stop, finish, at))
-        self.tally.count_end(choice, finished=True)
+        generation = choice.generation
+        if self._close(choice, finished=True):  # or its last piece was one too many for its reader
+            generation.publish(choice.result(stop, finish, at))
+            if generation.unsent:
+                self.admit([generation.unsent.popleft()])
+
+    def _close(self, choice: Choice, *, finished: bool) -> bool:
+        if not self.open.pop(choice.request.id, None):
+            return False
+        if self.last_in_slot.get(choice.slot) is choice:
+            self.last_in_slot[choice.slot] = choice.slot_use(is_open=False)
+        self.tally.count_end(choice, finished=finished)
+        return True
 
     def _end_slot_command(self, event: Event) -> None:
         outcome = self._slot_commands.pop(event.request, None)

@@ -1,6 +1,7 @@
 """Runs an embedding request, for whichever dialect asked."""
 
 from dataclasses import replace
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +11,11 @@ from manyslot.server.errors import ApiError, switched_off
 from manyslot.server.fields import Fields
 from manyslot.server.prompts import read_prompts
 from manyslot.server.service import service_of
-from manyslot.server.settings import Settings
+from manyslot.server.settings import Settings, read_cache_salt
 from manyslot.server.updates import Job, Result
 from manyslot.slots.request import Pooling
+
+OPENAI_MOST_INPUTS: Final = 2048
 
 
 async def embed(http: HttpRequest, body: Fields, *, needs_pooling: bool) -> list[Result]:
@@ -25,10 +28,14 @@ async def embed(http: HttpRequest, body: Fields, *, needs_pooling: bool) -> list
         raise ApiError(400, "This route gives one vector an input. Start the server with --pooling mean, cls or last.")
     norm = body.integer("embd_normalize", service.config.embd_normalize, -1)
     name = body.first("input", "content")
-    if body.raw(name) == "":
+    if (given := body.raw(name)) == "":
         raise body.error(name, "must not be empty.")
-    settings = Settings(pooling=pooling, max_new_tokens=0, cache_salt=body.string("cache_salt", ""))
-    jobs = [Job(tokens, settings) for tokens in await read_prompts(body, name, service)]
+    if isinstance(given, list) and "" in given and int not in map(type, given):
+        raise body.error(f"{name}[{given.index('')}]", "must not be empty.")
+    del given
+    settings = Settings(pooling=pooling, max_new_tokens=0, cache_salt=read_cache_salt(body))
+    inputs = await read_prompts(body, name, service, most=max(OPENAI_MOST_INPUTS, service.dispatcher.capacity))
+    jobs = [Job(tokens, settings) for tokens in inputs]
     results = await (await service.submit(http, jobs)).results()
     if pooling is Pooling.NONE:
         return results

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
-from manyslot.server.errors import CLIENT_GONE, ApiError
+from manyslot.server.errors import CLIENT_GONE, ApiError, client_gone
+from manyslot.server.request_memory import Account
 from manyslot.server.updates import Piece, PromptProgress, Result, Timings, Update
 
 if TYPE_CHECKING:
@@ -21,8 +22,10 @@ class Generation:
     `choices[index]` has `.prompt_tokens`, `.cached_tokens`, `.slot` and `.timings()`, as of now.
     """
 
-    def __init__(self, cancel: Callable[["Choice"], None], *, wants_pieces: bool) -> None:
+    def __init__(self, cancel: Callable[["Choice"], None], account: Account, *, wants_pieces: bool) -> None:
         self.choices: list[Choice] = []
+        self.unsent: deque[Choice] = deque()  # each takes the place in the queue of one that finishes
+        self.account = account
         self.wants_pieces = wants_pieces
         self._cancel = cancel
         self._loop = asyncio.get_running_loop()
@@ -46,7 +49,11 @@ class Generation:
 
     def timings_at(self, update: Piece | PromptProgress) -> Timings:
         """As of that update, since its reader may be behind."""
-        return self.choices[update.index].timings(update.predicted_tokens if isinstance(update, Piece) else 0)
+        choice = self.choices[update.index]
+        if isinstance(update, Piece):
+            return choice.timings(update.predicted_tokens)
+        computed_tokens = update.processed_tokens - update.cached_tokens
+        return choice.timings(0)._replace(computed_tokens=computed_tokens, prompt_ms=update.elapsed_ms)
 
     def summary(self) -> str:
         """For the log: counts and times, no text."""
@@ -101,6 +108,13 @@ class Generation:
         if self._error or len(self._results) == len(self.choices):
             return
         self._error = error
+        self.unsent.clear()
         for choice in self.choices:
             self._cancel(choice)
         self._wake_reader()
+
+    def close(self) -> None:
+        """Also undoes the cycles through its choices and its error, which only a rare full collection would free."""
+        self.fail(client_gone())
+        self._error = client_gone()
+        self.choices, self._results, self.unsent, self._unread = [], [], deque(), deque()

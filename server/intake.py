@@ -2,55 +2,45 @@
 
 import asyncio
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import Final
 
 import orjson
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
-from starlette.types import Scope
 
 from manyslot.server.errors import ApiError, client_gone
 from manyslot.server.fields import Fields, describe
 from manyslot.server.json_size import count_values
+from manyslot.server.request_context import context_of
+from manyslot.server.request_memory import MOST_BYTES
 from manyslot.server.work_line import WorkLine
 
 MAX_BODY_BYTES: Final = 16 << 20
 MAX_JSON_DEPTH: Final = 255  # orjson's limit for writing
-MAX_HELD_BYTES: Final = 512 << 20  # by the large bodies of all open requests
-SMALL_BODY_BYTES: Final = 1 << 16  # parsed on the event loop, and never refused because others fill the memory
+SMALL_BODY_BYTES: Final = 1 << 16  # parsed on the event loop
 VALUE_BYTES: Final = 64  # about what Python needs for a parsed value, beside its text
-_HELD: Final = "manyslot.held_bytes"  # a key of a request's ASGI scope
 
 
 class Intake:
     def __init__(self, stall_s: float) -> None:
         self._stall_s = stall_s
-        self._held_bytes = 0
-        self._parsing = WorkLine("large bodies", threads=1, most_jobs=MAX_HELD_BYTES // SMALL_BODY_BYTES)
+        self._parsing = WorkLine("large bodies", threads=1, most_jobs=MOST_BYTES // SMALL_BODY_BYTES)
 
     async def read(self, http: HttpRequest) -> Fields:
-        body = await self._receive(http)
+        context = context_of(http)
+        hold = partial(context.account.hold, what="its body", status=413)
+        body = await self._receive(http, hold)
+        context.end_with_connection(http.receive)
         if len(body) <= SMALL_BODY_BYTES:
+            hold(sum(map(body.count, b",[{")) * VALUE_BYTES)
             return _parse(_as_utf8(body))
         body = await self._parsing.run(lambda: _as_utf8(body))
-        values = await self._parsing.run(lambda: count_values(body, "The body"))
-        self._hold(http.scope, len(body) + values * VALUE_BYTES)
+        hold(await self._parsing.run(lambda: count_values(body, "The body")) * VALUE_BYTES)
         return await self._parsing.run(lambda: _parse(body))
 
-    def release(self, scope: Scope) -> None:
-        """At the request's end: its route keeps the parsed body until then."""
-        self._held_bytes -= scope.pop(_HELD, 0)
-
-    def _hold(self, scope: Scope, size_bytes: int) -> None:
-        self.release(scope)
-        if self._held_bytes + size_bytes > MAX_HELD_BYTES:
-            raise ApiError(
-                503, f"The bodies of open requests fill their {MAX_HELD_BYTES >> 20} MiB. Try again shortly."
-            )
-        self._held_bytes += size_bytes
-        scope[_HELD] = size_bytes
-
-    async def _receive(self, http: HttpRequest) -> bytes:
+    async def _receive(self, http: HttpRequest, hold: Callable[[int], None]) -> bytes:
         _check_length(int(http.headers.get("content-length", 0)))
         body = bytearray()
         try:
@@ -58,8 +48,7 @@ class Intake:
                 async for chunk in http.stream():
                     body += chunk
                     _check_length(len(body))
-                    if len(body) > SMALL_BODY_BYTES:
-                        self._hold(http.scope, len(body))
+                    hold(len(chunk))
                     deadline.reschedule(asyncio.get_running_loop().time() + self._stall_s)
             return bytes(body)
         except TimeoutError:

@@ -11,15 +11,16 @@ A route reads like this:
     return json_reply([translate(result) for result in await generation.results()])
 """
 
-import asyncio
 import io
 import math
 import secrets
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Final, TypeVar
+from urllib.parse import quote
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -28,21 +29,20 @@ from manyslot.server.choice import Choice
 from manyslot.server.config import Config
 from manyslot.server.dispatcher import Dispatcher
 from manyslot.server.engine.frames import Ready
-from manyslot.server.errors import client_gone
 from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
-from manyslot.server.job_limits import check_copies, check_job
+from manyslot.server.job_limits import check_jobs
 from manyslot.server.loading import LoadedModel
 from manyslot.server.metrics import Metrics
 from manyslot.server.replies import json_reply
+from manyslot.server.request_context import RequestContext, context_of
 from manyslot.server.settings import RANDOM_SEED, Settings, read_settings
 from manyslot.server.text import Spellings
 from manyslot.server.updates import Job
 from manyslot.server.work_line import WorkLine
 from manyslot.slots.request import Constraint, Request
 
-ARRIVED_AT: Final = "manyslot.arrived_at"  # keys of a request's ASGI scope
-GENERATION: Final = "manyslot.generation"
+MAX_HEADER_CHARACTERS: Final = 1024
 INLINE_CHARACTERS: Final = 1024  # shorter work costs less than the hop to a thread
 ORDINARY_CHARACTERS: Final = 1 << 18  # longer work waits in a line of its own
 
@@ -67,7 +67,6 @@ class Service:
         self._ordinary_work = WorkLine("texts", threads=2, most_jobs=2 * capacity)
         self._huge_work = WorkLine("very long texts", threads=1, most_jobs=capacity)
         self._grammar_work = WorkLine("grammars", threads=4, most_jobs=capacity)
-        self._watchers: set[asyncio.Task[None]] = set()
 
     async def off_loop(self, size: int, work: Callable[[], Value]) -> Value:
         """Runs work on `size` characters or tokens: in a thread, unless it is brief."""
@@ -86,10 +85,9 @@ class Service:
         """Makes and writes JSON of about `size` values. Its long lists should be `json_list`s."""
         return await self.off_loop(size, lambda: json_reply(content()))
 
-    async def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
-        return await self.off_loop(
-            len(text), lambda: self.vocabulary.encode(text, add_special=add_special, parse_special=parse_special)
-        )
+    async def encode(self, text: str, *, add_special: bool, parse_special: bool) -> "array[int]":
+        encode = partial(self.vocabulary.encode, text, add_special=add_special, parse_special=parse_special)
+        return await self.off_loop(len(text), lambda: array("I", encode()))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Control tokens are spelled out."""
@@ -99,64 +97,66 @@ class Service:
 
     async def submit(self, http: HttpRequest, jobs: Sequence[Job]) -> Generation:
         """Admits all the jobs or none. They live no longer than `http`, whose body must have been read."""
-        arrived_at = http.scope[ARRIVED_AT]
-        for job in jobs:
-            check_job(job, self.context_tokens, self.model.trained_tokens, self.config.slots)
+        context = context_of(http)
+        check_jobs(jobs, self.context_tokens, self.model, self.config.slots, context.account)
         count = sum(job.settings.completions for job in jobs)
-        self.dispatcher.check_room(count)
-        check_copies(jobs, count)
-        for constraint in {job.settings.sampling.constraint for job in jobs}:
-            if constraint:
-                await self._check_constraint(constraint)
-        self.dispatcher.check_room(count)  # others may have come in meanwhile
+        at_once = count if jobs[0].settings.pooling is None else min(count, self.config.slots)
+        self.dispatcher.check_room(at_once)
+        enforced = await self._enforceable({job.settings.sampling.constraint for job in jobs}, context)
+        self.dispatcher.check_room(at_once)  # others may have come in meanwhile
         wants_pieces = any(job.settings.stream for job in jobs)
-        generation = http.scope[GENERATION] = Generation(self.dispatcher.cancel, wants_pieces=wants_pieces)
+        generation = Generation(self.dispatcher.cancel, context.account, wants_pieces=wants_pieces)
         for job in jobs:
-            tokens = tuple(job.tokens)
+            tokens = job.tokens if isinstance(job.tokens, array) else array("I", job.tokens)
+            constraint = enforced.get(job.settings.sampling.constraint)
             for completion in range(job.settings.completions):
-                request = self._request(tokens, job.settings, completion)
-                generation.choices.append(Choice(generation, job, request, self.shown, self.spelled_out, arrived_at))
-        self.dispatcher.admit(generation.choices)
-        watcher = asyncio.create_task(_stop_with_connection(http, generation))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
+                request = self._request(tokens, job.settings, completion, constraint, context.owner)
+                choice = Choice(generation, job, request, self.shown, self.spelled_out, context.arrived_at)
+                generation.choices.append(choice)
+        context.generation = generation
+        generation.unsent.extend(generation.choices[at_once:])
+        self.dispatcher.admit(generation.choices[:at_once])
         return generation
 
-    async def _check_constraint(self, constraint: Constraint) -> None:
-        def check() -> None:
+    async def _enforceable(
+        self, constraints: set[Constraint | None], context: RequestContext
+    ) -> dict[Constraint | None, Constraint]:
+        """Each constraint as the engine will enforce it. A header of the reply names what that leaves out."""
+
+        def check(constraint: Constraint) -> Constraint:
             from manyslot.native.sampling.grammar import check_constraint  # llguidance loads when first needed
 
-            check_constraint(constraint, self.vocabulary)
+            return check_constraint(constraint, self.vocabulary)
 
-        await self._grammar_work.run(check)
+        enforced: dict[Constraint | None, Constraint] = {}
+        for constraint in filter(None, constraints):
+            enforced[constraint] = await self._grammar_work.run(partial(check, constraint))
+        if names := sorted({name for constraint in enforced.values() for name in constraint.unenforced}):
+            listed = ", ".join(quote(name, safe="$") for name in names)[:MAX_HEADER_CHARACTERS]
+            context.reply_headers.append((b"x-manyslot-unenforced", listed.encode()))
+        return enforced
 
-    def _request(self, tokens: tuple[int, ...], settings: Settings, completion: int) -> Request:
+    def _request(
+        self, tokens: Sequence[int], settings: Settings, completion: int, constraint: Constraint | None, owner: int
+    ) -> Request:
         end_tokens = self.vocabulary.end_tokens
-        bans = tuple((token, -math.inf) for token in sorted(end_tokens)) if settings.ignore_eos else ()
+        banned = {*self.vocabulary.suppressed_tokens, *(end_tokens if settings.ignore_eos else ())}
+        bans = tuple((token, -math.inf) for token in sorted(banned))
         seed = secrets.randbelow(RANDOM_SEED) if settings.seed is None else settings.seed + completion
+        biases = settings.sampling.logit_bias + bans
         return Request(
             id=self.dispatcher.new_id(),
             tokens=tokens,
-            sampling=replace(settings.sampling, seed=seed % 2**64, logit_bias=settings.sampling.logit_bias + bans),
+            sampling=replace(settings.sampling, seed=seed % 2**64, logit_bias=biases, constraint=constraint),
             max_new_tokens=settings.max_new_tokens,
             stop_tokens=end_tokens | settings.stop_tokens if settings.stop_tokens else end_tokens,
             cache_prompt=settings.cache_prompt,
             cache_salt=settings.cache_salt,
+            owner=owner,
             slot=None if settings.slot is None else settings.slot % self.config.slots,
             report_progress=True,  # /slots and /status show it
             pooling=settings.pooling,
         )
-
-
-async def disconnected(http: HttpRequest) -> None:
-    """Also returns once the reply is complete, so a route that raises leaves nothing running."""
-    while (await http.receive())["type"] != "http.disconnect":
-        pass
-
-
-async def _stop_with_connection(http: HttpRequest, generation: Generation) -> None:
-    await disconnected(http)
-    generation.fail(client_gone())
 
 
 def service_of(http: HttpRequest) -> Service:

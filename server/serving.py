@@ -97,6 +97,7 @@ class Serving:
 
         threading.Thread(target=load, daemon=True).start()  # not the loop's executor: an exit would wait for that
         model, ready = await asyncio.gather(asyncio.wrap_future(loaded), connection.ready)
+        self._gate.memory.grow_into(ready.spare_bytes)
         dispatcher = Dispatcher(self._config, connection.send, ready.pool_pages)
         connection.on_report = dispatcher.take_report
         return Service(self._config, model, ready, dispatcher)

@@ -4,6 +4,7 @@ import codecs
 from bisect import bisect_left
 from typing import TYPE_CHECKING
 
+from manyslot.server.chat.conventions import ThinkingTags
 from manyslot.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -35,11 +36,53 @@ class Spellings(dict[int, str | bytes]):
         return piece if isinstance(piece, str) else codecs.utf_8_decode(piece, "replace", False)[0]
 
 
+class _Thoughts:
+    """Tells a chat's thoughts from its answer, which alone is searched for stop strings."""
+
+    def __init__(self, tags: ThinkingTags, is_open: bool) -> None:
+        self._tags = tags
+        self._is_open, self._has_closed, self._has_answer = is_open, False, False
+        self._undecided = ""  # may begin the opening tag
+        self._tail = ""  # may begin the closing one
+
+    @classmethod
+    def of(cls, settings: Settings) -> "_Thoughts | None":
+        """None also if the thoughts are part of the content, or if a stop string names one of their tags."""
+        shape = settings.reply_shape
+        if not (settings.stop and shape and shape.thinking) or shape.thoughts_in_content:
+            return None
+        if any(shape.thinking.opening in stop or shape.thinking.closing in stop for stop in settings.stop):
+            return None
+        return cls(shape.thinking, shape.thinking_open)
+
+    def split(self, piece: str, last: bool) -> tuple[str, str]:
+        """The thoughts, with their tags and the blank space after them; then the answer."""
+        if self._has_answer:
+            return "", piece
+        if not (self._is_open or self._has_closed):
+            piece, self._undecided = self._undecided + piece, ""
+            self._is_open = piece.lstrip().startswith(self._tags.opening)
+            if not self._is_open and self._tags.opening.startswith(piece.lstrip()) and not last:
+                self._undecided = piece
+                return "", ""
+        answer = piece
+        if self._is_open:
+            text = self._tail + piece
+            _, closing, answer = text.partition(self._tags.closing)
+            self._is_open, self._has_closed, self._tail = not closing, bool(closing), text[-len(self._tags.closing) :]
+        if self._has_closed:
+            answer = answer.lstrip()
+        self._has_answer = bool(answer)
+        return piece.removesuffix(answer), answer
+
+
 class TextCutter:
     """Decides, token by token, how much of one answer's text can be sent."""
 
     def __init__(self, settings: Settings) -> None:
         self._stops = sorted(settings.stop)
+        self._tokens_before_stops = settings.sampling.min_tokens
+        self._thoughts = _Thoughts.of(settings)
         self._keeps_stop = settings.keep_stop_string
         self._least_indent = settings.least_indent
         self._cut_character = b""
@@ -55,6 +98,9 @@ class TextCutter:
             pending = self._cut_character + (piece.encode() if isinstance(piece, str) else piece)
             piece, used = codecs.utf_8_decode(pending, "replace", last)
             self._cut_character = pending[used:]
+        if self._thoughts:
+            thoughts, piece = self._thoughts.split(piece, last)
+            self._unsent.append(thoughts)
         if self._least_indent and not self.dedented:
             piece = self._before_dedent(piece)
         self._unsent.append(piece)
@@ -73,9 +119,10 @@ class TextCutter:
         """If the piece completes a stop string: how many characters at the text's end are not part of the answer."""
         text, old = self._begun + piece, len(self._begun)
         matches = [
-            (at, len(stop), stop) for stop in self._stops if (at := text.find(stop, max(old - len(stop), 0))) >= 0
+            (at, len(stop), stop) for stop in self._stops if (at := text.find(stop, max(old - len(stop) + 1, 0))) >= 0
         ]
-        if matches:
+        self._tokens_before_stops -= 1
+        if matches and self._tokens_before_stops < 0:
             at, length, self.stop_string = min(matches)
             return len(text) - at - (length if self._keeps_stop else 0)
         while text and not self._begins_stop(text):

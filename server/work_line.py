@@ -14,6 +14,8 @@ class WorkLine:
     def __init__(self, subject: str, *, threads: int, most_jobs: int) -> None:
         self._subject = subject
         self._threads = ThreadPoolExecutor(threads, subject)
+        # Work waits here and not in the executor's queue, so that a cancelled request leaves nothing behind.
+        self._free_threads = asyncio.Semaphore(threads)
         self._most_jobs = most_jobs
         self._jobs = 0
 
@@ -22,6 +24,9 @@ class WorkLine:
             raise ApiError(503, f"The server is already working on {self._jobs:,} {self._subject}. Try again shortly.")
         self._jobs += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            await self._free_threads.acquire()
+            running = asyncio.get_running_loop().run_in_executor(self._threads, work)
+            running.add_done_callback(lambda _: self._free_threads.release())
+            return await asyncio.shield(running)
         finally:
             self._jobs -= 1

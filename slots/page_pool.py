@@ -10,7 +10,7 @@ from manyslot.slots.runner import PAGE_TOKENS, Runner
 
 @dataclass(eq=False, slots=True)
 class Prefix:
-    """A run of whole pages' tokens. Its key is the prefix before it (at first, the scope) and its last page's tokens."""
+    """A run of whole pages' tokens. Its key is the prefix before it, or the scope, and its last page's tokens."""
 
     key: "tuple[Prefix | bytes, bytes]"
     # Requests that generate the same tokens side by side each have a copy. Merging them would free a page on paper

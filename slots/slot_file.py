@@ -96,7 +96,10 @@ class SlotFileReader:
         self._path = path
         self._descriptor = -1
 
-    def page(self, index: int) -> bytes:
+    def pages(self, indices: range) -> list[bytes]:
+        return [self._page(index) for index in indices]
+
+    def _page(self, index: int) -> bytes:
         stride = self._page_bytes + _DIGEST_BYTES
         record = os.pread(self._descriptor, stride, self._pages_offset + index * stride)
         content = record[: self._page_bytes]

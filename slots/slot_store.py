@@ -156,7 +156,7 @@ class SlotStore:
             while slot.pending_tokens:
                 if slot.pages and slot.computed < slot.stored_tokens:
                     indices = range(slot.computed // PAGE_TOKENS, stored_pages)[: self._slice_pages]
-                    pages = yield from self._on_disk(partial(list, map(reader.page, indices)))
+                    pages = yield from self._on_disk(partial(reader.pages, indices))
                     for index, content in zip(indices, pages, strict=True):
                         if slot.pages and slot.computed == index * PAGE_TOKENS:  # unless it was preempted meanwhile
                             self._runner.write_page(slot.pages[index], content)

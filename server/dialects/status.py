@@ -6,7 +6,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from manyslot.server.choice import Choice
+from manyslot.server.errors import switched_off
 from manyslot.server.replies import json_reply
+from manyslot.server.request_context import context_of
 from manyslot.server.service import service_of
 from manyslot.slots.runner import PAGE_TOKENS
 
@@ -16,7 +18,9 @@ router = APIRouter()
 @router.get("/status")
 async def status(http: Request) -> Response:
     service, now = service_of(http), time.monotonic()
-    dispatcher = service.dispatcher
+    if not service.config.endpoint_slots:
+        raise switched_off("GET /status", "--slots")
+    dispatcher, owner = service.dispatcher, context_of(http).owner
     tally, load, step = dispatcher.tally, dispatcher.load, dispatcher.tally.last_step
     started = sorted((choice for choice in dispatcher.open.values() if choice.slot >= 0), key=lambda one: one.slot)
     waits_s = [now - choice.arrived_at for choice in dispatcher.open.values() if choice.slot < 0]
@@ -26,7 +30,7 @@ async def status(http: Request) -> Response:
             "time_s": now,
             "total_slots": service.config.slots,
             "context_tokens": service.context_tokens,
-            "slots": [_activity(choice, now) for choice in started],
+            "slots": [_activity(choice, now, owner) for choice in started],
             "queue": {
                 "length": len(waits_s),
                 "limit": service.config.max_queue,
@@ -52,13 +56,14 @@ async def status(http: Request) -> Response:
     )
 
 
-def _activity(choice: Choice, now: float) -> dict[str, Any]:
+def _activity(choice: Choice, now: float, owner: int) -> dict[str, Any]:
+    cached_tokens = choice.cached_tokens if choice.request.owner == owner else 0  # it tells how a prompt begins
     return {
         "id": choice.slot,
         "state": "preempted" if choice.preempted else "generating" if choice.tokens else "prompt",
         "prompt_tokens": choice.prompt_tokens,
-        "cached_tokens": choice.cached_tokens,
-        "computed_tokens": choice.processed_tokens - choice.cached_tokens,
+        "cached_tokens": cached_tokens,
+        "computed_tokens": choice.processed_tokens - cached_tokens,
         "generated_tokens": len(choice.tokens),
         "queued_s": choice.started_at - choice.arrived_at,
         "age_s": now - choice.arrived_at,

@@ -11,6 +11,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
+from manyslot.native.host import read_host
 from manyslot.server.config import Config
 from manyslot.server.engine.backend import Backend
 from manyslot.server.engine.frames import Ready, Unframer, frame
@@ -91,7 +92,9 @@ def _start(link: Link, lifeline: Lifeline) -> Engine:
     engine = Engine(backend.runner, backend.sampler, settings)
     gc.freeze()  # or each full collection would walk the libraries' objects in mid-step
     pool_pages = backend.runner.pool_pages
-    link.send(Ready(settings.context_tokens, pool_pages, backend.engine, settings.drafts, settings.running_slots))
+    spare_bytes = read_host().available_bytes - pool_pages * backend.runner.page_bytes
+    slots = settings.running_slots
+    link.send(Ready(settings.context_tokens, pool_pages, backend.engine, settings.drafts, slots, spare_bytes))
     return engine
 
 

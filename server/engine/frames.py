@@ -24,6 +24,7 @@ class Ready(NamedTuple):
     engine: Mapping[str, Any]
     drafts: bool
     slots: int  # that can run at once
+    spare_bytes: int  # of memory, once the KV pool is full
 
 
 def frame(message: object) -> bytes:

@@ -260,11 +260,6 @@ def test_unknown_routes_and_methods_are_404(server):
         assert server.http.get(path).json()["error"]["message"] == "File Not Found"
 
 
-def test_any_origin_is_echoed_by_default(server):
-    reply = server.http.get("/props", headers={"origin": "https://app.example"})
-    assert reply.headers["access-control-allow-origin"] == "https://app.example"
-
-
 def test_an_offer_to_upgrade_to_http2_is_declined_and_the_body_still_read(server):
     # Java's HttpClient and `curl --http2` make it with every request.
     offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABkAAQAAP__"}

@@ -111,7 +111,7 @@ def test_the_engine_does_not_outlive_a_killed_server(tiny_model, tmp_path):
 
 def test_per_slot_limits_and_switches(tiny_model):
     with parrot_server(tiny_model, "-c", 256, "-np", 4, "-no-kvu", "-n", 70, "-sp", "--no-ui", "--no-slots") as server:
-        assert status(server)["context_tokens"] == 64
+        assert server.http.get("/props").json()["default_generation_settings"]["n_ctx"] == 64
         assert complete(server, [300], ignore_eos=True, n_predict=-1)["tokens_predicted"] == 63
         assert complete(server, "a")["content"] == "a<|im_end|>"
         assert (server.http.get("/").status_code, server.http.get("/slots").status_code) == (404, 501)

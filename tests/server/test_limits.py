@@ -13,7 +13,7 @@ import pytest
 from manyslot.server import json_size
 from manyslot.server.errors import ApiError
 from manyslot.server.json_size import MAX_JSON_PARTS, MAX_JSON_VALUES, count_values
-from tests.server.talk import PARROT, ROOT, complete, connect, parrot_server, send_and_leave_unread, speaking_to, status
+from tests.server.talk import PARROT, ROOT, connect, parrot_server, send_and_leave_unread, status
 from tests.support.server import running_server
 
 HEAD = b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
@@ -27,9 +27,9 @@ def server(tiny_model):
 
 @pytest.fixture(scope="module")
 def cramped_server(tiny_model):
-    """Has room for 1 MiB of bodies and 8 connections."""
-    shrink = "from manyslot.server import intake, web_server; intake.MAX_HELD_BYTES = 1 << 20; "
-    command = (sys.executable, "-c", f"{shrink}web_server.SPARE_CONNECTIONS = 0; {PARROT[-1]}")
+    """Has room for 8 connections."""
+    shrink = "from manyslot.server import web_server; web_server.SPARE_CONNECTIONS = 0"
+    command = (sys.executable, "-c", f"{shrink}; {PARROT[-1]}")
     with running_server("-m", tiny_model, "-np", 8, "--max-queue", 0, command=command, cwd=ROOT) as running:
         yield running
 
@@ -55,7 +55,7 @@ LIMITS = {  # a body's fields for an amount, the most that is served, then the s
     "biases": (lambda n: {"logit_bias": [[5, 1]] * n}, 65_536, 400, "more entries"),
     "bias text": (lambda n: {"logit_bias": [["z" * n, 1]]}, 65_536, 400, "65,536 characters"),
     "grammar": (lambda n: {"grammar": 'root ::= "a" #'.ljust(n, "z")}, 262_144, 400, "the most is 262,144"),
-    "copies": (lambda n: {"prompt": ["a"] * n, "cache_salt": "z" * 1_000_000}, 33, 400, "fewer results"),
+    "salt": (lambda n: {"cache_salt": "z" * n}, 65_536, 400, "65,536 characters"),
 }
 
 
@@ -129,18 +129,6 @@ def held_stream(server, folder, **more):
         assert reply.status == 200
         with reply:
             yield reply
-
-
-def test_large_bodies_share_a_bounded_memory(cramped_server, tmp_path):
-    large = {"padding": "z" * 1_040_000}
-    with speaking_to(cramped_server) as server:
-        with held_stream(server, tmp_path, **large) as holder:
-            refusal = server.http.post("/completion", json={"prompt": "a", **large})
-            assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
-            assert complete(server, "small", padding="z" * 60_000)["content"] == "small"
-            (tmp_path / "go").touch()
-            holder.read()
-        assert complete(server, "a", **large)["content"] == "a"
 
 
 def test_past_the_connection_limit_the_longest_idle_goes_or_else_the_newcomer(cramped_server, tmp_path):

@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.server import running_server
 
-KEY, PREFIX = "open sesame", "/llm"
+KEY, PREFIX = "open-sesame", "/llm"
 MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b>'
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 

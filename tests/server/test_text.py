@@ -3,8 +3,10 @@ from random import Random
 
 import pytest
 
+from manyslot.server.chat.conventions import THINKING_TAGS, ReplyShape
 from manyslot.server.settings import Settings
 from manyslot.server.text import TextCutter
+from manyslot.slots.request import Sampling
 
 
 def cut(pieces, **settings):
@@ -39,3 +41,31 @@ def test_the_earliest_stop_string_wins():
 
 def test_a_line_indented_too_little_ends_the_text():
     assert cut(["if x:\n ", " a\n  b\n", " c", "d"], least_indent=2) == ["if x:\n ", " a\n  b\n", " "]
+
+
+def in_chat(pieces, stop, **shape):
+    reply_shape = ReplyShape(THINKING_TAGS[0], **shape)
+    return "".join(filter(None, cut(pieces, stop=(stop,), reply_shape=reply_shape)))
+
+
+@pytest.mark.parametrize("stop", ["sea", "\n", "<", "k>"])
+@pytest.mark.parametrize("opening", ["", "\n<think>"])
+def test_a_stop_string_applies_to_the_answer_and_not_to_the_thoughts(stop, opening):
+    kept = f"{opening}\nthe sea <is> blue\n</think>\n\nBlue "
+    reply = f"{kept}{stop} water"
+    for seed in range(50):
+        edges = sorted({0, len(reply), *Random(seed).choices(range(len(reply)), k=seed)})
+        assert in_chat([reply[start:end] for start, end in pairwise(edges)], stop, thinking_open=not opening) == kept
+
+
+def test_a_reply_without_thoughts_is_all_answer():
+    assert [in_chat([*reply], "<") for reply in ("a < b", " <thing>", " <thi")] == ["a ", " ", " "]
+
+
+def test_a_stop_string_reaches_thoughts_that_are_content_or_whose_tag_it_names():
+    assert in_chat([*"<think>the sea</think>a"], "sea", thoughts_in_content=True) == "<think>the "
+    assert in_chat([*"<think>the sea</think>a"], "</think>") == "<think>the sea"
+
+
+def test_no_stop_string_ends_an_answer_within_its_min_tokens():
+    assert "".join(cut([*"a.b.c.d"], stop=(".",), sampling=Sampling(min_tokens=4))) == "a.b.c"

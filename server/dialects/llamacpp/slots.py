@@ -1,6 +1,5 @@
-"""/slots, with save, restore and erase. It shows no text of any request."""
+"""/slots, with save, restore and erase. It shows no text, and of another key's request only its size."""
 
-import asyncio
 import os
 import re
 import time
@@ -8,12 +7,14 @@ from typing import Any, Final
 
 from fastapi import APIRouter, Request, Response
 
+from manyslot.server.choice import Choice
 from manyslot.server.dialects.llamacpp.echo import numeric_settings
-from manyslot.server.errors import ApiError, client_gone, switched_off
+from manyslot.server.errors import ApiError, switched_off
 from manyslot.server.fields import Fields
 from manyslot.server.intake import read_body
 from manyslot.server.replies import json_reply
-from manyslot.server.service import Service, disconnected, service_of
+from manyslot.server.request_context import context_of
+from manyslot.server.service import Service, service_of
 from manyslot.slots.messages import SlotAction
 
 # The last five are look-alikes that some file systems turn into dots and slashes, and marks of broken text.
@@ -28,36 +29,34 @@ async def slots(http: Request) -> Response:
     service = service_of(http)
     if not service.config.endpoint_slots:
         raise switched_off("GET /slots", "--slots")
-    entries = [_slot(number, service) for number in range(service.config.slots)]
+    entries = [_slot(number, service, context_of(http).owner) for number in range(service.config.slots)]
     if http.query_params.get("fail_on_no_slot") and all(entry["is_processing"] for entry in entries):
         raise ApiError(503, "no slot available")
     return json_reply(entries)
 
 
-def _slot(number: int, service: Service) -> dict[str, Any]:
-    choice = service.dispatcher.last_in_slot.get(number)
-    busy = choice is not None and choice.request.id in service.dispatcher.open
+def _slot(number: int, service: Service, owner: int) -> dict[str, Any]:
+    last = service.dispatcher.last_in_slot.get(number)
+    use = last.slot_use(is_open=True) if isinstance(last, Choice) else last
     entry = {
         "id": number,
         "n_ctx": service.context_tokens,
         "speculative": service.defaults.drafts,
-        "is_processing": busy,
+        "is_processing": use is not None and use.is_open,
     }
-    if choice is None:
+    if use is None:
         return entry
-    limit, generated = choice.request.max_new_tokens, len(choice.tokens)
-    next_token = {
-        "has_next_token": busy,
-        "has_new_line": choice.has_new_line,
-        "n_remain": -1 if limit is None else limit - generated,
-        "n_decoded": generated,
-    }
+    next_token = {"has_next_token": use.is_open, "n_decoded": use.generated_tokens}
+    entry |= {"n_prompt_tokens": use.prompt_tokens}
+    if use.owner != owner:
+        return entry | {"next_token": [next_token]}
+    limit = use.settings.max_new_tokens
+    next_token |= {"has_new_line": use.has_new_line, "n_remain": -1 if limit is None else limit - use.generated_tokens}
     return entry | {
-        "id_task": choice.request.id,
-        "n_prompt_tokens": choice.prompt_tokens,
-        "n_prompt_tokens_processed": choice.processed_tokens - choice.cached_tokens,
-        "n_prompt_tokens_cache": choice.cached_tokens,
-        "params": numeric_settings(choice.job.settings),
+        "id_task": use.request,
+        "n_prompt_tokens_processed": use.processed_tokens - use.cached_tokens,
+        "n_prompt_tokens_cache": use.cached_tokens,
+        "params": numeric_settings(use.settings),
         "next_token": [next_token],
     }
 
@@ -73,15 +72,15 @@ async def act_on_slot(http: Request) -> Response:
         action = SlotAction(http.query_params.get("action", ""))
     except ValueError:
         raise ApiError(400, "Invalid action: add ?action=save, restore or erase.") from None
-    name = "" if action is SlotAction.ERASE else _file_name(await read_body(http))
+    context = context_of(http)
+    if action is SlotAction.ERASE:
+        name = ""
+        context.end_with_connection(http.receive)
+    else:
+        name = _file_name(await read_body(http))
     began = time.monotonic()
     path = name and os.path.abspath(os.path.join(folder, name))
-    outcome = service.dispatcher.act_on_slot(action, int(number) % service.config.slots, path)
-    endings: list[asyncio.Future[Any]] = [outcome, asyncio.create_task(disconnected(http))]
-    await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-    if outcome.cancel():
-        raise client_gone()
-    done = outcome.result()
+    done = await service.dispatcher.act_on_slot(action, int(number) % service.config.slots, path, context.owner)
     if action is SlotAction.ERASE:
         return json_reply({"id_slot": done.slot, "n_erased": done.tokens})
     amounts = dict(zip(_RESULT_KEYS[action], (done.tokens, done.file_bytes), strict=True))

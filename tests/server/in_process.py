@@ -1,0 +1,51 @@
+"""The server's routes over a parrot's engine, in the test's own process, so that a test can look inside."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import httpx
+
+from manyslot.native.gguf_file import GgufFile
+from manyslot.server.app import create_app
+from manyslot.server.dispatcher import Dispatcher
+from manyslot.server.engine.child import engine_settings
+from manyslot.server.flags.parser import parse
+from manyslot.server.gate import Gate
+from manyslot.server.loading import load_model
+from manyslot.server.service import Service
+from manyslot.slots.engine import Engine
+from tests.server import parrot
+
+
+@asynccontextmanager
+async def in_process(model, *flags):
+    config = parse(["-m", str(model), *map(str, flags)], {}).config
+    backend = parrot.load(model, config)
+    settings = engine_settings(config, backend)
+    engine, app = Engine(backend.runner, backend.sampler, settings), create_app(config)
+    dispatcher = Dispatcher(config, engine.accept, backend.runner.pool_pages)
+    ready = SimpleNamespace(context_tokens=settings.context_tokens, engine={}, drafts=False, slots=config.slots)
+    app.state.service = Service(config, load_model(GgufFile(model), config), ready, dispatcher)
+    gate = Gate(app, config)
+    gate.closed_because = ""
+
+    async def step():
+        while True:
+            if engine.busy:
+                dispatcher.take_report(engine.step())
+            await asyncio.sleep(0 if engine.busy else 0.001)
+
+    async with (
+        asyncio.TaskGroup() as tasks,
+        httpx.AsyncClient(transport=httpx.ASGITransport(gate), base_url="http://localhost") as http,
+    ):
+        stepping = tasks.create_task(step())
+        yield SimpleNamespace(http=http, gate=gate, service=app.state.service, dispatcher=dispatcher, engine=engine)
+        stepping.cancel()
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not condition():
+            await asyncio.sleep(0.001)
