@@ -8,12 +8,14 @@ from typing import Any, Final
 
 import orjson
 from starlette.responses import Response
-from starlette.types import Scope
+from starlette.types import Receive, Scope, Send
 
 from manyslot.server.errors import ApiError, error_shape
 from manyslot.slots.errors import RequestError
 
 RETRY_AFTER_S: Final = 1
+REPLY_BYTES: Final = "manyslot.reply_bytes"  # a key of a request's ASGI scope
+_SLICE_BYTES: Final = 1 << 18
 
 Json = dict[str, Any]
 
@@ -23,7 +25,26 @@ log = logging.getLogger(__name__)
 def json_reply(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """`content` may hold contiguous numpy arrays."""
     body = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
-    return Response(body, status, headers, "application/json; charset=utf-8")
+    kind = Response if len(body) <= _SLICE_BYTES else _LongReply
+    return kind(body, status, headers, "application/json; charset=utf-8")
+
+
+class _LongReply(Response):
+    """Leaves in slices, so its request stays open, and its size counted, until the client has read it."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[REPLY_BYTES] = len(self.body)
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        for end in range(_SLICE_BYTES, len(self.body) + _SLICE_BYTES, _SLICE_BYTES):
+            piece = self.body[end - _SLICE_BYTES : end]
+            await send({"type": "http.response.body", "body": piece, "more_body": end < len(self.body)})
+
+
+class SpelledName(bytes):
+    """A name in a reply's `raw_headers` that reaches the wire as it is spelled. uvicorn calls `lower` on each."""
+
+    def lower(self) -> bytes:
+        return self
 
 
 def json_list(items: Iterable[Any], at_a_time: int = 1024) -> orjson.Fragment:
