@@ -1,7 +1,9 @@
 """Replies that are streams of server-sent events."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import Any, Final
 
 import orjson
@@ -13,9 +15,11 @@ from manyslot.server.generation import Generation
 from manyslot.server.replies import as_api_error
 
 DONE: Final = b"data: [DONE]\n\n"
+_PING: Final = b":\n\n"
 DIRECT_SEND: Final = "manyslot.direct_send"  # the web server's own `send`, past the framework's wrappers
+_SHORTEST_SILENCE_S: Final = 0.05
 _STREAM_HEADERS: Final = (
-    (b"content-type", b"text/event-stream"),
+    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
@@ -24,18 +28,35 @@ _STREAM_HEADERS: Final = (
 def sse(content: Any, event: str = "") -> bytes:
     """One server-sent event, with an `event:` line if one is named."""
     data = b"data: %b\n\n" % orjson.dumps(content)
+    if not data.isascii():  # httpx and requests also break lines at these three, which JSON leaves as they are
+        data = data.replace(b"\xc2\x85", rb"\u0085")
+        data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
     return b"event: %b\n%b" % (event.encode(), data) if event else data
 
 
 async def event_stream(
     generation: Generation, events: AsyncIterator[bytes], error_event: Callable[[ApiError], bytes] | None = None
 ) -> Response:
-    """Waits for a slot, so that an earlier error is a plain reply. Each item of `events` is then one HTTP chunk.
+    """Waits for a slot or for the first ping to be due, so that an earlier error is a plain reply.
 
-    An error raised by `events` ends the stream with `error_event`: by default, `sse` of the request's error shape.
+    `events` is read once there is a slot, and each of its items is one HTTP chunk. A later error ends the stream with
+    `error_event`: by default, `sse` of the request's error shape.
     """
+    first = generation.choices[0]
+    interval_s = first.job.settings.ping_interval_s
+    until_ping_s = max(first.arrived_at + interval_s - time.monotonic(), _SHORTEST_SILENCE_S)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(until_ping_s if interval_s > 0 else None):
+            await generation.started()
+            return _EventStream(events, error_event, interval_s)
+    return _EventStream(_once_started(generation, events), error_event, interval_s)
+
+
+async def _once_started(generation: Generation, events: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    yield _PING
     await generation.started()
-    return _EventStream(events, error_event, generation.choices[0].job.settings.ping_interval_s)
+    async for event in events:
+        yield event
 
 
 class _EventStream(Response):
@@ -69,10 +90,10 @@ class _EventStream(Response):
         await send({"type": "http.response.body", "body": ending})
 
     async def _ping(self, write: Send) -> None:
-        now, interval_s = asyncio.get_running_loop().time, max(self._ping_interval_s, 0.05)
+        now, interval_s = asyncio.get_running_loop().time, max(self._ping_interval_s, _SHORTEST_SILENCE_S)
         while True:
             if (wait_s := self._written_at + interval_s - now()) > 0.001:
                 await asyncio.sleep(wait_s)
             else:
-                await write({"type": "http.response.body", "body": b":\n\n", "more_body": True})
+                await write({"type": "http.response.body", "body": _PING, "more_body": True})
                 self._written_at = now()
