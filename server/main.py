@@ -1,12 +1,14 @@
 """The `manyslot` command. Each slow import waits until the checks that need none have passed."""
 
+import errno
 import functools
+import io
 import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from manyslot import __version__
@@ -16,9 +18,9 @@ from manyslot.server.engine.process import ANY_BACKEND, STOP_SIGNALS, EngineProc
 from manyslot.server.flags.manual import help_text
 from manyslot.server.flags.parser import CommandLine, parse
 from manyslot.server.listeners import Listeners, allow_many_connections
-from manyslot.server.logs import configure_logging
+from manyslot.server.logs import open_log, write_last_lines
 from manyslot.server.models.resolve import resolve_model
-from manyslot.server.processors import limit_library_threads, move_to_spare_cpus
+from manyslot.server.processors import limit_library_threads, move_to_spare_cpus, unset_openmp_placement
 from manyslot.slots.errors import StartupError
 
 if TYPE_CHECKING:
@@ -30,7 +32,8 @@ log = logging.getLogger("manyslot.server")
 def main(argv: Sequence[str] | None = None, backend: str = ANY_BACKEND) -> NoReturn:
     """`backend` names what the engine's process runs, as engine/backend.py describes."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    host = read_host()
+    _prepare_standard_streams()
+    host, unset_variables = read_host(), unset_openmp_placement()
     limit_library_threads(host)
     if arguments[:1] == ["bench"]:
         from manyslot.bench.main import main as bench
@@ -43,40 +46,71 @@ def main(argv: Sequence[str] | None = None, backend: str = ANY_BACKEND) -> NoRet
             if arguments[:1] == ["plan"]:
                 from manyslot.server.plan import plan
 
-                plan(arguments[1:])
+                with _printing():
+                    plan(arguments[1:])
             else:
-                _run(parse(arguments, os.environ), host, backend, cleanup)
+                _run(parse(arguments, os.environ), host, unset_variables, backend, cleanup)
         except StartupError as error:
-            print("manyslot: error:", " ".join(str(error).splitlines()), file=sys.stderr)
+            cleanup.close()  # the engine's last lines come first
+            with suppress(OSError):
+                print("manyslot: error:", " ".join(str(error).splitlines()), file=sys.stderr)
             _exit(1, cleanup)
         _exit(0, cleanup)
 
 
+def _prepare_standard_streams() -> None:
+    """A closed one gets a stand-in that refuses writes, or a socket would take its number and receive the log."""
+    while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path need not be UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+
+
+@contextmanager
+def _printing() -> Iterator[None]:
+    """For a command that only prints. A reader may leave early, as `head` does."""
+    logging.raiseExceptions = False
+    try:
+        yield
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise StartupError(f"Cannot write to {error.filename or 'standard output'}: {error.strerror}.") from None
+
+
 def _exit(status: int, cleanup: ExitStack) -> NoReturn:
     cleanup.close()
-    with suppress(OSError, RuntimeError):  # a closed pipe, or a signal in mid-write
-        sys.stdout.flush()
+    write_last_lines()
     os._exit(status)  # a plain exit would wait for a thread that still downloads or tokenises
 
 
-def _run(command_line: CommandLine, host: Host, backend: str, cleanup: ExitStack) -> None:
+def _run(command_line: CommandLine, host: Host, unset_variables: list[str], backend: str, cleanup: ExitStack) -> None:
     config = command_line.config
+    if config.help or config.version or config.list_devices:
+        with _printing():
+            _print_facts(config)
+    else:
+        open_log(config)
+        _serve(command_line, host, unset_variables, backend, cleanup)
+
+
+def _print_facts(config: Config) -> None:
     if config.help:
         print(help_text())
     elif config.version:
         print(f"manyslot {__version__}")
-    elif config.list_devices:
+    else:
         from manyslot.gpu_offload.devices import find_devices, why_no_gpu
 
         devices = [str(device) for device in find_devices(config.rpc_servers)]
         print("Available devices:", *(devices or [f"(none) {why_no_gpu()}"]), sep="\n  ")
-    else:
-        _serve(command_line, host, backend, cleanup)
 
 
-def _serve(command_line: CommandLine, host: Host, backend: str, cleanup: ExitStack) -> None:
+def _serve(command_line: CommandLine, host: Host, unset_variables: list[str], backend: str, cleanup: ExitStack) -> None:
     config = command_line.config
-    configure_logging(config)
     if config.slot_save_path is not None and not os.path.isdir(config.slot_save_path):
         raise StartupError(f"--slot-save-path {config.slot_save_path} is not a folder. Create it first.")
     allow_many_connections()
@@ -91,6 +125,10 @@ def _serve(command_line: CommandLine, host: Host, backend: str, cleanup: ExitSta
         print(f"listening on {listeners.url(listener)}", flush=True)
     for warning in command_line.warnings:
         log.warning("%s", warning)
+    if unset_variables:
+        log.warning(
+            "Ignoring %s: -t sets the number of workers, and --cpu-range their CPUs.", ", ".join(unset_variables)
+        )
     if command_line.prompt is not None:
         log.warning(
             "-p is llama.cpp's prompt flag, and is ignored. It does not set the port, which is %d: use --port%s.",

@@ -12,6 +12,21 @@ from manyslot.server.native_settings import native_settings
 SINGLE_THREADED = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 # Rust's and OpenMP's pools, in the grammar engine, the downloader and llama.cpp.
 POOL_SIZES = ("RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS", "OMP_NUM_THREADS", "NUMBA_NUM_THREADS")
+# With these, OpenMP pins the thread that loads llama.cpp to one CPU, or gives llama.cpp fewer threads than it asks for.
+# They are prefixes, since OpenMP also reads some with `_ALL` or `_DEV` added.
+OPENMP_PLACEMENT = (
+    *("OMP_PROC_BIND", "OMP_PLACES", "OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "OMP_DYNAMIC", "OMP_MAX_ACTIVE_LEVELS"),
+    *("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET", "KMP_PLACE_THREADS", "KMP_LIBRARY"),
+    *("KMP_ALL_THREADS", "KMP_MAX_THREADS", "KMP_DEVICE_THREAD_LIMIT"),
+)
+
+
+def unset_openmp_placement() -> list[str]:
+    """Returns the names that were set. It must come before llama.cpp loads, here or in a child process."""
+    names = sorted(name for name in os.environ if name.startswith(OPENMP_PLACEMENT))
+    for name in names:
+        del os.environ[name]
+    return names
 
 
 def limit_library_threads(host: Host) -> None:

@@ -1,5 +1,6 @@
 """Tells systemd how the server is, as sd_notify(3) describes. Without NOTIFY_SOCKET it says nothing."""
 
+import asyncio
 import logging
 import math
 import os
@@ -9,6 +10,7 @@ from typing import Final
 
 _FEEDS_PER_LIMIT: Final = 4
 _EXIT_MARGIN_S: Final = 15
+_RETRY_S: Final = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +24,7 @@ class Systemd:
         self._watchdog_s = int(limit_us) / 1e6 if address and is_ours and limit_us.isdecimal() else 0.0
         self.feed_interval_s = self._watchdog_s / _FEEDS_PER_LIMIT or math.inf
         self._warned = False
+        self._unsent: list[str] = []
 
     def loading(self) -> None:
         self._send("STATUS=Loading the model")
@@ -37,13 +40,23 @@ class Systemd:
             self._send("WATCHDOG=1")
 
     def _send(self, message: str) -> None:
-        if not self._address:
-            return
+        if self._address and message not in self._unsent:
+            self._unsent.append(message)
+            if len(self._unsent) == 1:  # otherwise a retry is due already
+                self._flush()
+
+    def _flush(self) -> None:
+        """A busy manager's queue may be full. The event loop cannot wait for it, yet READY must not be lost."""
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
-                notices.settimeout(1)
-                notices.sendto(message.encode(), self._address)
+                notices.setblocking(False)
+                while self._unsent:
+                    notices.sendto(self._unsent[0].encode(), self._address)
+                    del self._unsent[0]
+        except BlockingIOError:
+            asyncio.get_running_loop().call_later(_RETRY_S, self._flush)
         except OSError as error:
+            self._unsent.clear()
             if not self._warned:
                 log.warning("Cannot notify systemd: %s. Check NOTIFY_SOCKET, or unset it.", error)
             self._warned = True

@@ -3,6 +3,7 @@
 import faulthandler
 import gc
 import os
+import pickle
 import pkgutil
 import select
 import socket
@@ -46,7 +47,7 @@ class Link:
     def _read(self) -> None:
         if not (data := self._socket.recv(1 << 16)):
             raise ConnectionResetError
-        self._messages.extend(self._unframer.feed(data))
+        self._messages.extend(map(pickle.loads, self._unframer.feed(data)))
 
     def send(self, message: object) -> None:
         self._socket.sendall(frame(message))
@@ -79,7 +80,7 @@ def _warm_up(engine: Engine) -> None:
 
 def _start(link: Link, lifeline: Lifeline) -> Engine:
     config, backend_name = link.receive()
-    configure_logging(config)
+    configure_logging(config, sys.stderr)
     load = pkgutil.resolve_name(backend_name)  # the slow imports, while the server finds and checks the model
     backend: Backend = load(link.receive(), config)
     lifeline.pulse = backend.pulse
@@ -113,7 +114,7 @@ def _run(link: Link, lifeline: Lifeline) -> None:
             for command in commands:
                 engine.accept(command)
         report = engine.step()
-        lifeline.steps += 1
+        lifeline.note_step(is_waiting=not report.step.slots and engine.busy)
         if report.events or report.step.slots or report.load != load or report.preempted or report.resumed:
             link.send(report)
         load = report.load

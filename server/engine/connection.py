@@ -1,11 +1,15 @@
 """The server's end of the link to the engine. It never blocks the event loop."""
 
 import asyncio
+import logging
+import pickle
 from collections.abc import Callable
 
 from manyslot.server.engine.frames import Ready, Unframer, frame
 from manyslot.slots.errors import StartupError
 from manyslot.slots.messages import Command, Report
+
+log = logging.getLogger(__name__)
 
 
 class EngineConnection(asyncio.Protocol):
@@ -22,15 +26,21 @@ class EngineConnection(asyncio.Protocol):
         self._write: Callable[[bytes], None] = transport.write  # type: ignore[attr-defined]
 
     def data_received(self, data: bytes) -> None:
-        for message in self._unframer.feed(data):
-            if type(message) is Report:
-                self.on_report(message)
-            elif self.ready.cancelled():
-                pass
-            elif isinstance(message, StartupError):
-                self.ready.set_exception(message)
-            else:
-                self.ready.set_result(message)
+        for content in self._unframer.feed(data):
+            try:
+                self._take(pickle.loads(content))
+            except Exception:  # the transport would close the link, and so end every request
+                log.exception("A message from the engine met a bug in the server")
+
+    def _take(self, message: Report | Ready | StartupError) -> None:
+        if isinstance(message, Report):
+            self.on_report(message)
+        elif self.ready.cancelled():
+            pass
+        elif isinstance(message, StartupError):
+            self.ready.set_exception(message)
+        else:
+            self.ready.set_result(message)
 
     def connection_lost(self, error: Exception | None) -> None:
         self.lost.set_result(None)

@@ -36,10 +36,11 @@ class Unframer:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[Any]:
+    def feed(self, data: bytes) -> Iterator[bytearray]:
+        """Yields the pickles that are now whole."""
         buffer = self._buffer
         buffer += data
         while len(buffer) >= (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])):
-            message = pickle.loads(buffer[_LENGTH_BYTES:end])
+            content = buffer[_LENGTH_BYTES:end]
             del buffer[:end]
-            yield message
+            yield content

@@ -7,12 +7,14 @@ import asyncio
 import os
 import socket
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Final
 
 WELL: Final = b"+"
 STUCK: Final = b"-"
+PATIENCE_S: Final = 600  # longer than any grammar may take, or a working disk needs for a slot's file
 
 
 class Lifeline:
@@ -20,15 +22,26 @@ class Lifeline:
 
     def __init__(self, descriptor: int) -> None:
         self.idle = False
-        self.steps = 0
+        self._steps = 0
+        self._waiting_since: float | None = None
         self.pulse: Callable[[], bytes] = bytes
         threading.Thread(target=self._answer, args=(socket.socket(fileno=os.dup(descriptor)),), daemon=True).start()
+
+    def note_step(self, *, is_waiting: bool) -> None:
+        """A step that ran nothing shows that the engine could serve others, but counts as progress only for a while."""
+        if not is_waiting:
+            self._waiting_since = None
+        elif self._waiting_since is None:
+            self._waiting_since = time.monotonic()
+        elif time.monotonic() - self._waiting_since > PATIENCE_S:
+            return
+        self._steps += 1
 
     def _answer(self, server: socket.socket) -> None:
         before = None
         with suppress(ConnectionError):
             while server.recv(1 << 12):
-                now = self.steps, self.pulse()
+                now = self._steps, self.pulse()
                 server.sendall(WELL if self.idle or now != before else STUCK)
                 before = now
         os._exit(0)

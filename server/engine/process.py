@@ -1,19 +1,25 @@
 """Starts and ends the engine's process. It imports little, so that the two processes load their libraries at once."""
 
+import ctypes
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Final
 
 from manyslot.server.config import Config
 from manyslot.server.engine.frames import Launch, frame
+from manyslot.server.logs import relay
 
 STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT)
 ANY_BACKEND: Final = "manyslot.server.engine.any_backend:load"
+_EXIT_LIMIT_S: Final = 10
+_PR_SET_PDEATHSIG: Final = 1
 
 
 class EngineProcess:
@@ -27,13 +33,19 @@ class EngineProcess:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "manyslot.server.engine.child", str(theirs.fileno())],
                 stdin=their_lifeline.fileno(),
+                stdout=subprocess.PIPE,  # a pipe that is always read, whatever becomes of our own output
+                stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
+                # The kernel kills it when this thread ends. Its lifeline cannot, if it is stopped or holds the GIL.
+                preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)),
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
             their_lifeline.close()
+        self._relay = threading.Thread(target=relay, args=(self._process.stdout,), name="engine's log", daemon=True)
+        self._relay.start()
         self._send(Launch(config, backend))
 
     def load(self, model: Path) -> None:
@@ -55,4 +67,6 @@ class EngineProcess:
     def stop(self) -> None:
         """It holds nothing that needs saving, and a slot's file appears only when whole."""
         self._process.kill()
-        self._process.wait()
+        with suppress(subprocess.TimeoutExpired):  # not even SIGKILL ends a wait for a disk
+            self._process.wait(_EXIT_LIMIT_S)
+        self._relay.join(1)

@@ -25,6 +25,7 @@ class Server:
     url: str = ""
 
     def log(self):
+        time.sleep(0.05)  # a thread of the server writes it, a moment after the reply that caused it
         return self.log_path.read_text(errors="replace")
 
     def wait_for(self, condition, what):
