@@ -73,6 +73,7 @@ def _printing() -> Iterator[None]:
     logging.raiseExceptions = False
     try:
         yield
+        print(end="", flush=True)  # argparse and logging hide a failed write
     except BrokenPipeError:
         pass
     except OSError as error:
