@@ -175,7 +175,8 @@ def test_a_failure_in_the_engine_ends_only_its_request(server):
 def test_silence_is_filled_with_pings(server, tmp_path):
     body = {"prompt": "a b", "stream": True, "sse_ping_interval": 0.05, "cache_salt": f"hold:{tmp_path}/never"}
     with server.http.stream("POST", "/completion", json=body) as reply:
-        assert (reply.headers["content-type"], reply.headers["x-accel-buffering"]) == ("text/event-stream", "no")
+        assert reply.headers["content-type"] == "text/event-stream; charset=utf-8"
+        assert reply.headers["x-accel-buffering"] == "no"
         assert ":" in reply.iter_lines()
     wait_until_idle(server)
 
@@ -267,7 +268,8 @@ def test_an_offer_to_upgrade_to_http2_is_declined_and_the_body_still_read(server
         assert server.http.post("/completion", content=content, headers=offer).json().get("content") == "hi"
 
 
-def test_endless_headers_are_cut_off(server):
-    with connect(server) as client, pytest.raises(ConnectionError):
+def test_endless_headers_are_refused(server):
+    with connect(server) as client, client.makefile("rb") as reply:
         client.sendall(b"GET /health HTTP/1.1\r\nCookie: " + b"x" * (64 << 20))
+        assert reply.read().startswith(b"HTTP/1.1 400")
     assert server.http.get("/health").status_code == 200
