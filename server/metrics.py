@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from manyslot.server.dispatcher import Dispatcher
+from manyslot.server.logs import dropped_lines
 from manyslot.server.tally import Histogram, Tally
 from manyslot.server.updates import ratio
 
@@ -106,6 +107,7 @@ class Metrics(Collector):
     def _own(self) -> Iterator[Metric]:
         tally, load = self._dispatcher.tally, self._dispatcher.load
         yield CounterMetricFamily("manyslot:requests_refused", "Requests that met a full queue.", tally.refused)
+        yield CounterMetricFamily("manyslot:log_lines_dropped", "Lines that a pipe or disk missed.", dropped_lines())
         yield GaugeMetricFamily("manyslot:pool_pages", "Pages in the KV pool.", load.pool_pages)
         yield GaugeMetricFamily("manyslot:cached_pages", "Pages that only the prefix cache holds.", load.cached_pages)
         yield self._histogram("manyslot:step_seconds", "The time of a step.", tally.step_s)

@@ -60,8 +60,11 @@ def test_pipes_that_nobody_reads_stop_neither_requests_nor_an_exit(tiny_model, t
     os.mkfifo(log_file := tmp_path / "log")
     with open(pipe, "r+b", buffering=0) as unread:
         unread.write(bytes(fcntl.fcntl(unread, fcntl.F_GETPIPE_SZ)))
-        with redirected_server(tiny_model, tmp_path, f"&>{pipe}", "--log-file", log_file, command=NOISY) as server:
+        flags = ("--log-file", log_file, "--metrics")
+        with redirected_server(tiny_model, tmp_path, f"&>{pipe}", *flags, command=NOISY) as server:
             assert complete(server, "ab")["content"] == "ab"
+            dropped = re.search(r"^manyslot:log_lines_dropped_total (.*)", server.http.get("/metrics").text, re.M)
+            assert float(dropped[1]) > NOISE_LINES
             server.process.terminate()
             assert server.process.wait(30) == 0
 
