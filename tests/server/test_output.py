@@ -74,9 +74,11 @@ def test_pipes_that_nobody_reads_stop_neither_requests_nor_an_exit(tiny_model, t
     [
         (">/dev/full", (), "standard output: No space left on device"),
         ("> >(true)", (), "standard output: Broken pipe"),
-        ("<&- >&-", (), "standard output: Bad file descriptor"),
+        pytest.param("<&- >&-", (), "standard output: Bad file descriptor", marks=pytest.mark.slow),
         ("", ("--log-file", "/dev/full"), "--log-file /dev/full: No space left on device"),
-        ("2>&-", ("--log-file", "/dev/stdout"), "standard error: Bad file descriptor"),
+        pytest.param(
+            "2>&-", ("--log-file", "/dev/stdout"), "standard error: Bad file descriptor", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_output_that_cannot_be_written_is_reported_once(tiny_model, tmp_path, redirections, flags, complaint):
