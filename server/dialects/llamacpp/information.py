@@ -11,7 +11,7 @@ from manyslot import __version__
 from manyslot.server.chat.conventions import ReplyShape
 from manyslot.server.dialects.llamacpp.echo import numeric_settings
 from manyslot.server.errors import not_found, switched_off
-from manyslot.server.replies import json_reply
+from manyslot.server.replies import SpelledName, json_reply
 from manyslot.server.service import Service, service_of
 
 _PAGE_HEADERS: Final = {
@@ -115,5 +115,6 @@ async def metrics(http: Request) -> Response:
     if service.metrics is None:
         raise switched_off("GET /metrics", "--metrics")
     reply = Response(service.metrics.page(), headers={"content-type": "text/plain; version=0.0.4"})
-    reply.raw_headers.append((b"Process-Start-Time-Unix", b"%d" % service.created))  # scripts match its capitals
+    name = SpelledName(b"Process-Start-Time-Unix")  # scripts match its capitals
+    reply.raw_headers.append((name, b"%d" % service.created))
     return reply
