@@ -6,6 +6,7 @@ formats, its disk cache and a log handler that prints. A test holds `ModelParams
 
 import ctypes
 import os
+import re
 from collections.abc import Sequence
 from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_int32, c_int64, c_void_p
 from functools import cache
@@ -60,9 +61,22 @@ def library_path() -> Path:
     return Path(package.origin).parent / "lib" / "libllama.so"
 
 
+def _ggml_libraries(folder: Path) -> list[Path]:
+    """Those in `folder` that libllama needs, each after those that it needs itself."""
+    if not (front := folder / "libggml.so").exists():
+        return []
+    # Its table of names lists itself and the back ends that it links. Others beside it may be for newer CPUs.
+    names = {name.decode() for name in re.findall(rb"(?<=\0)libggml[\w-]*\.so[.\d]*(?=\0)", front.read_bytes())}
+    in_order = sorted(names, key=lambda name: (not name.startswith("libggml-base"), name.startswith("libggml."), name))
+    return [folder / name for name in in_order if (folder / name).exists()]
+
+
 @cache
 def opened_library() -> ctypes.CDLL:
+    """Call this before importing `llama_cpp`, which would take another program's ggml from LD_LIBRARY_PATH."""
     try:
+        for needed in _ggml_libraries(library_path().parent):
+            ctypes.CDLL(str(needed))  # the loader searches for no library that is already loaded
         return ctypes.CDLL(str(library_path()))
     except OSError as error:
         raise StartupError(
