@@ -5,21 +5,28 @@ llama.cpp answers a bad argument by aborting the process, so every argument is c
 
 import ctypes
 import os
-import re
 import weakref
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 
+from manyslot.native.isolation import Crashed, TookTooLong, in_child, on_deep_stack
 from manyslot.native.llama_library import Override, llama_library, override_array
 from manyslot.native.llama_log import transcribed
+from manyslot.native.stretches import Stretches
 from manyslot.slots.errors import RequestError, StartupError
 
-NO_TOKENISER, SENTENCE_PIECE = 0, 1  # of llama_vocab_type
-UNKNOWN, CONTROL, BYTE = 1, 8, 32  # of llama_token_attr
-MAX_TEXT_BYTES = 1 << 30
-CONTROL_TOKENS_AT_ONCE = 512  # llama.cpp takes time in the square of their number: 5 s for 30,000
+NO_TOKENISER, SENTENCE_PIECE, WORD_PIECE, RWKV = 0, 1, 3, 5  # of llama_vocab_type
+UNKNOWN, CONTROL, USER_DEFINED, BYTE, STRIPS_BLANKS = 1, 8, 16, 32, 128 | 256  # of llama_token_attr
+TOKEN_BYTES = 4
+MAX_TEXT_BYTES = 1 << 28
+
+# llama.cpp splits words with std::regex, which recurses for each character of a word and can take time in the square
+# of a run's length. So a short text is tokenised on the spot, a longer one on a stack that holds its worst case, and
+# a long one in a child process, with bounds on its stack and time.
+ANY_STACK_CHARACTERS, IN_PROCESS_CHARACTERS = 1 << 10, 1 << 15
+STACK_BYTES_PER_CHARACTER, LEAST_STACK_BYTES, MOST_STACK_BYTES = 1 << 10, 1 << 20, 64 << 20
+LEAST_CPU_SECONDS, SLOWEST_BYTES_PER_SECOND = 20, 1 << 19
 
 
 def _load_model(path: Path, overrides: Sequence[Override]) -> tuple[int, bool]:
@@ -43,6 +50,14 @@ def _utf8(text: str) -> bytes:
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
 
 
+def _ids(tokens: bytes) -> list[int]:
+    return memoryview(tokens).cast("i").tolist()
+
+
+def _stack_bytes(characters: int) -> int:
+    return min(LEAST_STACK_BYTES + characters * STACK_BYTES_PER_CHARACTER, MOST_STACK_BYTES)
+
+
 class Vocabulary:
     """Immutable, and safe to share between threads. `bos` and `eos` are -1 where the model has none."""
 
@@ -63,6 +78,10 @@ class Vocabulary:
             raise StartupError(f"{path} asks for a BOS or EOS token that it does not name. Convert the model again.")
         self._attributes: list[int] = [library.attributes(self.address, token) for token in range(self.size)]
         self._pieces: list[bytes | None] = [None] * self.size
+        if self.kind == RWKV:
+            pieces = {self.piece(token, special=False) for token in range(self.size)} - {b""}
+            if lacking := {piece[:1] for piece in pieces} - pieces:  # on which llama.cpp would loop for ever
+                raise StartupError(f"{path} has no token for the byte {min(lacking)!r}. Convert the model again.")
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -105,33 +124,50 @@ class Vocabulary:
             raise RequestError(f"The text has {len(data):,} bytes, but at most {MAX_TEXT_BYTES:,} can be tokenised.")
         if self.characters is not None and (strangers := set(data.decode()) - self.characters):
             raise RequestError(f"This model's vocabulary cannot spell {min(strangers)!r}. Remove it from the text.")
-        step = CONTROL_TOKENS_AT_ONCE
-        cuts = (
-            [*islice(self._control_spelling.finditer(data), step, None, step)]
-            if parse_special and len(data) > step
-            else []
-        )
-        if not cuts:
-            return self._tokenize(data, add_special, parse_special)
-        tokens: list[int] = []
-        # Neighbouring stretches both hold the control token between them, which may strip blanks on either side.
-        for start, end in zip([0, *(cut.start() for cut in cuts)], [*(cut.end() for cut in cuts), None], strict=True):
-            tokens[-1:] = self._tokenize(data[start:end], False, True)
-        added, leading = self._tokenize(b"", add_special, False), int(self.adds_bos)
-        return added[:leading] + tokens + added[leading:]
+        if len(text) <= ANY_STACK_CHARACTERS:
+            return _ids(self._tokenize(data, add_special, parse_special))
+        work = partial(self._tokenize_stretches, self._stretches[parse_special].of(data), add_special, parse_special)
+        if len(text) <= IN_PROCESS_CHARACTERS:
+            return _ids(on_deep_stack(work, _stack_bytes(len(text))))
+        # llama.cpp builds its tables at their first use, under locks that a child would inherit.
+        self._tokenize(_utf8(text[:16]), False, False)
+        seconds = LEAST_CPU_SECONDS + len(data) / SLOWEST_BYTES_PER_SECOND
+        try:
+            return _ids(in_child(work, _stack_bytes(len(text)), seconds))
+        except (Crashed, TookTooLong) as failure:
+            outcome = "fails on" if isinstance(failure, Crashed) else f"needs over {seconds:.0f} s for"
+            raise RequestError(
+                f"The model's tokeniser {outcome} this text of {len(text):,} characters. "
+                "Break up its longest runs of one kind of character, or send less of it."
+            ) from None
+
+    def _tokenize_stretches(self, stretches: Iterable[bytes], add_special: bool, parse_special: bool) -> bytes:
+        first, *others = (self._tokenize(stretch, False, parse_special) for stretch in stretches)
+        added = self._tokenize(b"", add_special, False)
+        leading = TOKEN_BYTES * (self.adds_bos or self.kind == WORD_PIECE)
+        return b"".join([added[:leading], first, *(other[TOKEN_BYTES:] for other in others), added[leading:]])
 
     @cached_property
-    def _control_spelling(self) -> re.Pattern[bytes]:
-        spellings = sorted(filter(None, self.special_spellings), key=len, reverse=True)
-        return re.compile(b"|".join(re.escape(spelling.encode()) for spelling in spellings) or b"(?!)")
+    def _stretches(self) -> Mapping[bool, Stretches]:
+        """By `parse_special`. Tokens that a user defined are special either way."""
+        strips_blanks = any(attributes & STRIPS_BLANKS for attributes in self._attributes)
+        special = {
+            self.piece(token, special=True): self.is_control(token)
+            for token, attributes in enumerate(self._attributes)
+            if attributes & (CONTROL | UNKNOWN | USER_DEFINED)
+        }
+        return {
+            True: Stretches(special, strips_blanks=strips_blanks),
+            False: Stretches([piece for piece in special if not special[piece]], strips_blanks=strips_blanks),
+        }
 
-    def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> list[int]:
+    def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> bytes:
         room = len(data) + 8  # a token a byte, and those that are added
         while True:
             tokens = (ctypes.c_int32 * room)()
             count = self._library.tokenize(self.address, data, len(data), tokens, room, add_special, parse_special)
             if count >= 0:
-                return memoryview(tokens).cast("B").cast("i")[:count].tolist()
+                return ctypes.string_at(tokens, count * TOKEN_BYTES)
             room = -count
 
     @cached_property

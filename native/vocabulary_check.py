@@ -29,6 +29,8 @@ def check_vocabulary(file: GgufPart) -> None:
     model = str(file.metadata.get("tokenizer.ggml.model"))
     if model == "bert" and byte_tokens:
         raise file.error(f"is damaged: its WordPiece vocabulary has a byte token, {byte_tokens[0]}. {CURE}")
+    if model == "gpt2" and str(file.metadata.get("tokenizer.ggml.pre")) == "whitespace":
+        raise file.error(f"is damaged: its byte-level vocabulary is split as 'whitespace', which keeps spaces. {CURE}")
     if model != "llama":
         return
     for token in byte_tokens:

@@ -2,7 +2,6 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
-from random import Random
 
 import gguf
 import llama_cpp
@@ -37,19 +36,6 @@ def write_vocabulary(path, model, pre=None, suppressed=()):
     writer.write_kv_data_to_file()
     writer.close()
     return path
-
-
-@pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
-def test_a_text_of_many_control_tokens_is_tokenised_in_stretches_to_the_same_ids(
-    vocabulary, tmp_path, monkeypatch, kind
-):
-    if kind == "sentencepiece":
-        vocabulary = Vocabulary(write_vocabulary(tmp_path / "spm.gguf", "llama"))
-        vocabulary.characters = None  # it cannot spell its own control tokens
-    text = "".join(Random(0).choices([*list(vocabulary.special_spellings)[:3], " ", "a", "ab "], k=300))
-    whole = [vocabulary.encode(text, add_special=adds, parse_special=True) for adds in (False, True)]
-    monkeypatch.setattr("manyslot.native.vocabulary.CONTROL_TOKENS_AT_ONCE", 3)
-    assert [vocabulary.encode(text, add_special=adds, parse_special=True) for adds in (False, True)] == whole
 
 
 def test_the_parameters_have_the_librarys_layout():
@@ -116,6 +102,11 @@ def test_a_missing_pre_tokenizer_is_noticed(tmp_path, vocabulary):
     guessing = Vocabulary(write_vocabulary(tmp_path / "model.gguf", "gpt2"))
     assert plain(guessing, "ab") == [6]
     assert guessing.lacks_pre_tokenizer and not vocabulary.lacks_pre_tokenizer
+
+
+def test_a_vocabulary_on_which_llama_cpp_would_loop_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="no token for the byte"):
+        Vocabulary(write_vocabulary(tmp_path / "model.gguf", "rwkv"))
 
 
 def test_a_model_without_a_tokeniser_is_refused(tmp_path):
