@@ -9,6 +9,7 @@ import os
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,17 @@ MOST_ENTRIES = 1 << 20
 CUT_SHORT = "is cut short. Download or copy it again"
 
 
+class NewerKind(IntEnum):
+    """The formats that llama.cpp reads and the gguf package does not name yet."""
+
+    Q2_0 = 42
+    F8_E4M3 = 43
+
+
+BLOCK_SIZES: dict[Any, tuple[int, int]] = {NewerKind.Q2_0: (64, 18), NewerKind.F8_E4M3: (1, 1), **GGML_QUANT_SIZES}
+KINDS = {int(kind): kind for kind in BLOCK_SIZES}
+
+
 class Defect(Exception):
     """Completes the sentence "The model file X ..."."""
 
@@ -51,7 +63,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        block_values, block_bytes = GGML_QUANT_SIZES[self.kind]
+        block_values, block_bytes = BLOCK_SIZES[self.kind]
         return math.prod(self.shape) // block_values * block_bytes
 
     def slice(self, index: int) -> "Tensor":
@@ -133,11 +145,11 @@ class Cursor:
             raise Defect(f"is damaged: tensor {name[:80]!r} has {rank} dimensions")
         shape = tuple(reversed([self.number("<Q") for _ in range(rank)]))
         kind, offset = self.number("<I"), self.number("<Q")
-        if kind not in GGML_QUANT_SIZES:
+        if kind not in KINDS:
             raise Defect(f"stores tensor {name[:80]!r} in the unknown format {kind}. Use a Q4_0 or Q4_K_M file")
-        if shape[-1] % GGML_QUANT_SIZES[kind][0]:
+        if shape[-1] % BLOCK_SIZES[kind][0]:
             raise Defect(f"is damaged: the rows of tensor {name[:80]!r} are not whole blocks")
-        return Tensor(name, shape, GGMLQuantizationType(kind), offset)
+        return Tensor(name, shape, KINDS[kind], offset)
 
 
 class GgufPart:
