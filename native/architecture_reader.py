@@ -1,4 +1,4 @@
-"""Reads a file's architecture, and accepts it only if the native engine would use every setting and tensor."""
+"""Reads a file's architecture, and accepts it only if the native engine would use all that llama.cpp does."""
 
 import math
 from dataclasses import replace
@@ -54,10 +54,25 @@ def read_architecture(file: GgufFile, flags: NativeSettings = NativeSettings()) 
         scales=family.scales(settings),
     )
     model = with_window(with_flags(model, file, flags), settings)
-    settings.refuse_unread()
+    settings.require(neutral_settings(model, settings))
     check_sizes(file, model)
     check_tensors(file, model)
     return model
+
+
+def neutral_settings(model: Architecture, settings: ModelSettings) -> dict[str, float]:
+    """The keys that llama.cpp obeys for this family and we do not. It ignores any other, so we do too."""
+    neutral = {"attention.causal": True, "nextn_predict_layers": 0, **dict(model.family.neutral_settings)}
+    if settings.count("embedding_length_out", 0):
+        neutral["embedding_length_out"] = model.width
+    if not model.experts:
+        neutral["expert_count"] = 0
+    elif settings.count("expert_group_count", 0):
+        neutral["expert_group_count"] = 1
+    if model.window_layers:
+        neutral |= dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa"), model.head_size)
+        neutral["rope.dimension_count_swa"] = model.rope.dimensions
+    return neutral
 
 
 def read_feed_forward(settings: ModelSettings, family: Family, experts: int) -> int:

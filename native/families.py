@@ -28,6 +28,8 @@ class Family:
     has_expert_width: bool = False  # under a key of its own
     window_period: int = 0  # one layer in so many sees past the file's sliding window; 0 ignores that window
     scales: Callable[[ModelSettings], Scales] = field(default=lambda settings: Scales(), repr=False)
+    # Keys that llama.cpp obeys for this family alone and we do not, each with the value that changes nothing.
+    neutral_settings: tuple[tuple[str, float], ...] = field(default=(), repr=False)
 
 
 def gemma_scales(settings: ModelSettings) -> Scales:
@@ -53,8 +55,14 @@ FAMILIES: Final[Mapping[str, Family]] = {  # by general.architecture
     "qwen3": Family(rotates_halves=True, qk_norm=True),
     "qwen3moe": Family(rotates_halves=True, qk_norm=True, may_have_experts=True, has_expert_width=True),
     "gemma3": Family(
-        rotates_halves=True, qk_norm=True, post_norms=True, gate="gelu", window_period=6, scales=gemma_scales
+        rotates_halves=True,
+        qk_norm=True,
+        post_norms=True,
+        gate="gelu",
+        window_period=6,
+        scales=gemma_scales,
+        neutral_settings=(("final_logit_softcapping", 0),),
     ),
     "phi3": Family(rotates_halves=True, may_rotate_part=True, fused=True),
-    "granite": Family(scales=granite_scales),
+    "granite": Family(scales=granite_scales, neutral_settings=(("deepstack_mapping", -1),)),
 }

@@ -1,6 +1,7 @@
-"""A model's own keys in a GGUF header: checked as they are read, so that those never read can be refused."""
+"""A model's own keys in a GGUF header, checked as they are read."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,6 @@ from manyslot.native.gguf_file import GgufFile
 from manyslot.slots.errors import StartupError
 
 LARGEST_SIZE = 1 << 24
-# None of these changes llama.cpp's logits for a family that does not read it.
-HARMLESS = {
-    *("vocab_size", "pooling_type", "tensor_data_layout", "feed_forward_length"),
-    *("attention.sliding_window", "attention.sliding_window_pattern", "rope.freq_base_swa"),
-    *("rope.scaling.finetuned", "rope.scaling.factor", "rope.scale_linear"),
-}
-# These change nothing at this value; any other key changes nothing at 0.
-NEUTRAL = {"attention.causal": 1, "expert_gating_func": 1, "expert_group_count": 1, "expert_group_used_count": 1}
 ROTATED_WEIGHTS = "prism.hadamard.version"  # of any family: its matrices expect transformed inputs
 
 
@@ -31,10 +24,9 @@ class ModelSettings:
     """As in llama.cpp, a key that has a default takes it when it is 0."""
 
     def __init__(self, file: GgufFile, family: str) -> None:
-        self._file, self._prefix, self._read = file, f"{family}.", set[str]()
+        self._file, self._prefix = file, f"{family}."
 
     def get(self, key: str, default: Any = None) -> Any:
-        self._read.add(key)
         return self._file.metadata.get(self._prefix + key, default)
 
     def count(self, key: str, default: int | None = None) -> int:
@@ -53,10 +45,8 @@ class ModelSettings:
             raise self._file.error(f"is damaged: {self._prefix}{key} is missing or out of range")
         return value
 
-    def refuse_unread(self) -> None:
-        for name, value in self._file.metadata.items():
-            key = name.removeprefix(self._prefix)
-            is_unread = key != name and key not in self._read and key not in HARMLESS
-            is_neutral = isinstance(value, int | float) and value == NEUTRAL.get(key, 0)
-            if (is_unread and not is_neutral) or name == ROTATED_WEIGHTS:
-                raise Unsupported(f"sets {name[:80]!r}, without which it would run wrongly")
+    def require(self, neutral: Mapping[str, float]) -> None:
+        """Each key must be absent, or have the value at which it changes nothing."""
+        obstacles = [self._prefix + key for key, value in neutral.items() if not np.all(self.get(key, value) == value)]
+        if obstacles := obstacles or list(self._file.metadata.keys() & {ROTATED_WEIGHTS}):
+            raise Unsupported(f"sets {obstacles[0]!r}, without which it would run wrongly")

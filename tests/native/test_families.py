@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from manyslot.bench.model_shapes import SHAPES, stretched
+from manyslot.bench.model_shapes import GRANITE, SHAPES, stretched
 from manyslot.bench.random_model import write_random_model
 from manyslot.native import runner as runner_module
 from manyslot.native.architecture_reader import read_architecture
@@ -133,6 +133,24 @@ def test_rarer_settings_agree_too(tmp_path, shape, changes, settings):
     assert divergence(path, llama_cpp_logits(path, tokens)) < 10 * MOST_DIVERGENCE["F16"]
 
 
+UNREAD_SETTINGS = {
+    **{"vision.block_count": 27, "vision.attention.layer_norm_epsilon": 1e-6, "mm.tokens_per_image": 256},
+    **{f"rope.scaling.yarn_{name}": 3.0 for name in ("beta_fast", "beta_slow", "ext_factor", "attn_factor")},
+    **{"rope.scaling.yarn_log_multiplier": 0.1, "rope.scaling.alpha": 9.0, "attn_logit_softcapping": 2.0},
+    **{"expert_gating_func": 2, "expert_weights_scale": 2.5, "attention.max_alibi_bias": 8.0},
+    **{"attention.clamp_kqv": 0.5, "attention.layer_norm_epsilon": 0.5, "from_the_future": "yes"},
+}
+
+
+@pytest.mark.parametrize("name", FAMILY_SHAPES)
+def test_keys_that_llama_cpp_ignores_for_a_family_are_ignored(tmp_path, name):
+    unread = UNREAD_SETTINGS | (GRANITE if name != "tiny-granite" else {})
+    unread |= {"final_logit_softcapping": 2.0} if name != "tiny-gemma3" else {}
+    shape = replace(SHAPES[name], settings=SHAPES[name].settings | unread)
+    path = write_random_model(tmp_path / "model.gguf", shape, "F16")
+    assert divergence(path, llama_cpp_logits(path, TOKENS[:140])) < MOST_DIVERGENCE["F16"]
+
+
 @pytest.mark.parametrize(
     ("flags", "divisors"),
     [
@@ -179,6 +197,8 @@ def test_nan_reaches_no_neighbour_through_the_experts(reference):
         ("tiny-gemma3", "gemma3.final_logit_softcapping", 30.0, "softcapping"),
         ("tiny-gemma3", "gemma3.attention.sliding_window_pattern", np.array([True]), "does not match its layers"),
         ("tiny-granite", "granite.rope.scaling.finetuned", False, "has no RoPE"),
+        ("tiny-gemma3", "gemma3.attention.key_length_swa", 128, "key_length_swa"),
+        ("tiny-granite", "granite.deepstack_mapping", np.array([-1, 1]), "deepstack_mapping"),
         ("tiny-granite", "granite.expert_count", 8, "expert_count"),
         ("tiny-qwen3moe", "qwen3moe.expert_group_count", 4, "expert_group_count"),
         ("tiny-qwen3moe", "qwen3moe.expert_used_count", 21, "chooses 21 of 20"),

@@ -1,5 +1,7 @@
 """Files that cannot run are refused with one line that names the cause."""
 
+import ctypes
+import struct
 from dataclasses import replace
 from random import Random
 
@@ -7,8 +9,11 @@ import gguf
 import numpy as np
 import pytest
 
+from manyslot.bench.random_model import write_random_model
 from manyslot.native.architecture_reader import read_architecture
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.gguf_file import BLOCK_SIZES, GgufFile, NewerKind
+from manyslot.native.llama_library import opened_library
+from manyslot.native.model_settings import Unsupported
 from manyslot.slots.errors import StartupError
 
 
@@ -69,7 +74,8 @@ def test_a_damaged_header_is_refused_or_still_matches_its_tensors(tmp_path, tiny
         ("general.architecture", "mamba", "architecture 'mamba'"),
         ("llama.expert_count", 8, "expert_used_count is missing"),
         ("llama.attention.causal", False, "attention.causal"),
-        ("llama.attention.scale", 0.015625, "attention.scale"),
+        ("llama.nextn_predict_layers", 1, "nextn_predict_layers"),
+        ("llama.embedding_length_out", 128, "embedding_length_out"),
         ("llama.rope.scaling.factor", -2.0, "factor is missing or out of range"),
         ("llama.rope.dimension_count", 32, "rotates 32 of"),
         ("llama.attention.head_count_kv", np.int32([2, 1]), "layer by layer"),
@@ -89,6 +95,24 @@ def test_a_model_that_would_run_wrongly_is_refused(tiny_model, key, value, cause
         read_architecture(file)
 
 
+def test_every_format_of_llama_cpps_is_known():
+    ggml = opened_library()
+    ggml.ggml_type_name.restype = ctypes.c_char_p
+    for kind in NewerKind:
+        assert ggml.ggml_type_name(kind).decode() == kind.name.lower()
+        assert (ggml.ggml_blck_size(kind), ggml.ggml_type_size(kind)) == BLOCK_SIZES[kind]
+    assert {kind for kind in range(max(NewerKind) + 1) if ggml.ggml_blck_size(kind)} == set(BLOCK_SIZES)
+
+
+@pytest.mark.parametrize("kind", NewerKind)
+def test_the_newest_formats_are_left_to_llama_cpp(tmp_path, kind):
+    path = write_random_model(tmp_path / "model.gguf", "tiny", "F16")
+    entry = b"blk.0.attn_q.weight" + struct.pack("<IQQ", 2, 256, 256)
+    path.write_bytes(path.read_bytes().replace(entry + struct.pack("<I", 1), entry + struct.pack("<I", kind)))
+    with pytest.raises(Unsupported, match=f"stores blk.0.attn_q.weight as {kind.name}"):
+        read_architecture(GgufFile(path))
+
+
 def test_fused_projections_are_named_and_not_called_missing(tiny_model):
     file = GgufFile(tiny_model)
     file.tensors["blk.0.attn_qkv.weight"] = file.tensors.pop("blk.0.attn_q.weight")
@@ -105,6 +129,7 @@ def test_fused_projections_are_named_and_not_called_missing(tiny_model):
         ({"rope.scale_linear": 4.0, "rope.scaling.factor": 2.0}, 0.5),
         ({"rope.scaling.type": "none", "rope.scaling.factor": 8.0}, 1),
         ({"rope.scaling.attn_factor": 1.0, "attention.scale": 0.0, "attention.causal": True}, 1),
+        ({"embedding_length_out": 256, "nextn_predict_layers": 0}, 1),
         ({"expert_count": 0, "expert_used_count": 0, "attention.sliding_window": 4096}, 1),
     ],
 )
