@@ -3,6 +3,7 @@
 import pytest
 
 from tests.server.dialects.wire import NOTHING, QUESTION, stream_data
+from tests.server.talk import stream
 
 CHAT = "/v1/chat/completions"
 ASK = {"messages": QUESTION, "max_tokens": 2}
@@ -21,6 +22,16 @@ def test_verbose_shows_the_prompt(parrot, path, body):
     *_, last, _ = stream_data(parrot.http.post(path, json=body | {"verbose": True, "stream": True}))
     assert QUESTION[0]["content"] in whole["__verbose"]["prompt"] == last["__verbose"]["prompt"]
     assert "__verbose" not in parrot.http.post(path, json=body).json()
+
+
+def test_the_start_times_header_has_its_capitals(parrot):
+    started = parrot.http.get("/v1/models").json()["data"][0]["created"]
+    assert (b"Process-Start-Time-Unix", b"%d" % started) in parrot.http.get("/metrics").headers.raw
+
+
+def test_progress_counts_what_is_computed_so_far(parrot):
+    events = stream(parrot, [300] * 50, n_predict=1, cache_prompt=False, return_progress=True, timings_per_token=True)
+    assert [event["timings"]["prompt_n"] for event in events if "prompt_progress" in event] == [0, 50]
 
 
 def test_the_formats_in_use_are_named(actor):

@@ -93,6 +93,11 @@ def test_a_stop_token_ends_the_answer(actor, route):
 
 
 @all_but_tgi
+def test_a_stop_tokens_text_is_left_out(actor, route):
+    assert said(actor, route, "12345", stop_token_ids=[ord("3")]) == "12"
+
+
+@all_but_tgi
 @pytest.mark.parametrize("name", ["include_stop_str_in_output", "no_stop_trim"])
 def test_a_stop_string_can_be_kept(actor, route, name):
     assert [said(actor, route, "12345", stop=["34"], **{name: keeps}) for keeps in (False, True)] == ["12", "1234"]
@@ -168,6 +173,16 @@ def test_echoed_settings_can_be_sent_again(parrot):
     echoed = complete(parrot, "hi", seed=-7, **fields)["generation_settings"]
     assert echoed["repeat_last_n"] == -1
     assert complete(parrot, "hi", **echoed)["generation_settings"] == echoed
+
+
+def test_a_prompt_is_cut_only_as_asked(parrot):
+    def kept(**fields):
+        return complete(parrot, "12345", **fields)["prompt"]
+
+    assert [kept(truncate_prompt_tokens=count) for count in (2, 9, -1)] == ["45", "12345", "12345"]
+    assert kept(truncate_prompt_tokens=2, truncation_side="right") == "12"
+    body = with_messages("1" * 5000, {"truncate_prompt_tokens": -1, "max_tokens": 6})
+    assert parrot.http.post(CHAT, json=body).json()["usage"]["prompt_tokens"] == 4096 - 6
 
 
 @pytest.mark.parametrize(("prompt", "texts"), [("12", ["1212"] * 2), (["1", [ord("2")]], ["11", "11", "22", "22"])])
