@@ -2,13 +2,16 @@
 
 import hashlib
 import logging
+import re
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
+import manyslot
 from manyslot.native.cache_folder import cache_directory
 
 log = logging.getLogger(__name__)
@@ -16,19 +19,35 @@ DIGEST_BYTES = hashlib.sha256().digest_size
 # The loader lists libc's addresses in writable memory, but forgets to reserve any. This makes it reserve a page.
 ROOM_FOR_ADDRESSES = "\n@room_for_addresses = global i64 1"
 
+IMPORT = re.compile(r"^ *(?:from|import) manyslot\b([\w.]*)(?: import (\([^)]*|.*))?", re.MULTILINE)
+
+
+def with_imports(sources: Iterable[Path]) -> set[Path]:
+    """Found in the text: importing the sampler's sources would load numba, which a warm start does without."""
+    found: set[Path] = set()
+    waiting = list(sources)
+    while waiting:
+        if (source := waiting.pop().resolve()) not in found:
+            found.add(source)
+            for module, names in IMPORT.findall(source.read_text("utf-8")):
+                stem = Path(manyslot.__file__).parent.joinpath(*module.split("."))
+                submodules = (stem / f"{name}.py" for name in re.findall(r"\w+", names) if stem.is_dir())
+                waiting += filter(Path.is_file, (stem.with_suffix(".py"), stem / "__init__.py", *submodules))
+    return found
+
 
 class KernelCache:
     """Code stays loaded for as long as this object lives."""
 
-    def __init__(self, folder: str, sources: Iterable[Path], cpu: str, features: str) -> None:
-        """`sources` is every file that can change the code."""
+    def __init__(self, folder: str, sources: Iterable[Path], cpu: str, features: str, variant: str = "") -> None:
+        """The key covers `sources`, all of manyslot that they import, and `variant`, which names anything else."""
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         llvm.initialize_native_asmparser()
         self._cpu, self._features = cpu, features
-        identity = f"{llvm.llvm_version_info} {llvm.get_process_triple()} {cpu} {features}"
-        texts = [source.read_bytes() for source in (Path(__file__), *sorted(sources))]
-        self.digest = hashlib.sha256(b"".join([identity.encode(), *texts])).hexdigest()[:24]
+        identity = f"{llvmlite.__version__} {llvm.llvm_version_info} {llvm.get_process_triple()} {cpu} {features}"
+        texts = sorted(source.read_bytes() for source in with_imports([Path(__file__), *sources]))
+        self.digest = hashlib.sha256(b"\0".join([f"{identity} {variant}".encode(), *texts])).hexdigest()[:24]
         self._directory = cache_directory() / folder / self.digest
         self._engines: list[Any] = []
         self._warned = False

@@ -1,6 +1,8 @@
 """Chooses the instruction set, and turns kernel descriptions into addresses of code for it."""
 
 import ctypes
+import hashlib
+import inspect
 import platform
 import re
 from pathlib import Path
@@ -47,6 +49,18 @@ def module_text(kernel: Kernel, isa: Isa) -> str:
     return str(module)
 
 
+def describe(isa: Isa) -> str:
+    """Its class and its sizes, since several sets may need the same features."""
+    values = inspect.getmembers(isa, lambda value: isinstance(value, int | float | str | tuple))
+    return f"{type(isa).__qualname__} {[(name, value) for name, value in values if not name.startswith('__')]}"
+
+
+def cache_name(kernel: Kernel) -> str:
+    """The words are for people. They lose signs and dots, so a digest follows."""
+    words = "-".join(re.findall(r"\w+\b(?!=)", repr(kernel)))
+    return f"{words[:100]}-{hashlib.sha256(repr(kernel).encode()).hexdigest()[:12]}"
+
+
 class Library:
     def __init__(self, isa_name: str = "auto") -> None:
         runnable = {isa.name: isa for isa in host_isas()}
@@ -58,14 +72,17 @@ class Library:
         extras = host_features() & {"gfni", "avx512vbmi"} if self.isa is fastest and self.isa.lanes == 16 else set()
         self.cache = KernelCache(
             "kernels",
-            Path(__file__).parent.glob("*.py"),
+            [
+                *Path(__file__).parent.rglob("*.py"),
+                *(Path(inspect.getfile(kind)) for kind in type(self.isa).__mro__[:-1]),
+            ],
             "generic",
             ",".join(f"+{name}" for name in (*self.isa.features, *self.isa.tuning, *sorted(extras))),
+            describe(self.isa),
         )
         self._addresses: dict[Kernel, int] = {}
 
     def address(self, kernel: Kernel) -> int:
         if kernel not in self._addresses:
-            name = "-".join(re.findall(r"\w+\b(?!=)", repr(kernel)))
-            self._addresses[kernel] = self.cache.load(name, lambda: module_text(kernel, self.isa))
+            self._addresses[kernel] = self.cache.load(cache_name(kernel), lambda: module_text(kernel, self.isa))
         return self._addresses[kernel]

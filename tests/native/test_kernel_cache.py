@@ -1,20 +1,27 @@
 """A second start compiles nothing, and no state of the cache stops a start."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import manyslot
 from manyslot.bench.random_model import write_random_model
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.kernel_cache import KernelCache
+from manyslot.native.kernels.isa import Isa
 from manyslot.native.kernels.library import Library, host_isas
 from manyslot.native.kernels.rows import CopyRows
+from manyslot.native.kernels.value import F32
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import ISA_NAMES, NativeSettings
+from manyslot.native.workers import KERNEL
 from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import Span
 
@@ -70,6 +77,43 @@ print(library.cache.compiled)
 
 def test_other_cpu_features_have_another_cache():
     assert KernelCache("kernels", [], "generic", "").digest != KernelCache("kernels", [], "generic", "+avx2").digest
+
+
+@pytest.mark.parametrize(
+    ("edited", "matters"),
+    [("slots/runner.py", True), ("native/kernels/deeper/tiles.py", True), ("server/app.py", False)],
+)
+def test_the_key_covers_subfolders_and_what_kernels_import_from_elsewhere(tmp_path, edited, matters):
+    package = tmp_path / "manyslot"
+    shutil.copytree(Path(manyslot.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    show = [sys.executable, "-c", "from manyslot.native.kernels.library import Library; print(Library().cache.digest)"]
+    (package / edited).parent.mkdir(exist_ok=True)
+    with (package / edited).open("a") as source:
+        source.write("PAGE_TOKENS = 64\n")
+    digest = subprocess.check_output(show, env=os.environ | {"PYTHONPATH": str(tmp_path)}, text=True).strip()
+    assert (digest != Library().cache.digest) == matters
+
+
+def test_the_key_covers_the_instruction_sets_sizes(monkeypatch):
+    before = Library("portable").cache.digest
+    monkeypatch.setattr(Isa, "tile_tokens", 3)
+    assert Library("portable").cache.digest != before
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: float
+
+    def emit(self, e, isa, arguments, tile):
+        e.store(arguments, e.constant(self.value, F32))
+
+
+def test_kernels_that_differ_in_a_sign_or_a_dot_are_kept_apart(tmp_path, monkeypatch):
+    monkeypatch.setenv("MANYSLOT_CACHE", str(tmp_path))
+    library, written = Library(), np.zeros(1, np.float32)
+    for value in (1.5, -1.5, 1.5e-20, 1.5e20):
+        KERNEL(library.address(Constant(value)))(written.ctypes.data, 0, 0)
+        assert written[0] == np.float32(value)
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused():

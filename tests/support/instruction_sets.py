@@ -19,13 +19,12 @@ class WrittenOut:
         return partial + Isa.widen(self, even.view(I32), None) + Isa.widen(self, odd.view(I32), None)
 
 
-# Kernels are cached by features and tuning, so each names one more that changes no result.
 class EmulatedAvx512(WrittenOut, Avx512Vnni):
-    name, tuning = "emulated-avx512", ("fast-dpwssd",)
+    name = "emulated-avx512"
 
 
 class EmulatedAvxVnni(WrittenOut, AvxVnni):
-    name, tuning = "emulated-avx-vnni", ("fast-lzcnt",)
+    name = "emulated-avx-vnni"
 
 
 REAL_ISAS = [isa.name for isa in library.host_isas()]
