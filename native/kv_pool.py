@@ -2,15 +2,20 @@
 
 import logging
 import math
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.native.architecture import Architecture
+from manyslot.native.attention_jobs import WAITING_RESULTS
 from manyslot.native.kernels.kv_layout import CACHE_TYPES, KvLayout
 from manyslot.native.kernels.portions import Portion
+from manyslot.native.kernels.segment import result_bytes
 from manyslot.native.memory import reserve
+from manyslot.native.rotations import table_bytes
 from manyslot.native.settings import NativeSettings
 from manyslot.native.shares import node_heads
 from manyslot.native.workers import Workers
@@ -19,8 +24,9 @@ from manyslot.slots.page_pool import pages_for
 from manyslot.slots.runner import PAGE_TOKENS
 
 log = logging.getLogger(__name__)
-# Both processes, with their libraries and a pass's buffers.
-OVERHEAD_BYTES = 400 << 20
+PROCESS_BYTES = 400 << 20  # both processes, with their libraries and vocabularies
+REQUEST_BYTES = 64 << 20  # the least that the server lets open requests hold
+OVERHEAD_BYTES = PROCESS_BYTES + REQUEST_BYTES
 
 
 def kv_layout(model: Architecture, settings: NativeSettings) -> KvLayout:
@@ -39,17 +45,48 @@ def weights_fit(weight_bytes: int, available_bytes: int) -> bool:
     return weight_bytes + OVERHEAD_BYTES < available_bytes
 
 
+def pass_bytes(model: Architecture, settings: NativeSettings) -> int:
+    """About what a pass's buffers hold: rows of floats for each token, and attention's waiting results."""
+    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
+    widest = max(model.width, queries, model.feed_forward)
+    floats = 5 * model.width + 3 * queries + 2 * keys + model.experts + widest
+    floats += model.chosen_experts * (model.width + 2 * widest) + max(model.chosen_experts, 1) * 2 * model.feed_forward
+    return 4 * floats * settings.most_pass_tokens + WAITING_RESULTS * model.heads * result_bytes(
+        kv_layout(model, settings)
+    )
+
+
 def pages_to_reserve(model: Architecture, settings: NativeSettings, weight_bytes: int, available_bytes: int) -> int:
-    useful_tokens = settings.slots * (settings.sequence_tokens or model.trained_context)
-    page_bytes = page_stride(kv_layout(model, settings), model.layers)
-    return pool_pages(settings.pool_tokens, useful_tokens, page_bytes, weight_bytes, available_bytes)
+    context_tokens = min(settings.sequence_tokens or model.trained_context, model.trained_context)
+    page_bytes, buffer_bytes = page_stride(kv_layout(model, settings), model.layers), pass_bytes(model, settings)
+    ropes = len(set(map(model.rope_of, range(model.layers))))
+
+    def working_bytes(pages: int) -> int:
+        rotations = ropes * table_bytes(model.head_size, min(pages * PAGE_TOKENS, context_tokens))
+        logits = min(pages, settings.slots) * 4 * model.vocabulary  # a running request holds a page of its own
+        return buffer_bytes + rotations + logits
+
+    useful_tokens = settings.slots * context_tokens
+    return pool_pages(settings.pool_tokens, useful_tokens, page_bytes, weight_bytes, available_bytes, working_bytes)
 
 
-def pool_pages(asked_tokens: int, useful_tokens: int, page_bytes: int, weight_bytes: int, available_bytes: int) -> int:
-    """`asked_tokens` if it fits. If that is 0, what is useful, within half of the memory that the weights leave."""
+def pool_pages(
+    asked_tokens: int,
+    useful_tokens: int,
+    page_bytes: int,
+    weight_bytes: int,
+    available_bytes: int,
+    working_bytes: Callable[[int], int],
+) -> int:
+    """`asked_tokens` if it fits. If that is 0, what is useful, within half of the most that would fit.
+
+    `working_bytes` is all else that the engine may come to hold with a pool of so many pages.
+    """
     spare_bytes = available_bytes - weight_bytes - OVERHEAD_BYTES
-    fitting = spare_bytes // page_bytes
-    needs = f"The weights take {weight_bytes >> 20:,} MiB and the server {OVERHEAD_BYTES >> 20} MiB"
+    sizes = range(1, spare_bytes // page_bytes + 1)
+    fitting = bisect_right(sizes, spare_bytes, key=lambda pages: pages * page_bytes + working_bytes(pages))
+    server_bytes = OVERHEAD_BYTES + working_bytes(fitting)
+    needs = f"The weights take {weight_bytes >> 20:,} MiB and the server {server_bytes >> 20:,} MiB"
     if fitting < 2:
         raise StartupError(
             f"{needs}, but only {available_bytes >> 20:,} MiB is available. Use a smaller file, or allow more memory."

@@ -10,6 +10,10 @@ from manyslot.native.rope import Rope
 BATCH_POSITIONS = 256
 
 
+def table_bytes(head_size: int, positions: int) -> int:
+    return (positions + BATCH_POSITIONS) * 2 * head_size * 4
+
+
 class Rotations:
     """For each position: a cosine for each dimension of a head, then a signed sine for its partner."""
 
@@ -22,7 +26,7 @@ class Rotations:
         pairs = len(self._frequencies)
         self._firsts = slice(pairs) if halves else slice(0, 2 * pairs, 2)
         self._seconds = slice(pairs, 2 * pairs) if halves else slice(1, 2 * pairs, 2)
-        table = reserve((positions + BATCH_POSITIONS) * 2 * head_size * 4, huge_pages=False)
+        table = reserve(table_bytes(head_size, positions), huge_pages=False)
         self._table = table.view(np.float32).reshape(-1, 2, head_size)
         self.address, self._known = table.ctypes.data, 0
 

@@ -1,5 +1,6 @@
 """Each family gives llama.cpp's logits, and would not without any one of its features."""
 
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
@@ -13,9 +14,10 @@ from manyslot.native.architecture_reader import read_architecture
 from manyslot.native.families import FAMILIES
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.host import Host
-from manyslot.native.kv_pool import OVERHEAD_BYTES
+from manyslot.native.kv_pool import OVERHEAD_BYTES, pass_bytes
 from manyslot.native.rope import LONG_DIVISORS, SHORT_DIVISORS
 from manyslot.native.settings import NativeSettings
+from manyslot.native.vocabulary import Vocabulary
 from manyslot.server.config import Config
 from manyslot.server.engine import selection
 from manyslot.slots.errors import StartupError
@@ -167,7 +169,8 @@ def test_long_rope_follows_the_flags(reference, flags, divisors):
 
 def test_long_rope_does_not_follow_free_memory(reference):
     path, expected = reference("tiny-phi")
-    memory = (400 << 20) + path.stat().st_size + (400 << 10)
+    buffers = pass_bytes(read_architecture(GgufFile(path)), NativeSettings())
+    memory = OVERHEAD_BYTES + buffers + path.stat().st_size + (700 << 10)
     with open_runner(path, pool_tokens=0, available_bytes=memory) as runner:
         assert runner.pool_pages * PAGE_TOKENS <= 128
         assert kl_divergence(expected[:60], alone(runner, TOKENS[:60])) < MOST_DIVERGENCE["F16"]
@@ -211,6 +214,40 @@ def test_a_setting_that_a_family_lacks_is_left_to_llama_cpp(reference, shape, ke
     file.metadata[key] = value
     with pytest.raises(StartupError, match=f"The native engine cannot run.*{cause}"):
         read_architecture(file)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "changes_kv"),
+    [
+        ("gemma3.rope.freq_base", 5e5, True),
+        ("gemma3.rope.freq_base_swa", 300.0, True),
+        ("gemma3.rope.scaling.factor", 2.0, True),
+        ("gemma3.attention.sliding_window", 9, True),
+        ("gemma3.attention.sliding_window_pattern", 3, True),
+        ("gemma3.attention.layer_norm_rms_epsilon", 0.1, True),
+        ("tokenizer.ggml.add_bos_token", True, False),
+    ],
+)
+def test_an_override_changes_the_fingerprint_if_it_changes_kv(reference, key, value, changes_kv):
+    def fingerprint_and_page(overrides):
+        file = GgufFile(reference("tiny-gemma3")[0])
+        file.metadata.update(overrides)
+        with closing(runner_module.NativeRunner(file, NativeSettings(64, threads=1))) as runner:
+            alone(runner, TOKENS[:PAGE_TOKENS])
+            return runner.fingerprint, runner.read_page(0)
+
+    before, after = fingerprint_and_page({}), fingerprint_and_page({key: value})
+    assert (before[0] != after[0], before[1] != after[1]) == (changes_kv, changes_kv)
+
+
+def test_the_file_is_not_needed_after_loading(reference, tmp_path):
+    path = write_random_model(tmp_path / "model.gguf", "tiny-phi", "F16")
+    with open_runner(path) as runner:
+        vocabulary = Vocabulary(path)
+        path.unlink()
+        assert kl_divergence(reference("tiny-phi")[1], alone(runner, TOKENS)) < MOST_DIVERGENCE["F16"]
+        assert runner.fingerprint
+    assert vocabulary.encode("\n" * 40_000, add_special=True, parse_special=True) == [ord("\n")] * 40_000
 
 
 def test_heads_that_q8_0_cannot_hold_are_refused(reference):
