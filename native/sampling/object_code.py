@@ -1,7 +1,10 @@
 """Loads the sampler's kernel. Only a start that finds nothing in the cache imports numba."""
 
+import hashlib
 import logging
+import os
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -9,6 +12,23 @@ import llvmlite.binding as llvm
 from manyslot.native.kernel_cache import KernelCache
 
 SYMBOL = "sample_row"
+FOLDER = Path(__file__).parent
+NUMBA_SETTINGS_WITHOUT_EFFECT = {"NUMBA_NUM_THREADS", "NUMBA_THREADING_LAYER", "NUMBA_CACHE_DIR"}
+
+
+def sources() -> list[Path]:
+    return [FOLDER / "object_code.py", FOLDER / "layout.py", *(FOLDER / "kernel").rglob("*.py")]
+
+
+def _compiler_digest() -> str:
+    """numba writes the IR, and optimises it as its environment says."""
+    settings = sorted(
+        (name, value)
+        for name, value in os.environ.items()
+        if name.startswith("NUMBA_") and name not in NUMBA_SETTINGS_WITHOUT_EFFECT
+    )
+    releases = [version(package) for package in ("numba", "llvmlite", "numpy")]
+    return hashlib.sha256(ascii((releases, settings)).encode()).hexdigest()[:16]
 
 
 def _build_ir() -> str:
@@ -22,9 +42,8 @@ class SamplerCode:
     """Keyed by the sampler's own sources: it is slow to compile, and no change to a model's kernels affects it."""
 
     def __init__(self, cpu: str, features: str) -> None:
-        here = Path(__file__).parent
-        self.cache = KernelCache("sampler", [here / "layout.py", *here.glob("kernel/*.py")], cpu, features)
-        self.address = self.cache.load("sampler", _build_ir, SYMBOL)
+        self.cache = KernelCache("sampler", sources(), cpu, features)
+        self.address = self.cache.load(f"sampler-{_compiler_digest()}", _build_ir, SYMBOL)
 
 
 @cache

@@ -1,20 +1,24 @@
 """The kernel is compiled once, and a cache that cannot be used costs only time."""
 
 import os
+import re
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import llvmlite.binding as llvm
 import pytest
 
+from manyslot.native import sampling
 from manyslot.native.cache_folder import cache_directory
 from manyslot.native.sampling import object_code
 
 SAMPLE = """
-import sys, pathlib
+import sys
 from manyslot.native.sampling.sampler import NativeSampler
 from tests.native.sampling.harness import InlineWorkers, draw, open_request
-sampler = NativeSampler(InlineWorkers(), pathlib.Path())
+sampler = NativeSampler(InlineWorkers(), None)
 print(draw(sampler, range(100), open_request(sampler, top_k=1)).token, "numba" in sys.modules)
 """
 
@@ -50,6 +54,28 @@ def compilations(tmp_path, monkeypatch):
 
 def test_code_for_another_cpu_is_not_used(compilations):
     assert [compilations(), compilations(), compilations(llvm.get_host_cpu_name())] == [1, 0, 1]
+
+
+def test_code_from_another_compiler_is_not_used(compilations, monkeypatch):
+    counts = [compilations()]
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "3")
+    counts.append(compilations())
+    monkeypatch.setenv("NUMBA_OPT", "0")
+    counts.append(compilations())
+    version = object_code.version
+    monkeypatch.setattr(object_code, "version", lambda package: "99" if package == "numba" else version(package))
+    assert [*counts, compilations()] == [1, 0, 1, 1]
+
+
+def test_the_key_covers_every_module_that_the_kernel_imports():
+    keyed = {source.resolve() for source in object_code.sources()}
+    assert Path(object_code.__file__).resolve() in keyed
+    imported = {
+        Path(find_spec(name).origin).resolve()
+        for source in keyed - {Path(object_code.__file__).resolve()}
+        for name in re.findall(r"^from (manyslot[\w.]+)", source.read_text(), re.MULTILINE)
+    }
+    assert imported - keyed == {Path(sampling.__file__).resolve()}  # for `layout`
 
 
 def test_a_damaged_cache_is_replaced(compilations, tmp_path):
