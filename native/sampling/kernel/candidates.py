@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from manyslot.native.sampling.kernel.maths import exp
 from manyslot.native.sampling.kernel.primitives import (
     Float32s,
     Float64s,
@@ -92,7 +93,8 @@ def weigh(work: Workspace, count: int, top: float) -> float:
             work.weights[block] = block_mass(block_at(work.row, block), top)
             total += work.weights[block]
     for index in range(count):
-        work.weights[index] = math.exp(logit_of(work.entries[index]) - top)
+        work.weights[index] = exp(logit_of(work.entries[index]) - top)
+    for index in range(count):  # apart, so that the loop above becomes vector code
         total += work.weights[index]
     return total
 

@@ -3,7 +3,6 @@
 A block is one 64-lane vector, which LLVM splits into whatever registers the CPU has.
 """
 
-import math
 from collections.abc import Callable
 from typing import Annotated, Any, ParamSpec, TypeVar, cast, get_args, get_origin, get_type_hints
 
@@ -11,7 +10,6 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic
 
 from manyslot.native.sampling.layout import BLOCK, STATE
@@ -29,6 +27,9 @@ FLOATS, INTEGERS = ir.VectorType(F32, BLOCK), ir.VectorType(I32, BLOCK)
 FLOAT_POINTER = types.CPointer(types.float32)
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 LOWEST_EXPONENT = -87.0  # below it, exp leaves float32's normal range
+LN_2 = 0.6931471805599453
+# The coefficients of 2^f, within 2e-7 for |f| <= 1/2.
+POWER_OF_TWO_SERIES = (1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)
 
 
 def numba_type(hint: Any) -> Any:
@@ -47,7 +48,7 @@ def signature_of(function: Callable[..., Any]) -> Any:
 
 
 def compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Compiles once, for the annotated types, and without numba's runtime: the object code needs only libm."""
+    """Compiles once, for the annotated types, and without numba's runtime: the object code needs only libc."""
     options: dict[str, Any] = OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Callable[Parameters, Result], numba.njit(signature_of(function), **options)(function))
 
@@ -90,6 +91,16 @@ def logit_of(builder: Any, entry: Any) -> Any:
 @primitive(types.int64(types.int64))
 def token_of(builder: Any, entry: Any) -> Any:
     return builder.and_(entry, I64(0xFFFFFFFF))
+
+
+@primitive(types.int64(types.float64))
+def bits_of(builder: Any, number: Any) -> Any:
+    return builder.bitcast(number, I64)
+
+
+@primitive(types.float64(types.int64))
+def float_of(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, ir.DoubleType())
 
 
 @primitive(types.int64(types.int64))
@@ -146,17 +157,16 @@ def lanes_at_least(builder: Any, block: Any, threshold: Any) -> Any:
 
 @primitive(types.float32(FLOAT_POINTER, types.float32))
 def block_mass(builder: Any, block: Any, top: Any) -> Any:
-    """The sum of exp(logit - top), as 2^n * exp(r) with a Taylor series for |r| <= ln(2) / 2."""
-    fused = get_or_insert_function(builder.module, ir.FunctionType(FLOATS, [FLOATS] * 3), f"llvm.fmuladd.v{BLOCK}f32")
-    exact = builder.fsub(_load(builder, block, I64(0)), _splat(builder, top))
-    x = _larger(builder, exact, _constant(LOWEST_EXPONENT))
+    """The sum of exp(logit - top), as 2^n * 2^f. Nothing is fused, and all 64 lanes fold alike on every CPU."""
+    depth = builder.fsub(_load(builder, block, I64(0)), _splat(builder, top))
+    x = builder.fmul(depth, _constant(1 / LN_2))
     rounder = _constant(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
-    shifted = builder.call(fused, [x, _constant(1 / math.log(2)), rounder])
-    r = builder.call(fused, [builder.fsub(shifted, rounder), _constant(-math.log(2)), x])
-    series = _constant(1 / math.factorial(6))
-    for power in reversed(range(6)):
-        series = builder.call(fused, [series, r, _constant(1 / math.factorial(power))])
+    shifted = builder.fadd(x, rounder)
+    f = builder.fsub(x, builder.fsub(shifted, rounder))
+    series = _constant(POWER_OF_TWO_SERIES[-1])
+    for coefficient in reversed(POWER_OF_TWO_SERIES[:-1]):
+        series = builder.fadd(builder.fmul(series, f), _constant(coefficient))
     exponent = builder.shl(builder.bitcast(shifted, INTEGERS), INTEGERS([23] * BLOCK))
     power_of_e = builder.bitcast(builder.add(builder.bitcast(series, INTEGERS), exponent), FLOATS)
-    in_range = builder.fcmp_ordered(">", exact, _constant(LOWEST_EXPONENT))
+    in_range = builder.fcmp_ordered(">", depth, _constant(LOWEST_EXPONENT))
     return _fold(builder, builder.select(in_range, power_of_e, _constant(0)), builder.fadd)

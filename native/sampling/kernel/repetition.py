@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from manyslot.native.sampling.kernel.candidates import WHOLE_ROW, Workspace, set_logit, settled, sort
+from manyslot.native.sampling.kernel.maths import exp, log
 from manyslot.native.sampling.kernel.primitives import State, compiled, entry_of, int32s_at, logit_of, token_of
 from manyslot.native.sampling.layout import PENALTIES
 
-LARGEST_EXPONENT = math.log(np.finfo(np.float32).max)
+LARGEST_EXPONENT = 88.72283905206835  # the logarithm of the largest float32
 
 
 @compiled
@@ -64,8 +65,8 @@ def _penalised(state: State, step: int, logit: np.float32, tally: int) -> np.flo
     if step == PENALTIES:
         scaled = logit / state.repeat_penalty if logit > 0 else logit * state.repeat_penalty
         return settled(scaled - tally * state.frequency_penalty - state.presence_penalty)
-    exponent = min((tally - 1 - state.dry_allowed_length) * math.log(state.dry_base), LARGEST_EXPONENT)
-    return settled(logit - state.dry_multiplier * math.exp(exponent))
+    exponent = min((tally - 1 - state.dry_allowed_length) * log(state.dry_base), LARGEST_EXPONENT)
+    return settled(logit - state.dry_multiplier * exp(exponent))
 
 
 @compiled
