@@ -3,92 +3,85 @@
 Work that may be slow runs on a side thread while the request sits the steps out. Where it runs never changes a token.
 """
 
-import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from manyslot.native.sampling import layout
 from manyslot.native.sampling.breakers import Breakers
+from manyslot.native.sampling.layout import NO_TOKEN
+from manyslot.native.sampling.side_threads import SideThreads
 from manyslot.native.sampling.state import RequestState
 from manyslot.native.sampling.thinking import Thinking
 from manyslot.native.vocabulary import Vocabulary
 from manyslot.slots.request import Request
 
 if TYPE_CHECKING:
+    from manyslot.native.sampling.masker import Masker
     from manyslot.native.sampling.parser import Parser
 
 SLOW_SECONDS = 0.002  # of CPU time for one token: more is taken out of the step
 SLOW_SPELL_TOKENS = 8  # a grammar stays on the side until it has been quick so many times running
-SIDE_THREADS = 8  # several, so that a slow grammar leaves threads for the others
-
-
-def _use_the_parents_cpus() -> None:
-    """A new thread inherits its creator's CPUs, and the engine's thread may be pinned to one."""
-    with suppress(AttributeError, OSError):
-        os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
-
-
-class SideThreads(ThreadPoolExecutor):
-    def __init__(self) -> None:
-        super().__init__(SIDE_THREADS, "grammar", _use_the_parents_cpus)
+HUNG_SECONDS = 60.0  # llguidance's own limits end the largest grammar's work within a few seconds
+POLL_SECONDS = 0.1
 
 
 class Guide:
-    """For each token: `wait`, draw, `refuses` (and if so draw again), `accept`. What fails is kept in `error`."""
+    """For each token: `wait`, draw for as long as it `refuses`, `accept`. What fails is kept in `error`."""
 
     def __init__(
-        self, request: Request, state: RequestState, vocabulary: Callable[[], Vocabulary], side_threads: SideThreads
+        self, request: Request, state: RequestState, vocabulary: Vocabulary, side_threads: SideThreads
     ) -> None:
         self.error: Exception | None = None
-        self._vocabulary_size = 0
+        self._vocabulary_size = vocabulary.size
         self._request, self._state, self._record, self._side_threads = request, state, state.record, side_threads
         self._parser: Parser | None = None
+        self._masker: Masker | None = None
         self._thinking: Thinking | None = None
         self._breakers: Breakers | None = None
         self._slow_tokens_left = 0
-        self._side_work: Future[object] = side_threads.submit(self._start, vocabulary)
+        self._must_redraw = False
+        self._side_work = side_threads.submit(lambda: self._start(vocabulary))
 
     def is_ready(self) -> bool:
-        return self._side_work.done()
+        if self._side_work.done.is_set():
+            return True
+        self._side_threads.start_waiting()
+        if self._side_work.running_seconds > HUNG_SECONDS:
+            self.error = TimeoutError(f"The grammar took over {HUNG_SECONDS:g} s for one token. Use a simpler one.")
+        return self.error is not None
 
     def wait(self, row_tokens: int) -> bool:
         """Returns at once for a request that is ready. False if it has failed."""
-        self._side_work.result()
+        while not self.is_ready():
+            self._side_work.done.wait(POLL_SECONDS)
         if self.error is None and row_tokens != self._vocabulary_size:
             self.error = ValueError(f"The model has {row_tokens:,} logits for {self._vocabulary_size:,} tokens.")
         return self.error is None
 
     def cancel(self) -> None:
-        self._side_work.cancel()
+        self._side_threads.cancel(self._side_work)
 
     def refuses(self, token: int) -> bool:
-        """If the grammar forbids the token, withdraws it and masks the next draw."""
-        if self._parser is not None and token >= 0:
+        """If the grammar does not let the draw stand, withdraws it and masks the next."""
+        if self._masker is not None:
             self._attempt(lambda: self._check(token))
-        return bool(self._record["mask"])
+        return self._must_redraw and self.error is None
 
-    def accept(self, token: int) -> int:
-        """Takes the step's result, and returns the one that stands."""
-        if self._parser is not None:
-            self._record["mask"] = 0
-            if token == layout.NOTHING_LEFT and (end := self._parser.end_token(self._request.stop_tokens)) is not None:
-                return end  # a bias cannot carry a reply past the end of its grammar
-        if token >= 0 and self.error is None:
-            if self._slow_tokens_left:
-                self._slow_tokens_left -= 1
-                self._side_work = self._side_threads.submit(self._attempt, lambda: self._advance(token, ahead=True))
-            else:
-                self._attempt(lambda: self._advance(token, ahead=False))
-        return token
+    def accept(self, token: int) -> None:
+        """Prepares the next draw. A failure is that draw's, so that it does not matter which thread met it."""
+        if token in self._request.stop_tokens:
+            return
+        if self._slow_tokens_left:
+            self._slow_tokens_left -= 1
+            self._side_work = self._side_threads.submit(lambda: self._attempt(lambda: self._advance(token, ahead=True)))
+        else:
+            self._attempt(lambda: self._advance(token, ahead=False))
 
-    def _start(self, vocabulary: Callable[[], Vocabulary]) -> None:
-        self._attempt(lambda: self._prepare(vocabulary()))
+    def _start(self, vocabulary: Vocabulary) -> None:
+        self._attempt(lambda: self._prepare(vocabulary))
         self._slow_tokens_left = 0  # the first mask tells what tokens will cost; compiling does not
-        if self._parser is not None:
-            self._attempt(self._parser.look_ahead)
+        if self.error is None:
+            self._attempt(lambda: self._begin_draw(ahead=True))
 
     def _attempt(self, work: Callable[[], None]) -> None:
         started = time.thread_time()
@@ -101,31 +94,35 @@ class Guide:
 
     def _prepare(self, vocabulary: Vocabulary) -> None:
         sampling = self._request.sampling
-        self._vocabulary_size = vocabulary.size
         if "d" in self._state.chain:
             self._breakers = Breakers(sampling.dry_sequence_breakers, vocabulary, self._state)
         if sampling.thinking_budget:
             self._thinking = Thinking(sampling.thinking_budget, vocabulary)
-            self._record["forced_token"] = self._thinking.forced_token()
         if sampling.constraint:
-            from manyslot.native.sampling.parser import Parser  # most engines never need llguidance
+            from manyslot.native.sampling.masker import Masker  # most engines never need llguidance
+            from manyslot.native.sampling.parser import Parser
 
             self._parser = Parser(sampling.constraint, vocabulary)
+            self._masker = Masker(self._parser, self._state, self._request.stop_tokens)
 
     def _check(self, token: int) -> None:
-        assert self._parser is not None
-        if not self._parser.allows(token):
-            self._record["mask"] = self._parser.mask_address()
-            self._record["proposed_token"] = self._record["forced_token"] = layout.NO_TOKEN
+        assert self._masker is not None
+        self._must_redraw = self._masker.refuses(token)
 
     def _advance(self, token: int, *, ahead: bool) -> None:
-        was_thinking = self._thinking is not None and self._thinking.is_open
         if self._breakers is not None:
             self._breakers.accept(token)
         if self._thinking is not None:
             self._thinking.accept(token)
-            self._record["forced_token"] = self._thinking.forced_token()
         if self._parser is not None:
-            self._parser.accept(token, may_trigger=not was_thinking)
-            if ahead:
-                self._parser.look_ahead()
+            was_in_thoughts = self._parser.is_in_thoughts
+            self._parser.accept(token)
+            if was_in_thoughts and not self._parser.is_in_thoughts:
+                self._thinking = None  # a tag in the answer is only text
+        self._begin_draw(ahead=ahead)
+
+    def _begin_draw(self, *, ahead: bool) -> None:
+        self._record["forced_token"] = NO_TOKEN if self._thinking is None else self._thinking.forced_token()
+        if self._parser is not None and self._masker is not None:
+            self._parser.may_trigger = self._thinking is None or not self._thinking.is_open
+            self._masker.begin(ahead=ahead)

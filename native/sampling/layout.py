@@ -37,6 +37,10 @@ STATE = np.dtype(
         ("bias_values", np.int64),  # address of float64s
         ("bias_count", np.int64),
         ("position", np.int64),  # of the token being drawn
+        ("redraws", np.int64),  # at this position, each of which takes a new random number
+        ("stop_tokens", np.int64),  # address of int64s, which are banned before `first_stop_position`
+        ("stop_count", np.int64),
+        ("first_stop_position", np.int64),
         # What the draw has learnt: Mirostat's mu, or adaptive-p's mean probability.
         ("feedback", np.float64),
         # A draw is only proposed. The next draw accepts it, unless a grammar has withdrawn it meanwhile.
@@ -50,13 +54,16 @@ STATE = np.dtype(
         ("dry_reach", np.int64),  # tokens since the last breaker
         ("keeps_row", np.int64),  # the logits will be needed again, so the chain works on a copy
         ("mask", np.int64),  # address of a bit for each token that a grammar allows, or 0
+        ("shortlist", np.int64),  # address of int64s: the best tokens before the chain's first cut
+        ("shortlist_wanted", np.int64),
+        ("shortlist_count", np.int64),
         ("forced_token", np.int64),
         ("report", np.int64),
         ("report_wanted", np.int64),
         ("report_count", np.int64),
         ("report_tokens", np.int64),  # address of int64s
-        ("report_logprobs", np.int64),  # address of float64s
-        ("drawn_logprob", np.float64),
+        ("report_scores", np.int64),  # address of float64s: logarithms in a raw report, else probabilities
+        ("drawn_score", np.float64),
     ],
     align=True,
 )

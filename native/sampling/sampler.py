@@ -1,17 +1,16 @@
 """Draws a token from each row of logits, all rows at once on the workers."""
 
 import mmap
-import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.native.kernel_call import TileRunner
 from manyslot.native.sampling import layout
-from manyslot.native.sampling.guide import Guide, SideThreads
+from manyslot.native.sampling.guide import Guide
 from manyslot.native.sampling.object_code import host_code
+from manyslot.native.sampling.side_threads import SideThreads
 from manyslot.native.sampling.state import RequestState
 from manyslot.native.vocabulary import Vocabulary
 from manyslot.slots.errors import RequestError
@@ -28,11 +27,10 @@ def _failure(result: int) -> Exception:
 
 
 class NativeSampler:
-    """A `Sampler`. Given the model's path instead of its vocabulary, it opens that only if a request needs it."""
+    """A `Sampler`. Plain requests take one call of the kernel; the others have a `Guide` each."""
 
-    def __init__(self, workers: TileRunner, vocabulary: Vocabulary | Path) -> None:
-        self._workers = workers
-        self._vocabulary, self._vocabulary_lock = vocabulary, threading.Lock()
+    def __init__(self, workers: TileRunner, vocabulary: Vocabulary) -> None:
+        self._workers, self._vocabulary = workers, vocabulary
         self._kernel = host_code().address
         self._side_threads = SideThreads()
         self._states: dict[int, RequestState] = {}
@@ -47,7 +45,7 @@ class NativeSampler:
         state = self._states[request.id] = RequestState(request)
         sampling = request.sampling
         if sampling.constraint or sampling.thinking_budget or "d" in state.chain:
-            self._guides[request.id] = Guide(request, state, self._open_vocabulary, self._side_threads)
+            self._guides[request.id] = Guide(request, state, self._vocabulary, self._side_threads)
         if sampling.n_probs is not None:
             self._reporting.add(request.id)
 
@@ -78,10 +76,9 @@ class NativeSampler:
             if not guide.wait(logits.shape[1]):
                 addresses[row] = 0
         tokens = self._run(logits, addresses)
-        if refused := {row for row, guide in guides.items() if addresses[row] and guide.refuses(tokens[row])}:
-            tokens = self._run(logits, [address if row in refused else 0 for row, address in enumerate(addresses)])
-        for row, guide in guides.items():
-            tokens[row] = guide.accept(tokens[row])
+        doubtful = [row for row in guides if addresses[row]]
+        while doubtful := [row for row in doubtful if guides[row].refuses(tokens[row])]:
+            tokens = self._run(logits, [address if row in doubtful else 0 for row, address in enumerate(addresses)])
         outcomes: list[Drawn | Exception] = []
         for row, (request, token) in enumerate(zip(requests, tokens, strict=True)):
             if row in guides and (error := guides[row].error):
@@ -92,6 +89,8 @@ class NativeSampler:
                 outcomes.append(
                     Drawn(token, self._states[request].probabilities() if request in self._reporting else None)
                 )
+                if row in guides:
+                    guides[row].accept(token)
         return outcomes
 
     def _run(self, logits: NDArray[np.float32], addresses: list[int]) -> list[int]:
@@ -116,9 +115,3 @@ class NativeSampler:
         self._arguments[layout.VOCABULARY_SIZE] = row_tokens
         self._arguments[layout.SCRATCH] = self._scratch.ctypes.data
         self._arguments[layout.RESULTS] = self._results.ctypes.data
-
-    def _open_vocabulary(self) -> Vocabulary:
-        with self._vocabulary_lock:
-            if isinstance(self._vocabulary, Path):
-                self._vocabulary = Vocabulary(self._vocabulary)
-            return self._vocabulary

@@ -1,7 +1,10 @@
 """One request's settings and history, laid out for the kernel."""
 
 import math
+import mmap
 import re
+import sys
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,6 +14,7 @@ from manyslot.slots.events import Probabilities
 from manyslot.slots.request import Request, Sampling
 
 MAX_WINDOW_TOKENS = 1 << 20  # larger windows and counts act as this one
+MAX_ALLOCATED_WINDOW_TOKENS = 1 << 14
 MAX_CHAIN_STEPS = 64
 MAX_ADAPTIVE_DECAY = 0.99
 
@@ -22,8 +26,8 @@ def plan_chain(sampling: Sampling) -> str:
     dynamic = sampling.dynatemp_range > 0 and not sampling.mirostat
     penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
     acts = {
-        "e": sampling.repeat_last_n > 0 and penalties != (1, 0, 0),
-        "d": sampling.dry_multiplier != 0 and sampling.dry_base >= 1 and sampling.dry_penalty_last_n > 0,
+        "e": sampling.repeat_last_n != 0 and penalties != (1, 0, 0),
+        "d": sampling.dry_multiplier != 0 and sampling.dry_base >= 1 and sampling.dry_penalty_last_n != 0,
         "s": sampling.top_n_sigma > 0,
         "k": sampling.top_k > 0,
         "y": sampling.typical_p < 1,
@@ -48,9 +52,14 @@ def _plan_draw(sampling: Sampling) -> tuple[int, float]:
     return layout.PLAIN_DRAW, 0.0
 
 
+def _bounded(name: str, count: int) -> int:
+    """A negative window is the whole context."""
+    return MAX_WINDOW_TOKENS if count < 0 and name.endswith("last_n") else min(max(count, 0), MAX_WINDOW_TOKENS)
+
+
 def _settings(sampling: Sampling) -> tuple[float, ...]:
     """A STATE with only the settings filled in."""
-    whole = [min(max(getattr(sampling, name), 0), MAX_WINDOW_TOKENS) for name in layout.WHOLE_SETTINGS]
+    whole = [_bounded(name, getattr(sampling, name)) for name in layout.WHOLE_SETTINGS]
     real = [getattr(sampling, name) for name in layout.REAL_SETTINGS]
     for name, value in zip(layout.REAL_SETTINGS, real, strict=True):
         if not math.isfinite(value):
@@ -79,6 +88,8 @@ class RequestState:
             record["dynatemp_range"] = 0
         if sampling.logit_bias:
             self._lay_out_bias(sampling.logit_bias)
+        if sampling.min_tokens > 0:
+            self._lay_out_stops(request)
         if "e" in self.chain or "d" in self.chain:
             self._lay_out_history(request.tokens)
         if sampling.n_probs is not None:
@@ -93,31 +104,39 @@ class RequestState:
         self.record["bias_values"] = self._bias_values.ctypes.data
         self.record["bias_count"] = len(bias)
 
-    def _lay_out_history(self, prompt: tuple[int, ...]) -> None:
+    def _lay_out_stops(self, request: Request) -> None:
+        self._stop_tokens = np.array(sorted(request.stop_tokens), np.int64)
+        self.record["stop_tokens"], self.record["stop_count"] = self._stop_tokens.ctypes.data, len(self._stop_tokens)
+        self.record["first_stop_position"] = len(request.tokens) + min(request.sampling.min_tokens, sys.maxsize // 2)
+
+    def _lay_out_history(self, prompt: Sequence[int]) -> None:
         windows = {"e": self.record["repeat_last_n"], "d": self.record["dry_penalty_last_n"]}
         window = max(int(tokens) for step, tokens in windows.items() if step in self.chain)
         recent = prompt[-window:]
-        self._history = np.empty(3 * window, np.int32)
+        if window <= MAX_ALLOCATED_WINDOW_TOKENS:
+            self._history = np.empty(3 * window, np.int32)
+        else:  # numpy would ask for huge pages, and most of this is never touched
+            self._history = np.frombuffer(mmap.mmap(-1, 3 * window * 4, flags=mmap.MAP_PRIVATE), np.int32)
         self.prompt_history = self._history[: len(recent)]
         self.prompt_history[:] = recent
         self.record["history"] = self._history.ctypes.data
         self.record["history_tokens"], self.record["window"] = len(recent), window
 
     def _lay_out_report(self, wanted: int, after_chain: bool) -> None:
-        self._report_tokens, self._report_logprobs = np.empty(wanted, np.int64), np.empty(wanted, np.float64)
+        self._report_tokens, self._report_scores = np.empty(wanted, np.int64), np.empty(wanted, np.float64)
         self.record["report"] = layout.FINAL_REPORT if after_chain else layout.RAW_REPORT
         self.record["report_wanted"] = wanted
         self.record["report_tokens"] = self._report_tokens.ctypes.data
-        self.record["report_logprobs"] = self._report_logprobs.ctypes.data
+        self.record["report_scores"] = self._report_scores.ctypes.data
         self.record["keeps_row"] |= not after_chain
 
     def probabilities(self) -> Probabilities | None:
         """Of the last draw."""
         if self.record["report"] == layout.NO_REPORT:
             return None
-        count, drawn = self.record["report_count"], float(self.record["drawn_logprob"])
-        tokens, logprobs = self._report_tokens[:count], self._report_logprobs[:count]
+        count, drawn = self.record["report_count"], float(self.record["drawn_score"])
+        tokens, scores = self._report_tokens[:count], self._report_scores[:count]
         if self.record["report"] == layout.RAW_REPORT:
-            return Probabilities(drawn, tuple(zip(tokens.tolist(), logprobs.tolist(), strict=True)))
-        top = zip(tokens.tolist(), np.exp(logprobs).astype(np.float32).tolist(), strict=True)
-        return Probabilities(float(np.float32(math.exp(drawn))), tuple(pair for pair in top if pair[1] > 0))
+            return Probabilities(drawn, tuple(zip(tokens.tolist(), scores.tolist(), strict=True)))
+        top = zip(tokens.tolist(), scores.astype(np.float32).tolist(), strict=True)
+        return Probabilities(float(np.float32(drawn)), tuple(pair for pair in top if pair[1] > 0))

@@ -18,10 +18,20 @@ from manyslot.native.sampling.kernel.candidates import (
     top_logit,
     weigh,
 )
-from manyslot.native.sampling.kernel.primitives import State, bytes_at, compiled, entry_of, logit_of, token_of
+from manyslot.native.sampling.kernel.maths import log, power
+from manyslot.native.sampling.kernel.primitives import (
+    State,
+    bytes_at,
+    compiled,
+    entry_of,
+    int64s_at,
+    logit_of,
+    token_of,
+)
 from manyslot.native.sampling.kernel.repetition import penalise
 
 FIRST_NUCLEUS_GUESS = 64
+CHANCE_STEP = 1 / 2**53
 
 
 @compiled
@@ -37,7 +47,7 @@ def _mixed(bits: np.uint64) -> np.uint64:
 def chance(state: State, purpose: int) -> float:
     """A number in [0, 1) that depends only on the seed, the position and what it is for."""
     bits = _mixed(_mixed(_mixed(np.uint64(state.seed)) + np.uint64(state.position)) + np.uint64(purpose))
-    return float(np.float64(bits >> np.uint64(11)) * 2.0**-53)
+    return float(np.float64(bits >> np.uint64(11)) * CHANCE_STEP)
 
 
 @compiled
@@ -45,7 +55,7 @@ def _entropy(work: Workspace, count: int, top: float, total: float) -> float:
     weighted_depth = 0.0
     for index in range(count):
         weighted_depth += work.weights[index] * (top - logit_of(work.entries[index]))
-    return math.log(total) + weighted_depth / total
+    return log(total) + weighted_depth / total
 
 
 @compiled
@@ -65,7 +75,7 @@ def _typical(work: Workspace, count: int, state: State) -> int:
     count = keep_all(work, count)
     top = top_logit(work, count)
     total = weigh(work, count, top)
-    typical_logit = top + math.log(total) - _entropy(work, count, top, total)
+    typical_logit = top + log(total) - _entropy(work, count, top, total)
     for index in range(count):
         work.ranks[index] = entry_of(-abs(logit_of(work.entries[index]) - typical_logit), index)
     sort(work, work.ranks, count)
@@ -102,7 +112,7 @@ def _top_p(work: Workspace, count: int, state: State) -> int:
 
 @compiled
 def _min_p(work: Workspace, count: int, state: State) -> int:
-    kept = keep_from(work, count, top_logit(work, count) + math.log(state.min_p))
+    kept = keep_from(work, count, top_logit(work, count) + log(state.min_p))
     fewest = max(state.min_keep, 1)
     return kept if kept >= fewest else keep_best(work, count, fewest)
 
@@ -132,9 +142,9 @@ def _temperature(work: Workspace, count: int, state: State) -> int:
         if count == 1:
             return count
         top = top_logit(work, count)
-        spread = _entropy(work, count, top, weigh(work, count, top)) / math.log(count)
+        spread = _entropy(work, count, top, weigh(work, count, top)) / log(count)
         coldest, hottest = max(temperature - state.dynatemp_range, 0.0), temperature + state.dynatemp_range
-        temperature = coldest + (hottest - coldest) * spread**state.dynatemp_exponent
+        temperature = coldest + (hottest - coldest) * power(spread, state.dynatemp_exponent)
     if not temperature > layout.GREEDY_TEMPERATURE:
         return keep_best(work, count, 1)
     for index in range(count):
@@ -149,9 +159,21 @@ def _temperature(work: Workspace, count: int, state: State) -> int:
 
 
 @compiled
+def _shortlist(work: Workspace, state: State) -> None:
+    state.shortlist_count = keep_best(work, WHOLE_ROW, state.shortlist_wanted)
+    for index in range(state.shortlist_count):
+        int64s_at(state.shortlist)[index] = token_of(work.entries[index])
+
+
+@compiled
 def run_chain(work: Workspace, state: State) -> int:
     steps = bytes_at(state.chain)
     count, index = WHOLE_ROW, 0
+    while steps[index] == layout.PENALTIES or steps[index] == layout.DRY:
+        penalise(work, count, state, steps[index])
+        index += 1
+    if state.shortlist_wanted:
+        _shortlist(work, state)
     while steps[index]:
         step = steps[index]
         if step == layout.PENALTIES or step == layout.DRY:

@@ -1,7 +1,5 @@
 """The end of the chain: one candidate is drawn, plainly or by a rule that learns from its draws."""
 
-import math
-
 from manyslot.native.sampling import layout
 from manyslot.native.sampling.kernel.candidates import (
     WHOLE_ROW,
@@ -14,7 +12,8 @@ from manyslot.native.sampling.kernel.candidates import (
     weigh,
 )
 from manyslot.native.sampling.kernel.chain import chance
-from manyslot.native.sampling.kernel.primitives import State, compiled, entry_of, logit_of, token_of
+from manyslot.native.sampling.kernel.maths import exp, log, power
+from manyslot.native.sampling.kernel.primitives import LN_2, State, compiled, entry_of, logit_of, token_of
 
 MIROSTAT_FIT_TOKENS = 100
 ADAPTIVE_WIDTH, ADAPTIVE_PEAK, ADAPTIVE_SHARPNESS = 0.3, 5.0, 10.0
@@ -25,18 +24,18 @@ def _mirostat_1(work: Workspace, count: int, state: State) -> int:
     """Fits Zipf's law to the best tokens, and keeps as many as give the wanted surprise under it."""
     products = squares = 0.0
     for index in range(keep_best(work, count, MIROSTAT_FIT_TOKENS) - 1):
-        rank_step = math.log((index + 2) / (index + 1))
+        rank_step = log((index + 2) / (index + 1))
         products += rank_step * (logit_of(work.entries[index]) - logit_of(work.entries[index + 1]))
         squares += rank_step * rank_step
     slope = products / squares
-    wanted = ((slope - 1) * 2.0**state.feedback / (1 - float(work.size) ** (1 - slope))) ** (1 / slope)
+    wanted = power((slope - 1) * power(2.0, state.feedback) / (1 - power(work.size, 1 - slope)), 1 / slope)
     return keep_best(work, count, int(min(wanted, work.size)) if wanted >= 1 else 1)
 
 
 @compiled
 def _mirostat_2(work: Workspace, count: int, state: State) -> int:
     top = top_logit(work, count)
-    lowest = top + math.log(weigh(work, count, top)) - state.feedback * math.log(2.0)
+    lowest = top + log(weigh(work, count, top)) - state.feedback * LN_2
     return keep_from(work, count, lowest) if lowest <= top else keep_best(work, count, 1)
 
 
@@ -82,11 +81,12 @@ def _index_at(work: Workspace, count: int, mass: float) -> tuple[int, float]:
 @compiled
 def draw_entry(work: Workspace, count: int, state: State, top: float, total: float) -> int:
     """Needs the candidates weighed."""
-    index, within = _index_at(work, work.blocks if count == WHOLE_ROW else count, chance(state, 0) * total)
+    mass = chance(state, -state.redraws) * total  # a step's purpose is its letter, which is positive
+    index, within = _index_at(work, work.blocks if count == WHOLE_ROW else count, mass)
     if count != WHOLE_ROW:
         return int(work.entries[index])
     for lane in range(layout.BLOCK):
-        work.weights[lane] = math.exp(work.row[index * layout.BLOCK + lane] - top)
+        work.weights[lane] = exp(work.row[index * layout.BLOCK + lane] - top)
     token = index * layout.BLOCK + _index_at(work, layout.BLOCK, within)[0]
     return int(entry_of(work.row[token], token))
 
@@ -95,5 +95,5 @@ def draw_entry(work: Workspace, count: int, state: State, top: float, total: flo
 def feedback_after(work: Workspace, state: State, token: int, logprob: float) -> float:
     if state.draw == layout.ADAPTIVE_DRAW:
         return float(state.adaptive_decay * state.feedback + (1 - state.adaptive_decay) * work.row[token])
-    surprise_bits = -logprob / math.log(2.0)
+    surprise_bits = -logprob / LN_2
     return float(state.feedback - state.mirostat_eta * (surprise_bits - state.mirostat_tau))

@@ -19,6 +19,7 @@ from manyslot.native.sampling.kernel.candidates import (
 )
 from manyslot.native.sampling.kernel.chain import run_chain
 from manyslot.native.sampling.kernel.draws import draw_entry, feedback_after, shape_draw
+from manyslot.native.sampling.kernel.maths import exp, log
 from manyslot.native.sampling.kernel.primitives import (
     OPTIONS,
     Float32s,
@@ -84,6 +85,22 @@ def _apply_bias(work: Workspace, state: State) -> None:
 
 
 @compiled
+def _ban_stops(work: Workspace, state: State) -> None:
+    """Unless nothing else is left, as at the end of a grammar."""
+    tokens = int64s_at(state.stop_tokens)
+    banned = 0
+    for index in range(state.stop_count):
+        token = tokens[index]
+        if 0 <= token < work.size:
+            work.entries[banned] = entry_of(work.row[token], token)
+            banned += 1
+            set_logit(work, token, np.float32(-math.inf))
+    if top_logit(work, WHOLE_ROW) == -math.inf:
+        for index in range(banned):
+            set_logit(work, token_of(work.entries[index]), logit_of(work.entries[index]))
+
+
+@compiled
 def _apply_mask(work: Workspace, state: State) -> None:
     allowed = bytes_at(state.mask)
     for first in range(0, work.blocks * layout.BLOCK, 8):
@@ -94,11 +111,16 @@ def _apply_mask(work: Workspace, state: State) -> None:
 
 
 @compiled
-def _report_best(work: Workspace, count: int, state: State, top: float, total: float) -> None:
+def _score(state: State, logprob: float) -> float:
+    return exp(logprob) if state.report == layout.FINAL_REPORT else logprob
+
+
+@compiled
+def _report_best(work: Workspace, count: int, state: State, top: float, log_total: float) -> None:
     state.report_count = keep_best(work, count, state.report_wanted) if state.report_wanted else 0
     for index in range(state.report_count):
         int64s_at(state.report_tokens)[index] = token_of(work.entries[index])
-        float64s_at(state.report_logprobs)[index] = logit_of(work.entries[index]) - top - math.log(total)
+        float64s_at(state.report_scores)[index] = _score(state, logit_of(work.entries[index]) - top - log_total)
 
 
 @compiled
@@ -107,22 +129,24 @@ def _choose(work: Workspace, state: State) -> int:
     if state.forced_token != layout.NO_TOKEN:
         if state.report == layout.FINAL_REPORT:
             work.entries[0] = entry_of(0.0, state.forced_token)
-            _report_best(work, 1, state, 0.0, 1.0)
-        state.drawn_logprob = 0.0
+            _report_best(work, 1, state, 0.0, 0.0)
+        state.drawn_score = _score(state, 0.0)
         return int(state.forced_token)
-    if state.mask:
-        _apply_mask(work, state)
     _apply_bias(work, state)
     if (state.mask or state.bias_count >= work.size) and top_logit(work, WHOLE_ROW) == -math.inf:
         return layout.NOTHING_LEFT
+    if state.position < state.first_stop_position:
+        _ban_stops(work, state)
     count = shape_draw(work, run_chain(work, state), state)
     top = top_logit(work, count)
     total = weigh(work, count, top)
     entry = draw_entry(work, count, state, top, total)
-    state.drawn_logprob = logit_of(entry) - top - math.log(total)
-    state.proposed_feedback = feedback_after(work, state, token_of(entry), state.drawn_logprob)
+    log_total = log(total)
+    logprob = logit_of(entry) - top - log_total
+    state.drawn_score = _score(state, logprob)
+    state.proposed_feedback = feedback_after(work, state, token_of(entry), logprob)
     if state.report == layout.FINAL_REPORT:
-        _report_best(work, count, state, top, total)
+        _report_best(work, count, state, top, log_total)
     return int(token_of(entry))
 
 
@@ -132,16 +156,18 @@ def _sample(work: Workspace, state: State, logits: Float32s) -> int:
         return layout.NOT_FINITE
     for token in range(work.size, work.blocks * layout.BLOCK):
         set_logit(work, token, np.float32(-math.inf))
-    top, total = 0.0, 1.0
+    if state.mask:
+        _apply_mask(work, state)
+    top = log_total = 0.0
     if state.report == layout.RAW_REPORT:
         top = top_logit(work, WHOLE_ROW)
-        total = weigh(work, WHOLE_ROW, top)
-        _report_best(work, WHOLE_ROW, state, top, total)
+        log_total = log(weigh(work, WHOLE_ROW, top))
+        _report_best(work, WHOLE_ROW, state, top, log_total)
     token = _choose(work, state)
     if token >= 0:
         state.proposed_token = token
         if state.report == layout.RAW_REPORT:
-            state.drawn_logprob = logits[token] - top - math.log(total)
+            state.drawn_score = logits[token] - top - log_total
     return token
 
 
@@ -156,7 +182,7 @@ def _sample_row(arguments: Int64s, tile: int, worker: int) -> None:
 
 
 def build_ir(name: str) -> str:
-    """LLVM IR that exports only `void name(int64 *arguments, int64 tile, int64 worker)`, and needs only libm."""
+    """LLVM IR that exports only `void name(int64 *arguments, int64 tile, int64 worker)`, and needs only libc."""
     kernel = numba.cfunc(signature_of(_sample_row), **OPTIONS)(_sample_row)
     module = llvm.parse_assembly(kernel.inspect_llvm())
     for value in (*module.functions, *module.global_variables):

@@ -10,11 +10,11 @@ import threading
 import numpy as np
 import pytest
 
-from manyslot.native.sampling import guide, parser
+from manyslot.native.sampling import guide, parser, side_threads
 from manyslot.native.sampling.grammar import check_constraint
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, GrammarKind, ThinkingBudget
-from tests.native.sampling.harness import draw, draw_rows, open_request, random_logits
+from tests.native.sampling.harness import draw, draw_rows, encode, open_request, reply
 
 GBNF, LARK, JSON_SCHEMA, REGEX = GrammarKind
 PERSON = {
@@ -23,25 +23,6 @@ PERSON = {
     "required": ["name", "age"],
     "additionalProperties": False,
 }
-
-
-def encode(vocabulary, text):
-    return vocabulary.encode(text, add_special=False, parse_special=True)
-
-
-def reply(sampler, vocabulary, constraint, wanted="", **settings):
-    """The text up to the end token. The logits push for `wanted`, and after that for the end."""
-    check_constraint(constraint, vocabulary)
-    request = open_request(sampler, stop_tokens=vocabulary.end_tokens, constraint=constraint, **settings)
-    favourites, text = encode(vocabulary, wanted), b""
-    for step in range(400):
-        logits = random_logits(step, vocabulary.size)
-        logits[favourites[step] if step < len(favourites) else vocabulary.eos] = 40
-        token = draw(sampler, logits, request).token
-        if token in vocabulary.end_tokens:
-            return text.decode()
-        text += vocabulary.piece(token, special=True)
-    raise AssertionError(f"No end after {text!r}")
 
 
 @pytest.mark.parametrize(
@@ -96,17 +77,23 @@ def test_a_grammar_outranks_the_thinking_budget(sampler, vocabulary):
     assert reply(sampler, vocabulary, Constraint(REGEX, "ok"), thinking_budget=budget) == "ok"
 
 
-def test_a_redraw_leaves_no_trace_of_the_refused_token(sampler, vocabulary):
-    digits = {encode(vocabulary, digit)[0] for digit in "0123456789"}
-    bans = tuple((token, -math.inf) for token in range(vocabulary.size) if token not in digits)
-    settings = {"seed": 3, "frequency_penalty": 0.5, "n_probs": 4}
-    masked = open_request(sampler, constraint=Constraint(REGEX, "[0-9]{50}"), **settings)
-    banned = open_request(sampler, logit_bias=bans, **settings)
-    for step in range(20):
-        logits = random_logits(step, vocabulary.size, 1.0)
-        logits[1000] = 60
-        first, second = draw_rows(sampler, [logits, logits], [masked, banned])
-        assert first == second
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.0}, {"top_k": 0, "n_probs": 2}])
+def test_min_tokens_holds_until_the_grammar_has_no_other_way(sampler, vocabulary, settings):
+    assert len(reply(sampler, vocabulary, Constraint(REGEX, "[0-9]+"), min_tokens=6, **settings)) == 6
+    assert len(reply(sampler, vocabulary, Constraint(REGEX, "[0-9]{1,3}"), min_tokens=6, **settings)) == 3
+
+
+def test_the_end_of_a_finished_grammar_has_its_own_probabilities(sampler, vocabulary):
+    settings = {"logit_bias": tuple((token, -math.inf) for token in vocabulary.end_tokens), "n_probs": 2}
+    settings |= {"constraint": Constraint(REGEX, "[12]"), "post_sampling_probs": True}
+    request = open_request(sampler, stop_tokens=vocabulary.end_tokens, **settings)
+    first, end = (draw(sampler, np.zeros(vocabulary.size), request) for _ in range(2))
+    assert (first.probabilities.drawn, end.probabilities) == (0.5, (1.0, ((end.token, 1.0),)))
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 0}])
+def test_an_end_token_may_come_where_the_grammar_names_it(sampler, vocabulary, settings):
+    assert reply(sampler, vocabulary, Constraint(LARK, "start: /[a-z]+/ <|im_end|>"), "word", **settings) == "word"
 
 
 def test_the_side_thread_changes_no_token(sampler, vocabulary, monkeypatch):
@@ -135,30 +122,33 @@ def test_a_slow_grammar_holds_up_only_its_own_request(sampler, vocabulary, monke
     assert b"slow".startswith(vocabulary.piece(draw(sampler, np.zeros(vocabulary.size), slow).token, special=True))
 
 
+def test_hung_threads_fail_their_own_requests_and_leave_threads_for_others(sampler, vocabulary, monkeypatch):
+    release, compile_matcher = threading.Event(), parser.compile_matcher
+
+    def hang(constraint, vocabulary):
+        assert constraint.text != "hangs" or release.wait(60)
+        return compile_matcher(constraint, vocabulary)
+
+    monkeypatch.setattr(parser, "compile_matcher", hang)
+    monkeypatch.setattr(side_threads, "REPLACED_AFTER_SECONDS", 0.05)
+    count = 2 * side_threads.SIDE_THREADS
+    hung = [open_request(sampler, constraint=Constraint(REGEX, "hangs")) for _ in range(count)]
+    try:
+        assert reply(sampler, vocabulary, Constraint(REGEX, "quick")) == "quick"
+        assert not any(map(sampler.is_ready, hung))
+        monkeypatch.setattr(guide, "HUNG_SECONDS", 0.01)
+        *failed, drawn = draw_rows(sampler, [np.zeros(vocabulary.size)] * (count + 1), [*hung, open_request(sampler)])
+    finally:
+        release.set()
+    assert all(isinstance(error, TimeoutError) for error in failed)
+    assert drawn.token >= 0
+
+
 def test_an_impossible_grammar_fails_only_its_own_request(sampler, vocabulary):
     impossible = open_request(sampler, constraint=Constraint(GBNF, 'root ::= root "a"'))
     failed, drawn = draw_rows(sampler, [np.arange(vocabulary.size)] * 2, [impossible, open_request(sampler, top_k=1)])
     assert isinstance(failed, RequestError)
     assert drawn.token == vocabulary.size - 1
-
-
-@pytest.mark.parametrize(
-    ("constraint", "wanted", "pattern"),
-    [
-        (Constraint(REGEX, "<c>[0-9]", ("<c>",)), "free text", "free text"),
-        (Constraint(REGEX, "<c>[0-9]", ("<c>",)), "so <c> no", r"so <c>\d"),
-        (Constraint(REGEX, "ing[0-9]", ("th(ing)",)), "sing a thing now", r"sing a thing\d"),
-        (Constraint(LARK, "start: <[1]> /[0-9]/", (), (1,)), "so<|im_start|> no", r"so<\|im_start\|>\d"),
-        (Constraint(GBNF, 'root ::= "<repo_name>" [0-9]', (), (3,)), "so<repo_name> no", r"so<repo_name>\d"),
-    ],
-)
-def test_a_lazy_grammar_starts_at_its_trigger(sampler, vocabulary, constraint, wanted, pattern):
-    assert re.fullmatch(pattern, reply(sampler, vocabulary, constraint, wanted))
-
-
-def test_a_trigger_that_backtracks_without_end_fails_its_request(sampler, vocabulary):
-    with pytest.raises(RequestError, match="too long"):
-        reply(sampler, vocabulary, Constraint(REGEX, "x", (r"(a|aa|a )+\1\d",)), "a" * 300)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Draws are fair, depend on nothing but their own request, and survive extreme input."""
 
 import math
+from array import array
 from collections import Counter
 from random import Random
 
@@ -8,10 +9,9 @@ import numpy as np
 import pytest
 
 from manyslot.native.sampling.layout import REAL_SETTINGS
-from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import ThinkingBudget
-from tests.native.sampling.harness import NEUTRAL, InlineWorkers, draw, draw_rows, open_request, random_logits
+from tests.native.sampling.harness import NEUTRAL, draw, draw_rows, open_request, random_logits
 
 KINDS = (
     {},
@@ -120,14 +120,6 @@ def test_senseless_settings_are_refused(sampler, settings):
         open_request(sampler, **settings)
 
 
-def test_the_vocabulary_is_opened_only_for_requests_that_need_it(tmp_path):
-    sampler = NativeSampler(InlineWorkers(), tmp_path / "absent.gguf")
-    requests = [open_request(sampler, repeat_penalty=1.1, temperature=0.0), open_request(sampler, dry_multiplier=1.0)]
-    plain, dry = draw_rows(sampler, [np.arange(64)] * 2, requests)
-    assert plain.token == 63
-    assert "absent.gguf" in str(dry)
-
-
 def favouring(sampler, vocabulary, request, tokens):
     return [draw(sampler, 50.0 * (np.arange(vocabulary.size) == token), request).token for token in tokens]
 
@@ -143,6 +135,35 @@ def favouring(sampler, vocabulary, request, tokens):
 )
 def test_a_thought_is_closed_when_its_budget_is_spent(sampler, vocabulary, budget, wanted, drawn):
     assert favouring(sampler, vocabulary, open_request(sampler, thinking_budget=budget, n_probs=1), wanted) == drawn
+
+
+def test_a_thought_that_the_model_closed_in_other_tokens_is_not_closed_again(sampler, vocabulary):
+    def encode(*texts):
+        return [token for text in texts for token in vocabulary.encode(text, add_special=False, parse_special=False)]
+
+    wanted = encode("<", "/th", "ink", ">", "a b c d e f")
+    budget = ThinkingBudget(7, (), tuple(encode("</think>")), already_open=True)
+    assert favouring(sampler, vocabulary, open_request(sampler, thinking_budget=budget), wanted) == wanted
+
+
+@pytest.mark.parametrize("window", [-1, 5000, 2**31 - 1])
+@pytest.mark.parametrize("penalty", [{"presence_penalty": 2.0}, {"dry_multiplier": 2.0}])
+def test_a_window_may_be_the_whole_context(sampler, vocabulary, window, penalty):
+    prompt, logits = array("I", [1000, 1001, 1002, *range(2000, 6000), 1000, 1001]), np.zeros(vocabulary.size)
+    logits[[1002, 7000]] = 10, 9
+    settings = {"temperature": 0.0, "dry_sequence_breakers": ()} | penalty
+    whole = open_request(sampler, prompt, repeat_last_n=window, dry_penalty_last_n=window, **settings)
+    drawn = draw_rows(sampler, [logits] * 2, [whole, open_request(sampler, prompt, **settings)])
+    assert [token for token, _ in drawn] == [7000, 1002]
+
+
+@pytest.mark.parametrize("settings", [{}, NEUTRAL, {"temperature": 0.0}, {"mirostat": 2}])
+@pytest.mark.parametrize("least", [0, 1, 5])
+def test_no_stop_token_comes_before_min_tokens(sampler, settings, least):
+    logits = np.zeros(200)
+    logits[[7, 150, 20]] = 90, 60, 30
+    request = open_request(sampler, (1, 2, 3), frozenset({7, 150, 10**6}), min_tokens=least, **settings)
+    assert [draw(sampler, logits, request).token for _ in range(least + 1)] == [20] * least + [7]
 
 
 def test_a_thought_is_not_closed_inside_a_character(sampler, vocabulary):
