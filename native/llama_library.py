@@ -109,6 +109,8 @@ class LlamaLibrary:
         self.ends_generation = bind(quick, "vocab_is_eog", c_bool, c_void_p, c_int32)
         self.attributes = bind(quick, "vocab_get_attr", c_int32, c_void_p, c_int32)
         self.suppressed = bind(quick, "vocab_get_suppress_tokens", POINTER(c_int32), c_void_p, POINTER(c_int32))
+        parts = ("pre", "suf", "mid", "rep", "sep")
+        self.infill = {part: bind(quick, f"vocab_fim_{part}", c_int32, c_void_p) for part in parts}
         self.piece = bind(quick, "token_to_piece", c_int32, c_void_p, c_int32, c_char_p, c_int32, c_int32, c_bool)
         self.tokenize = bind(slow, "tokenize", c_int32, c_void_p, c_char_p, c_int32, c_void_p, c_int32, c_bool, c_bool)
 

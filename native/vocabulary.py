@@ -96,6 +96,11 @@ class Vocabulary:
         return tuple(dict.fromkeys(tokens[index] for index in range(count.value)))
 
     @cached_property
+    def infill_tokens(self) -> Mapping[str, int]:
+        """Those of the fill-in-the-middle markers "pre", "suf", "mid", "rep" and "sep" that the model has."""
+        return {part: token for part, read in self._library.infill.items() if (token := read(self.address)) >= 0}
+
+    @cached_property
     def special_spellings(self) -> Mapping[str, int]:
         """The tokens that text can only become with `parse_special`."""
         tokens = (token for token, attributes in enumerate(self._attributes) if attributes & (CONTROL | UNKNOWN))

@@ -69,6 +69,13 @@ def test_suppressed_tokens_are_the_files_that_lie_in_the_vocabulary(tmp_path, vo
     assert vocabulary.suppressed_tokens == ()
 
 
+def test_infill_tokens_are_those_that_the_file_names(tmp_path):
+    path = write_vocabulary(tmp_path / "model.gguf", "llama")
+    named = [("tokenizer.ggml.fim_pre_token_id", 4), ("tokenizer.ggml.fim_mid_token_id", 6)]
+    assert Vocabulary(path).infill_tokens == {}
+    assert Vocabulary(path, named).infill_tokens == {"pre": 4, "mid": 6}
+
+
 def test_threads_may_share_it(vocabulary):
     with ThreadPoolExecutor(4) as threads:
         together = list(threads.map(lambda text: plain(vocabulary, text), TEXTS * 8))
