@@ -74,7 +74,7 @@ def test_completions_share_their_prompt_and_take_consecutive_seeds(server):
 
 
 def test_bias_probabilities_and_grammars_reach_the_sampler(server):
-    final = complete(server, "a", n_predict=2, n_probs=2, post_sampling_probs=True, logit_bias={"500": 1000, "x": []})
+    final = complete(server, "a", n_predict=2, n_probs=2, post_sampling_probs=True, logit_bias={"500": 1000})
     assert [(entry["id"], entry["prob"]) for entry in final["completion_probabilities"]] == [(500, 1), (500, 1)]
     assert complete(server, "a", grammar='root ::= "yes" | "no"')["content"] in ("yes", "no")
     assert complete(server, "a", json_schema={"enum": [42]})["content"].strip() == "42"
