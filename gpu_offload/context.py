@@ -40,6 +40,8 @@ class Context:
         self._last_operation_at = ctypes.create_string_buffer(32)
         set_callback = c_function("llama_set_abort_callback", None, c_void_p, c_void_p, c_void_p)
         set_callback(self._address, ctypes.cast(ctypes.CDLL(None).ftime, c_void_p), self._last_operation_at)
+        # Hidden states come from one pass, which also computes those tokens' logits, and has room for a row per id.
+        self.hidden_tokens: int = min(llama_cpp.llama_n_ubatch(self._address), model.ids)
         self.window_tokens = model.window_tokens
         self.rewinds = not model.is_recurrent and self._can_cut()
 
@@ -67,16 +69,16 @@ class Context:
     def logits(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Valid until the next batch."""
         self._decode(spans)
-        return _rows(llama_cpp.llama_get_logits(self._address), spans, self._model.vocabulary_size)
+        shape = sum(span.logit_rows for span in spans), self._model.vocabulary_size
+        rows = llama_cpp.llama_get_logits(self._address)  # waits for the devices
+        return np.ctypeslib.as_array(rows, shape) if shape[0] else np.empty(shape, np.float32)
 
     def hidden(self, span: Span) -> NDArray[np.float32]:
-        spans = [span._replace(logit_rows=len(span.tokens))]
-        llama_cpp.llama_set_embeddings(self._address, True)
-        try:
-            self._decode(spans)
-            return _rows(llama_cpp.llama_get_embeddings(self._address), spans, self._model.hidden_width).copy()
-        finally:
-            llama_cpp.llama_set_embeddings(self._address, False)
+        """Of at most `hidden_tokens`."""
+        states = self._model.hidden_states
+        assert states, "The model was not opened for embeddings."
+        self._decode([span._replace(logit_rows=len(span.tokens))])
+        return states.of_last_pass(self._address, len(span.tokens), self._model.hidden_width)
 
     def _decode(self, spans: Sequence[Span]) -> None:
         ids, starts, lengths, rows = np.array(
@@ -116,8 +118,3 @@ class Context:
     def close(self) -> None:
         self._model.close()
         back_end_function("CPU", "ggml_threadpool_free", None, c_void_p)(self._thread_pool)
-
-
-def _rows(pointer: Any, spans: Sequence[Span], width: int) -> NDArray[np.float32]:
-    count = sum(span.logit_rows for span in spans)
-    return np.ctypeslib.as_array(pointer, (count, width)) if count else np.empty((0, width), np.float32)

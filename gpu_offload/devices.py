@@ -3,8 +3,9 @@
 import ctypes
 import os
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from manyslot.native.kernels.library import host_features
@@ -12,7 +13,7 @@ from manyslot.native.llama_library import library_path, opened_library
 from manyslot.native.llama_log import transcribed
 from manyslot.slots.errors import StartupError
 
-GPU, INTEGRATED_GPU = 1, 2  # of ggml_backend_dev_type
+GPU, INTEGRATED_GPU, TENSOR_SPLIT = 1, 2, 4  # of ggml_backend_dev_type
 X86_FEATURES: Final = {  # ggml's names, and LLVM's
     **{name: name for name in ("avx", "avx2", "fma", "f16c", "bmi2")},
     **{name: name.replace("_", "") for name in ("avx_vnni", "avx512_vnni", "avx512_vbmi", "avx512_bf16")},
@@ -24,6 +25,17 @@ DRIVERS: Final = {
     "ROCm": "Check that rocminfo lists the card, and give a container /dev/kfd and /dev/dri.",
     "Vulkan": "Check that vulkaninfo lists the card, and give a container /dev/dri.",
 }
+DEVICE_FOLDER: Final = Path("/dev")
+
+
+class _Properties(ctypes.Structure):
+    _fields_ = (
+        *((name, c_char_p) for name in ("name", "description")),
+        *((name, c_size_t) for name in ("free_bytes", "total_bytes")),
+        ("type", c_int),
+        ("card", c_char_p),
+        ("capabilities", c_bool * 5),
+    )
 
 
 class Device(NamedTuple):
@@ -31,7 +43,10 @@ class Device(NamedTuple):
     name: str
     description: str
     free_bytes: int
-    total_bytes: int
+    total_bytes: int  # 0 if it does not tell
+    is_integrated: bool = False
+    card: bytes | None = None  # its place on the bus, the same under every back end
+    back_end: str = ""
 
     def __str__(self) -> str:
         return f"{self.name}: {self.description} ({self.total_bytes >> 20} MiB, {self.free_bytes >> 20} MiB free)"
@@ -80,13 +95,12 @@ def start_back_ends() -> None:
 
 
 def find_devices(rpc_servers: Sequence[str] = ()) -> list[Device]:
-    """In llama.cpp's order, which --tensor-split and --main-gpu count in: remote ones first."""
+    """All that --device may name, remote ones first."""
     start_back_ends()
     everything = range(c_function("ggml_backend_dev_count", c_size_t)())
     local = [c_function("ggml_backend_dev_get", c_void_p, c_size_t)(index) for index in everything]
     kind = c_function("ggml_backend_dev_type", c_int, c_void_p)
-    cards = [address for address in local if kind(address) == GPU]
-    cards = cards or [address for address in local if kind(address) == INTEGRATED_GPU]
+    cards = [address for address in local if kind(address) in (GPU, INTEGRATED_GPU)]
     remote = [address for server in dict.fromkeys(rpc_servers) for address in _remote_devices(server)]
     return [_describe(address) for address in remote + cards]
 
@@ -107,13 +121,24 @@ def _remote_devices(server: str) -> list[int]:
 
 
 def _describe(address: int) -> Device:
-    free, total, size = c_size_t(), c_size_t(), POINTER(c_size_t)
-    c_function("ggml_backend_dev_memory", None, c_void_p, size, size)(address, byref(free), byref(total))
-    name, description = (
-        c_function(f"ggml_backend_dev_{fact}", c_char_p, c_void_p)(address).decode(errors="replace")
-        for fact in ("name", "description")
-    )
-    return Device(address, name, description, free.value, total.value)
+    told = _Properties()
+    c_function("ggml_backend_dev_get_props", None, c_void_p, c_void_p)(address, byref(told))
+    registry = c_function("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(address)
+    texts = told.name, told.description, c_function("ggml_backend_reg_name", c_char_p, c_void_p)(registry)
+    name, description, back_end = (text.decode(errors="replace") for text in texts)
+    is_integrated = told.type == INTEGRATED_GPU
+    return Device(address, name, description, told.free_bytes, told.total_bytes, is_integrated, told.card, back_end)
+
+
+def default_devices(devices: Sequence[Device]) -> list[Device]:
+    """llama.cpp's choice: the remote ones, then each card once, or else one back end's integrated GPUs."""
+    remote = [device for device in devices if device.back_end.startswith("RPC")]
+    integrated = [device for device in devices if device.is_integrated]
+    cards: dict[object, Device] = {}
+    for device in devices:
+        if device not in remote + integrated:
+            cards.setdefault(device.card or device, device)
+    return remote + ([*cards.values()] or [each for each in integrated if each.back_end == integrated[0].back_end])
 
 
 def named_devices(devices: Sequence[Device], names: Sequence[str]) -> list[Device]:
@@ -129,5 +154,14 @@ def why_no_gpu() -> str:
     start_back_ends()
     for back_end, cure in DRIVERS.items():
         if _registry(back_end):
-            return f"This build has the {back_end} back end, but it finds no card. {cure}"
+            return f"This build has the {back_end} back end, but it finds no card. {closed_device_file() or cure}"
     return "This build has no GPU back end. Build one with `make run GPU=cuda`, `GPU=rocm` or `GPU=vulkan`."
+
+
+def closed_device_file(folder: Path = DEVICE_FOLDER) -> str | None:
+    """AMD's and Intel's drivers open their files to one group, and a container's or a service's user is in none."""
+    for path in sorted([*folder.glob("kfd"), *folder.glob("dri/renderD*")], reverse=True):
+        if not os.access(path, os.R_OK | os.W_OK):
+            group = path.stat().st_gid
+            return f"This user may not open {path}. Add it to group {group}; a container takes --group-add {group}."
+    return None

@@ -1,55 +1,26 @@
-"""Chooses how many layers go to the devices, and the pool's size, before any weight is read."""
+"""Chooses the layers on the devices, the pool's size and how weights are loaded, before any of them is read."""
 
-from bisect import bisect_left
+import logging
 from collections.abc import Sequence
-from contextlib import closing
-from functools import cache
-from itertools import groupby
-from typing import Final, NamedTuple
+from dataclasses import replace
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Final
 
 from manyslot.gpu_offload.devices import Device
-from manyslot.gpu_offload.memory_needs import HOST, Need, memory_needs
-from manyslot.gpu_offload.model import Layout, Model
-from manyslot.gpu_offload.settings import ALL_LAYERS, OffloadSettings
+from manyslot.gpu_offload.layer_split import Fit, Room, measure, most_layers, proportions
+from manyslot.gpu_offload.model import Layout
+from manyslot.gpu_offload.settings import ALL_LAYERS, DEFAULT_MARGIN_MIB, OffloadSettings
 from manyslot.native.gguf_file import GgufFile
+from manyslot.native.kv_pool import weights_fit
 from manyslot.native.rope import LONG_DIVISORS
 from manyslot.slots.errors import StartupError
 
+log = logging.getLogger(__name__)
 # llama.cpp commits its whole pool at once, so one that nobody asked for stays modest.
 DEFAULT_POOLS: Final = (32768, 16384, 8192, 4096)
-# For what a GPU's libraries allocate later, outside llama.cpp's count.
-DEVICE_MARGIN_BYTES: Final = 512 << 20
 # Even measuring a pool allocates a record for each of its cells. No model's KV is smaller than this.
 LEAST_BYTES_A_TOKEN: Final = 1024
-
-
-class Fit(NamedTuple):
-    layout: Layout
-    layer_devices: list[str]  # a name for each layer, then for the output head
-    needs: dict[int, Need]
-
-    def short_device(self, margin_bytes: int) -> Device | None:
-        """A device that reports no memory at all shares the host's."""
-        devices = (device for device in self.layout.devices if device.total_bytes and any(self.needs[device.address]))
-        return next((d for d in devices if sum(self.needs[d.address]) + margin_bytes > d.free_bytes), None)
-
-    @property
-    def host_bytes(self) -> int:
-        """Without the weights, which can stay in their file."""
-        return self.needs[HOST].kv_bytes + self.needs[HOST].scratch_bytes
-
-    def describe(self) -> list[str]:
-        lines, first = [], 0
-        places = {device.name: device.address for device in self.layout.devices}
-        for name, run in groupby(self.layer_devices):
-            end = first + len(list(run))
-            last = min(end, len(self.layer_devices) - 1) - 1
-            parts = [f"layers {first}-{last}" if first < last else f"layer {first}"] if first <= last else []
-            parts += ["the output head"] if end == len(self.layer_devices) else []
-            weights, kv, scratch = (f"{size >> 20:,} MiB" for size in self.needs[places.get(name, HOST)])
-            lines.append(f"{name}: {' and '.join(parts)}; weights {weights}, KV {kv}, scratch {scratch}.")
-            first = end
-        return lines
 
 
 def default_pools(file: GgufFile) -> list[int]:
@@ -62,35 +33,89 @@ def default_pools(file: GgufFile) -> list[int]:
 
 def fit(file: GgufFile, settings: OffloadSettings, devices: Sequence[Device], available_bytes: int) -> Fit:
     """Layers on a device count for more than a large pool, unless -c has fixed that."""
-
-    @cache
-    def measure(layers: int, pool_tokens: int) -> Fit:
-        with closing(Model(file.path, settings, Layout(devices, layers, pool_tokens), weights=False)) as model:
-            return Fit(model.layout, model.layer_devices, memory_needs(model))
-
     if settings.pool_tokens * LEAST_BYTES_A_TOKEN > available_bytes + sum(device.total_bytes for device in devices):
         raise StartupError(f"-c {settings.pool_tokens} is more than this machine's memory holds. Use a smaller -c.")
-    wanted = ALL_LAYERS if settings.layers is None else settings.layers
+    room = _room(settings, devices) if settings.fits else {}
+    if settings.fits and settings.layers is None:
+        settings, devices = _with_room(settings, devices, room)
+    layers = ALL_LAYERS if settings.layers is None else settings.layers
     for pool_tokens in [settings.pool_tokens] if settings.pool_tokens else default_pools(file):
-        chosen = measure(wanted, pool_tokens)
-        spare_bytes = available_bytes - chosen.needs[HOST].weight_bytes
-        if not chosen.short_device(DEVICE_MARGIN_BYTES) and chosen.host_bytes <= spare_bytes // 2:
+        layout = Layout(tuple(devices), layers, pool_tokens, proportions(settings, devices))
+        chosen = _shared_better(file.path, measure(file.path, settings, layout), room)
+        if not chosen.short_device(room) and chosen.host_bytes <= (available_bytes - chosen.host_weight_bytes) // 2:
             break
-    margin_bytes = DEVICE_MARGIN_BYTES if settings.layers is None else 0
-    if short := chosen.short_device(margin_bytes):
-        counts = range(1, len(chosen.layer_devices) + 1)
-        most = bisect_left(counts, True, key=lambda n: measure(n, pool_tokens).short_device(margin_bytes) is not None)
-        if settings.layers is not None:
-            raise StartupError(
-                f"These layers need {sum(chosen.needs[short.address]) >> 20:,} MiB on {short.name} with -c "
-                f"{pool_tokens}, and {short.free_bytes >> 20:,} MiB is free. The largest that fits is -ngl {most}."
-            )
-        if not most:
+    if settings.layers is not None:
+        chosen = _as_asked(file.path, chosen, {device: device.free_bytes for device in room})
+    elif chosen.short_device(room):
+        chosen = most_layers(file.path, chosen, room)
+        if not chosen.layout.devices:
             return fit(file, settings, (), available_bytes)
-        chosen = measure(most, pool_tokens)
+    return _within_host(file.path, chosen, available_bytes)
+
+
+def _room(settings: OffloadSettings, devices: Sequence[Device]) -> Room:
+    """Leaves out a device that does not report its memory."""
+    given = settings.margins_mib
+    margins = chain(given, repeat(given[0] if len(given) == 1 else DEFAULT_MARGIN_MIB))
+    return {d: d.free_bytes - (mib << 20) for d, mib in zip(devices, margins, strict=False) if d.total_bytes}
+
+
+def _with_room(
+    settings: OffloadSettings, devices: Sequence[Device], room: Room
+) -> tuple[OffloadSettings, list[Device]]:
+    """Even a device without layers would be given scratch, so one without room is not opened at all."""
+    for device in devices:
+        if device not in room:
+            log.warning("%s reports no memory, so it gets no layers. -ngl N or --fit off uses it.", device.name)
+        elif room[device] <= 0:
+            log.warning("%s has less free memory than --fit-target leaves, so it gets no layers.", device)
+    usable = [device for device in devices if room.get(device, 0) > 0]
+    if not any(settings.tensor_split):
+        return settings, usable
+    shares = {d: share for d, share in zip(devices, settings.tensor_split, strict=False) if share and d in usable}
+    return replace(settings, tensor_split=tuple(shares.values())), list(shares)
+
+
+def _shared_better(path: Path, wanted: Fit, room: Room) -> Fit:
+    """Shares in proportion to free memory can overfill a small device while a large one has room."""
+    devices = wanted.layout.devices
+    has_room_in_all = sum(map(wanted.bytes_on, room)) <= sum(max(size, 0) for size in room.values())
+    if len(devices) > 1 and wanted.short_device(room) and has_room_in_all:
+        better = most_layers(path, wanted, room)
+        if better.offloaded_layers == wanted.offloaded_layers:
+            return better
+    return wanted
+
+
+def _as_asked(path: Path, wanted: Fit, free: Room) -> Fit:
+    """The layers of -ngl N may use up the margins, but none is left out."""
+    if not (short := wanted.short_device(free)):
+        return wanted
+    most = most_layers(path, wanted, free)
+    if most.offloaded_layers < wanted.offloaded_layers:
+        raise StartupError(
+            f"These layers need {wanted.bytes_on(short) >> 20:,} MiB on {short.name} with -c "
+            f"{wanted.layout.pool_tokens}, and {short.free_bytes >> 20:,} MiB is free. "
+            f"The largest that fits is -ngl {most.offloaded_layers}."
+        )
+    return most
+
+
+def _within_host(path: Path, chosen: Fit, available_bytes: int) -> Fit:
+    """Mapped weights are read again when the kernel has dropped them. Copied or locked ones get the process killed."""
     if chosen.host_bytes > available_bytes:
         raise StartupError(
-            f"-c {pool_tokens} needs {chosen.host_bytes >> 20:,} MiB beside the weights, and "
+            f"-c {chosen.layout.pool_tokens} needs {chosen.host_bytes >> 20:,} MiB beside the weights, and "
             f"{available_bytes >> 20:,} MiB is available. Use a smaller -c, or a smaller -np for a recurrent model."
         )
-    return chosen
+    if weights_fit(chosen.host_weight_bytes, available_bytes - chosen.host_bytes):
+        return chosen
+    load_mode = chosen.settings.load_mode
+    log.warning(
+        "THE MODEL DOES NOT FIT IN MEMORY: its weights take %s MiB and its KV and scratch %s MiB, of %s MiB available. "
+        "The weights stay mapped in their file, unrepacked%s, and may be read from disk at every step. "
+        "For speed, use a smaller file or -c, or allow more memory.",
+        *(f"{size >> 20:,}" for size in (chosen.host_weight_bytes, chosen.host_bytes, available_bytes)),
+        "" if load_mode in ("auto", "mmap") else f" and in spite of --load-mode {load_mode}",
+    )
+    return measure(path, replace(chosen.settings, repacks=False, load_mode="mmap"), chosen.layout)

@@ -6,14 +6,14 @@ Only a C++ function tells, and it returns a `std::map`. The structures below are
 import ctypes
 from collections import defaultdict
 from collections.abc import Iterator
-from ctypes import c_bool, c_size_t, c_void_p
+from ctypes import c_bool, c_int, c_size_t, c_void_p
 from typing import NamedTuple
 
-from manyslot.gpu_offload.devices import c_function
-from manyslot.gpu_offload.model import Model
+from manyslot.gpu_offload.devices import TENSOR_SPLIT, c_function
+from manyslot.gpu_offload.model import Layout, Model
 from manyslot.slots.errors import StartupError
 
-HOST = 0
+HOST, REPACKED = 0, -1  # the latter: weights that the CPU's kernels copy into a layout of their own
 BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
 LINKS = tuple((name, c_void_p) for name in ("colour", "parent", "left", "right"))
 
@@ -40,18 +40,31 @@ def _nodes(address: int | None) -> Iterator[_Node]:
 
 
 def memory_needs(model: Model) -> defaultdict[int, Need]:
-    """By the address of one of the layout's devices, or `HOST`."""
+    """By the address of one of the layout's devices, `HOST` or `REPACKED`."""
     try:
         breakdown = c_function(BREAKDOWN, _Map, c_void_p)(model.context)
         c_function("_ZSt18_Rb_tree_incrementPSt18_Rb_tree_node_base", None)
     except AttributeError:
         raise StartupError("This llama.cpp was not built with libstdc++. Build it again with g++.") from None
-    is_host = c_function("ggml_backend_buft_is_host", c_bool, c_void_p)
-    device_of = c_function("ggml_backend_buft_get_device", c_void_p, c_void_p)
-    ours = {device.address for device in model.layout.devices}
     needs: defaultdict[int, Need] = defaultdict(Need)
+    # The count leaves out the buffer that logits are copied to.
+    needs[HOST] = Need(scratch_bytes=4 * model.ids * model.vocabulary_size)
     for node in _nodes(breakdown.parent):
-        device = device_of(node.buffer_type)
-        place = device if device in ours and not is_host(node.buffer_type) else HOST
-        needs[place] = Need(*map(sum, zip(needs[place], node.sizes, strict=True)))
+        for place, share in _places(node.buffer_type, model.layout).items():
+            sizes = (round(share * size) for size in node.sizes)
+            needs[place] = Need(*map(sum, zip(needs[place], sizes, strict=True)))
     return needs
+
+
+def _places(buffer_type: int, layout: Layout) -> dict[int, float]:
+    """Where buffers of this type lie, and what share of them lies there."""
+    if c_function("ggml_backend_buft_is_host", c_bool, c_void_p)(buffer_type):
+        return {HOST: 1}
+    addresses = [device.address for device in layout.devices]
+    device = c_function("ggml_backend_buft_get_device", c_void_p, c_void_p)(buffer_type)
+    if device and c_function("ggml_backend_dev_type", c_int, c_void_p)(device) == TENSOR_SPLIT:
+        # A lower bound: small tensors, and some scratch, are on every device.
+        shares = dict(zip(addresses, layout.shares, strict=False))
+        shares = shares if any(shares.values()) else dict.fromkeys(addresses, 1)
+        return {address: share / sum(shares.values()) for address, share in shares.items()}
+    return {device if device in addresses else REPACKED: 1}

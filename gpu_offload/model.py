@@ -1,34 +1,41 @@
 """A model that llama.cpp has loaded, and a context for it."""
 
 import ctypes
+import logging
 import os
 import re
 from collections.abc import Sequence
-from ctypes import c_float, c_void_p
+from ctypes import c_char_p, c_float, c_int, c_void_p
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 import llama_cpp
-from gguf import GGMLQuantizationType
 
 from manyslot.gpu_offload.devices import Device, c_function, start_back_ends
+from manyslot.gpu_offload.hidden_states import HiddenStates
 from manyslot.gpu_offload.settings import LOAD_MODES, ROPE_SCALINGS, SPLIT_MODES, OffloadSettings
 from manyslot.native.llama_library import llama_library, override_array
-from manyslot.native.llama_log import transcribed
+from manyslot.native.llama_log import Transcript, transcribed
 from manyslot.slots.errors import StartupError
+from manyslot.slots.page_pool import pages_for
+from manyslot.slots.runner import PAGE_TOKENS
 
+log = logging.getLogger(__name__)
 MOST_IDS: Final = 256
 # Each id of a recurrent model costs a whole state, and a request holds three: its own, and two snapshots.
 RECURRENT_IDS_A_REQUEST, RECURRENT_SPARE_IDS, RECURRENT_DEFAULT_SLOTS = 3, 8, 8
 LAYER_ASSIGNED: Final = re.compile(r"layer +\d+ assigned to device (.+?), ")
 ATTENDS_BOTH_WAYS: Final = re.compile(r"^print_info: causal attn += 0")
 BAD_OVERRIDE: Final = "Bad metadata override type"
+FLAG_SET_ASIDE: Final = re.compile(r"failed to mlock.*|flash_attn is not compatible.*")
+GGML_TYPES: Final = 44
 
 
 class Layout(NamedTuple):
     devices: Sequence[Device]
     layers: int  # on the devices; the output head counts as the first
     pool_tokens: int
+    shares: tuple[float, ...] = ()  # of each device; without any, llama.cpp chooses
 
 
 class Model:
@@ -56,7 +63,7 @@ class Model:
         )
         if is_other_kind:
             raise _not_a_text_generator(path)
-        self.context: Any = self._open_context(path)
+        self.context: Any = self._open_context(path, weights)
         if not llama_cpp.llama_get_memory(self.context):
             raise _not_a_text_generator(path)
         if weights and settings.adapters:
@@ -66,38 +73,44 @@ class Model:
         settings, layout, library = self.settings, self.layout, llama_library()
         # llama.cpp keeps these pointers.
         self._devices = (c_void_p * (len(layout.devices) + 1))(*(device.address for device in layout.devices))
-        self._shares = (c_float * llama_cpp.llama_max_devices())(*settings.tensor_split)
+        self._shares = (c_float * llama_cpp.llama_max_devices())(*layout.shares)
         self._overrides = override_array(settings.overrides)
         params = library.default_params()
         params.devices, params.tensor_split = ctypes.addressof(self._devices), ctypes.addressof(self._shares)
         params.kv_overrides = ctypes.addressof(self._overrides)
-        params.n_gpu_layers, params.main_gpu = layout.layers, settings.main_gpu
-        params.split_mode, params.no_alloc = SPLIT_MODES.index(settings.split_mode), not weights
+        params.n_gpu_layers, params.no_alloc = layout.layers, not weights
+        params.split_mode = SPLIT_MODES.index(settings.split_mode if layout.devices else "layer")
         params.use_extra_bufts = settings.repacks
         if (load_mode := settings.load_mode if weights else "none") != "auto":
             params.load_mode = LOAD_MODES.index(load_mode)
         with transcribed() as said:
             address: int | None = library.load_model(os.fsencode(path), params)
         if not address:
-            raise StartupError(f"llama.cpp cannot load {path}: {said.reason}. Check the file and the flags.")
+            cure = "Use --split-mode layer" if "SPLIT_MODE" in said.reason else "Check the file and the flags"
+            raise StartupError(f"llama.cpp cannot load {path}: {said.reason}. {cure}.")
+        _pass_on_warnings(said)
         for _, text in said:
             if BAD_OVERRIDE in text:
                 raise StartupError(f"{text[text.index(BAD_OVERRIDE) :]}. Give --override-kv that type.")
             if ATTENDS_BOTH_WAYS.search(text):
                 raise _not_a_text_generator(path)
-        self.layer_devices = [found[1] for _, text in said if (found := LAYER_ASSIGNED.search(text))]
+        names = (found[1] for _, text in said if (found := LAYER_ASSIGNED.search(text)))
+        together = "+".join(device.name for device in layout.devices)  # to llama.cpp, those that split tensors are one
+        self.layer_devices = [together if name.startswith("Meta(") else name for name in names]
         return address
 
-    def _open_context(self, path: Path) -> Any:
+    def _open_context(self, path: Path, weights: bool) -> Any:
         settings, params = self.settings, llama_cpp.llama_context_default_params()
-        params.n_ctx, params.n_seq_max, params.n_outputs_max = self.layout.pool_tokens, self.ids, self.ids
+        # llama.cpp cuts its batch down to this, and aborts on a larger one, or on fewer tokens than ids.
+        params.n_ctx = max(pages_for(self.layout.pool_tokens) * PAGE_TOKENS, self.ids)
+        params.n_seq_max = params.n_outputs_max = self.ids
         params.n_batch, params.n_ubatch = max(settings.batch_tokens, self.ids), settings.pass_tokens
         # A prefix can be shared only in one buffer, and the slot manager counts on a cell for every token.
         params.kv_unified = params.swa_full = True
         params.pooling_type, params.offload_kqv = llama_cpp.LLAMA_POOLING_TYPE_NONE, settings.kv_offload
         params.flash_attn_type = {"auto": -1, "off": 0, "on": 1}[settings.flash_attention]
-        params.type_k = GGMLQuantizationType[settings.key_type.upper()]
-        params.type_v = GGMLQuantizationType[settings.value_type.upper()]
+        params.type_k, params.type_v = _ggml_type(settings.key_type), _ggml_type(settings.value_type)
+        self.hidden_states = HiddenStates(params) if weights and settings.embeddings else None
         if settings.rope_scaling:
             params.rope_scaling_type = ROPE_SCALINGS.index(settings.rope_scaling)
         for name, value in settings.rope.items():
@@ -105,8 +118,9 @@ class Model:
         with transcribed() as said:
             context = llama_cpp.llama_init_from_model(self.address, params)
         if not context:
-            cure = "Use -fa on, or f16 for -ctk and -ctv" if "quantized" in said.reason else "Lower -c, -ub or -ngl"
-            raise StartupError(f"llama.cpp cannot run {path}: {said.reason}. {cure}.")
+            raise StartupError(f"llama.cpp cannot run {path}: {said.reason}. {_cure(said.reason)}.")
+        if weights:
+            _pass_on_warnings(said)
         return context
 
     def _apply_adapters(self) -> None:
@@ -123,6 +137,26 @@ class Model:
     def close(self) -> None:
         llama_cpp.llama_free(self.context)
         llama_cpp.llama_model_free(self.address)
+
+
+def _ggml_type(name: str) -> int:
+    """By the library's own names, of which the gguf package lacks the newest."""
+    name_of = c_function("ggml_type_name", c_char_p, c_int)
+    return next(kind for kind in range(GGML_TYPES) if name_of(kind) == name.encode())
+
+
+def _cure(reason: str) -> str:
+    if "SPLIT_MODE" in reason:
+        return "Use -fa on, or --split-mode layer"
+    if "flash_attn" in reason or "Flash Attention" in reason:
+        return "Use -fa on, or f16 for -ctk and -ctv"
+    return "Use f16 for -ctk and -ctv" if re.search("cache type|FP8 cache", reason) else "Lower -c, -ub or -ngl"
+
+
+def _pass_on_warnings(said: Transcript) -> None:
+    """llama.cpp goes on without a flag that it cannot obey, and its log is shown only with --verbose."""
+    if found := next(filter(None, (FLAG_SET_ASIDE.search(text) for _, text in said)), None):
+        log.warning("llama.cpp does not obey a flag: %s.", found[0])
 
 
 def _not_a_text_generator(path: Path) -> StartupError:

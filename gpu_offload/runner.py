@@ -37,8 +37,8 @@ class LlamaCppRunner:
     def _pieces(self, span: Span) -> list[Span]:
         first, end = span.first_position, span.first_position + len(span.tokens)
         pauses = self._sequences.pauses(span)
-        if span.wants_hidden:  # llama.cpp then computes every token's logits too, and has room for so many
-            pauses |= set(range(first, end, self._model.ids)[1:])
+        if span.wants_hidden:
+            pauses |= set(range(first, end, self._context.hidden_tokens)[1:])
         if not pauses:
             return [span]
         return [

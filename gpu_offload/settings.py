@@ -7,18 +7,21 @@ from typing import Final
 from manyslot.native.llama_library import Override
 
 # In the order of llama.cpp's enums.
-SPLIT_MODES: Final = ("none", "layer", "row")
+SPLIT_MODES: Final = ("none", "layer", "row", "tensor")
 ROPE_SCALINGS: Final = ("none", "linear", "yarn")
 LOAD_MODES: Final = ("none", "mmap", "mlock", "mmap+mlock", "dio")
 ALL_LAYERS: Final = -1
+# For what a GPU's libraries allocate later, outside llama.cpp's count.
+DEFAULT_MARGIN_MIB: Final = 1024
 
 
 @dataclass(frozen=True)
 class OffloadSettings:
     layers: int | None = None  # None takes as many as fit
-    split_mode: str = "layer"
+    split_mode: str = "layer"  # or tensor
     tensor_split: tuple[float, ...] = ()
-    main_gpu: int = 0
+    fits: bool = True  # whether the devices' free memory limits the layout
+    margins_mib: tuple[int, ...] = (DEFAULT_MARGIN_MIB,)  # left free on each device; a single one is for all
     kv_offload: bool = True
     flash_attention: str = "auto"
 
@@ -29,8 +32,9 @@ class OffloadSettings:
     key_type: str = "f16"
     value_type: str = "f16"
     load_mode: str = "auto"
-
     repacks: bool = True
+    embeddings: bool = False
+
     adapters: tuple[tuple[str, float], ...] = ()  # a LoRA file, and its scale
     overrides: tuple[Override, ...] = ()
     rope_scaling: str | None = None

@@ -4,6 +4,11 @@ from manyslot.native.settings import NativeSettings
 from manyslot.server.config import Config
 
 
+def native_cache_type(asked: str) -> str:
+    """The nearer in size of the two that the native engine has."""
+    return "f16" if asked in ("f32", "f16", "bf16") else "q8_0"
+
+
 def native_settings(config: Config) -> NativeSettings:
     stretch = config.rope_context_scale
     rope = {
@@ -26,8 +31,8 @@ def native_settings(config: Config) -> NativeSettings:
         cpus=(config.cpu_mask or frozenset()) | (config.cpu_range or frozenset()) or None,
         numa=config.numa,
         isa=config.isa,
-        key_type=config.key_type,
-        value_type=config.value_type,
+        key_type=native_cache_type(config.key_type),
+        value_type=native_cache_type(config.value_type),
         lock_memory=config.mlock or "mlock" in config.load_mode,
         rope={name: value for name, value in rope.items() if value is not None},
     )

@@ -1,6 +1,7 @@
 """The flags that concern the llama.cpp engine, as its settings."""
 
 from manyslot.gpu_offload.settings import ALL_LAYERS, OffloadSettings
+from manyslot.native.gguf_file import GgufFile
 from manyslot.server.config import Config
 from manyslot.server.native_settings import native_settings
 
@@ -12,7 +13,7 @@ def gpu_layers(config: Config) -> int | None:
     return ALL_LAYERS if config.gpu_layers == "all" else max(ALL_LAYERS, min(int(config.gpu_layers), 1 << 20))
 
 
-def offload_settings(config: Config) -> OffloadSettings:
+def offload_settings(file: GgufFile, config: Config) -> OffloadSettings:
     shared = native_settings(config)
     rope = {
         "rope_freq_base": shared.rope.get("base"),
@@ -23,11 +24,15 @@ def offload_settings(config: Config) -> OffloadSettings:
         "yarn_beta_slow": config.yarn_beta_slow,
         "yarn_beta_fast": config.yarn_beta_fast,
     }
+    # As on the native engine, --rope-scale takes the file's way of scaling, and beats a file that says "none".
+    own_scaling = str(file.metadata.get(file.own_key("rope.scaling.type")))
+    scaling = {"none": "linear", "yarn": "yarn"}.get(own_scaling) if "frequency_scale" in shared.rope else None
     return OffloadSettings(
         layers=gpu_layers(config),
-        split_mode=config.split_mode,
-        tensor_split=config.tensor_split,
-        main_gpu=config.main_gpu,
+        split_mode="tensor" if config.split_mode == "tensor" else "layer",  # `none` has left only one device
+        tensor_split=() if config.split_mode == "none" else config.tensor_split,
+        fits=config.fit,
+        margins_mib=config.fit_target_mib,
         kv_offload=config.kv_offload,
         flash_attention=config.flash_attention,
         pool_tokens=shared.pool_tokens,
@@ -37,9 +42,11 @@ def offload_settings(config: Config) -> OffloadSettings:
         key_type=config.key_type,
         value_type=config.value_type,
         load_mode=_load_mode(config),
+        repacks=config.repack,
+        embeddings=config.embeddings,
         adapters=config.adapters,
         overrides=config.overrides,
-        rope_scaling=config.rope_scaling,
+        rope_scaling=config.rope_scaling or scaling,
         rope={name: value for name, value in rope.items() if value is not None},
     )
 

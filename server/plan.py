@@ -24,6 +24,7 @@ from manyslot.server.engine.selection import choose_engine
 from manyslot.server.flags.parser import parse
 from manyslot.server.models.resolve import resolve_model
 from manyslot.server.native_settings import native_settings
+from manyslot.server.overrides import apply_overrides
 from manyslot.slots.errors import StartupError
 
 MOST_USERS = 4096
@@ -69,6 +70,7 @@ def plan(arguments: Sequence[str]) -> None:
     for warning in warnings:
         print(warning)
     file = GgufFile(resolve_model(config.model, config.hf_repo, config.hf_file, config.hf_token, config.offline))
+    apply_overrides(file, config.overrides)
     if not options.machine and (choice := choose_engine(file, config)):
         from manyslot.server.engine.llama_cpp_backend import lay_out
 

@@ -4,17 +4,26 @@ import logging
 from dataclasses import fields
 from typing import NamedTuple
 
-from manyslot.gpu_offload.devices import Device, find_devices, missing_cpu_features, named_devices, why_no_gpu
+from manyslot.gpu_offload.devices import (
+    Device,
+    default_devices,
+    find_devices,
+    missing_cpu_features,
+    named_devices,
+    why_no_gpu,
+)
 from manyslot.native.architecture_reader import read_architecture
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.host import read_host
 from manyslot.native.kv_pool import weights_fit
 from manyslot.native.model_settings import Unsupported
 from manyslot.server.config import Config, LlamaCppFlags
+from manyslot.server.engine import unheeded_flags
 from manyslot.server.offload_settings import gpu_layers
 from manyslot.slots.errors import StartupError
 
 log = logging.getLogger(__name__)
+ALWAYS_REPACKS = "The native engine always repacks the weights, which --no-repack forbids"
 
 
 class LlamaCpp(NamedTuple):
@@ -23,19 +32,30 @@ class LlamaCpp(NamedTuple):
 
 
 def choose_engine(file: GgufFile, config: Config) -> LlamaCpp | None:
-    """None is the native engine."""
+    """None is the native engine. The file's metadata must already hold the overrides."""
+    choice = _choose(file, config)
+    for warning in unheeded_flags.on_llama_cpp(config, choice.devices) if choice else unheeded_flags.on_native(config):
+        log.warning("%s", warning)
+    return choice
+
+
+def _choose(file: GgufFile, config: Config) -> LlamaCpp | None:
     if config.engine == "native":
         if _asks_for_gpu(config):
             log.warning("NO LAYER IS OFFLOADED: --engine native runs on the CPU alone.")
-        if obstacle := _native_obstacle(file, config):
+        if obstacle := _native_obstacle(file, config) or (not config.repack and ALWAYS_REPACKS):
             raise StartupError(f"{obstacle}. Start without --engine native, and llama.cpp will serve it.")
         return None
     if devices := _devices(config):
         return LlamaCpp(f"it can use {', '.join(device.name for device in devices)}", devices)
-    reason = "--engine asks for it" if config.engine == "llama.cpp" else _native_obstacle(file, config)
-    if not reason and not weights_fit(file.weight_bytes, read_host().available_bytes):
-        reason = "the weights do not fit in the available memory, and it can leave them in their file"
-    return LlamaCpp(reason, []) if reason else None
+    if reason := "--engine asks for it" if config.engine == "llama.cpp" else _native_obstacle(file, config):
+        return LlamaCpp(reason, [])
+    if not weights_fit(file.weight_bytes, read_host().available_bytes):
+        return LlamaCpp("the weights do not fit in the available memory, and it can leave them in their file", [])
+    if not config.repack:
+        log.warning("--no-repack needs llama.cpp's engine. Without that flag the native one serves, and is faster.")
+        return LlamaCpp(ALWAYS_REPACKS, [])
+    return None
 
 
 def _refuses_gpu(config: Config) -> bool:
@@ -55,10 +75,12 @@ def _devices(config: Config) -> list[Device]:
         if _asks_for_gpu(config):
             log.warning("A GPU WAS ASKED FOR, BUT 0 LAYERS ARE OFFLOADED AND THE CPU SERVES. %s", why_no_gpu())
         return []
-    devices = named_devices(devices, config.devices) or devices
+    devices = named_devices(devices, config.devices) or default_devices(devices)
+    if config.split_mode != "none":
+        return devices
     if config.main_gpu >= len(devices):
         raise StartupError(f"--main-gpu {config.main_gpu} names no device. They count from 0 to {len(devices) - 1}.")
-    return devices
+    return [devices[config.main_gpu]]
 
 
 def _native_obstacle(file: GgufFile, config: Config) -> str | None:
@@ -69,4 +91,8 @@ def _native_obstacle(file: GgufFile, config: Config) -> str | None:
         read_architecture(file)
     except Unsupported as lack:
         return str(lack)
+    except StartupError as defect:
+        if not config.overrides:
+            raise
+        raise StartupError(f"With --override-kv, which may be the cause: {defect}") from None
     return None

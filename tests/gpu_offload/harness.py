@@ -48,9 +48,10 @@ class Ticking(Machine):
 
 
 @contextmanager
-def offload_driver(path, pool_tokens, slots=16, batch_tokens=2048, devices=(), layers=0):
+def offload_driver(path, pool_tokens, slots=16, batch_tokens=2048, devices=(), layers=0, **settings):
     """Checks every request's logits on the way out."""
-    model = Model(path, OffloadSettings(slots=slots, batch_tokens=batch_tokens), Layout(devices, layers, pool_tokens))
+    settings = OffloadSettings(slots=slots, batch_tokens=batch_tokens, **settings)
+    model = Model(path, settings, Layout(devices, layers, pool_tokens))
     with closing(LlamaCppRunner(model, [Seat()])) as runner:
         limits = {"batch_tokens": batch_tokens, "most_running": model.most_running}
         driver = Driver(runner, RecordingSampler(), slots, machine=Ticking(), **limits)

@@ -10,14 +10,16 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 import httpx
+import numpy as np
 import pytest
 
 from manyslot.gpu_offload.devices import find_devices
-from manyslot.gpu_offload.fitting import DEVICE_MARGIN_BYTES, fit
+from manyslot.gpu_offload.fitting import fit
 from manyslot.gpu_offload.settings import OffloadSettings
 from manyslot.native.gguf_file import GgufFile
 from manyslot.slots.errors import StartupError
-from tests.gpu_offload.harness import offload_driver, reference
+from manyslot.slots.request import Pooling
+from tests.gpu_offload.harness import TOLERANCE, offload_driver, reference
 from tests.gpu_offload.scenarios import SCENARIOS, long_chat
 from tests.gpu_offload.test_server import get, greedy, is_greedy, manyslot
 from tests.slots.driver import text
@@ -90,8 +92,8 @@ def test_too_little_memory_names_the_most_layers_that_fit(smollm_f16, device):
         small = device._replace(free_bytes=free_bytes)
         return fit(GgufFile(smollm_f16), OffloadSettings(layers, pool_tokens=4096), [small], 1 << 34)
 
-    room = sum(fitted(12, device.free_bytes).needs[device.address])
-    assert fitted(12, room).layout.layers == fitted(None, room + DEVICE_MARGIN_BYTES).layout.layers == 12
+    room = fitted(12, device.free_bytes).bytes_on(device)
+    assert fitted(12, room).layout.layers == fitted(None, room + (1024 << 20)).layout.layers == 12
     with pytest.raises(StartupError, match=r"The largest that fits is -ngl 12\.$"):
         fitted(13, room)
     assert not fitted(None, 1).layout.devices
@@ -104,9 +106,31 @@ def test_two_devices_share_the_layers(smollm_f16):
         plan = partial(manyslot, "plan", "-m", smollm_f16, "-c", 512, *both)
         shared = plan("--device", "RPC0,RPC1", "-ts", "3,1").stdout
         assert "RPC0: layers 0-23;" in shared and "RPC1: layers 24-29 and the output head;" in shared
-        for flags in (("--device", "RPC1"), ("-sm", "none", "-mg", 1)):
+        for flags in (("--device", "RPC1"), ("-sm", "none", "-mg", 1), ("--fit-target", f"{1 << 30},0")):
             assert "RPC1: layers 0-29 and the output head;" in plan(*flags).stdout
         assert "--device RPC7 is not a device here" in plan("--device", "RPC7").stderr
+
+
+@pytest.mark.parametrize("mode", ["row", "tensor"])
+def test_a_split_mode_serves_on_two_devices(smollm_f16, mode):
+    prompt = list(text("prompt", 40))
+    with rpc_server() as (_, first), rpc_server() as (_, second):
+        flags = "-m", smollm_f16, "-c", 512, "--rpc", f"{first},{second}", "--split-mode", mode
+        with running_server(*flags) as server:
+            answer, places = greedy(server, prompt), set(get(server, "/props")["engine"]["layer_devices"])
+            assert ("--split-mode row becomes layer" in server.log()) == (mode == "row")
+    assert places == ({"RPC0", "RPC1"} if mode == "row" else {"RPC0+RPC1"})
+    with closing(reference(smollm_f16, logits_all=True)) as alone:
+        assert is_greedy(alone, prompt, answer)
+
+
+def test_hidden_states_come_back_from_a_device(models, device):
+    def embedding(**place):
+        with offload_driver(models["llama"], 512, embeddings=True, **place) as driver:
+            return driver.ask(text("embed", 300), pooling=Pooling.NONE).embedding
+
+    on_cpu = embedding()
+    assert np.abs(embedding(devices=[device], layers=2) - on_cpu).max() < TOLERANCE * on_cpu.std()
 
 
 def test_a_dead_device_fails_open_requests_and_ends_the_server(smollm_f16):

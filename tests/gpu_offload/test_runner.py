@@ -7,8 +7,11 @@ from random import Random
 import numpy as np
 import pytest
 
+from manyslot.native.llama_log import transcribed
 from manyslot.slots.messages import Cancel
+from manyslot.slots.page_pool import pages_for
 from manyslot.slots.request import Pooling
+from manyslot.slots.runner import PAGE_TOKENS
 from tests.gpu_offload.harness import TOLERANCE, offload_driver, reference, worst_error
 from tests.gpu_offload.models import FAMILIES
 from tests.gpu_offload.scenarios import SCENARIOS, shared_prompt, take_turn
@@ -48,6 +51,15 @@ def test_a_turn_that_rewrites_the_last_reply_starts_where_that_began(models, fam
     with offload_driver(models[family], 1024) as driver:
         driver.ask(question + text("opens the thoughts", 2), 200)
         assert driver.ask(question + text("reply without thoughts", 50)).started.cached_tokens == 96
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba"])
+@pytest.mark.parametrize("pool_tokens", [64, 300])
+def test_one_batch_may_fill_a_small_pool_to_the_end_of_its_last_page(models, family, pool_tokens):
+    with offload_driver(models[family], pool_tokens) as driver:
+        for user in range(pages_for(pool_tokens)):
+            driver.send(text(user, PAGE_TOKENS - 1), 1)
+        driver.run()
 
 
 def test_a_recurrent_model_remembers_more_chats_than_it_runs(models):
@@ -98,12 +110,17 @@ def test_chats_that_branch_and_cancel_in_a_small_pool(models, family, seed, capl
 
 
 @every_family
-def test_embeddings_beside_a_stream(models, family):
+@pytest.mark.parametrize("pass_tokens", [50, 512])
+def test_embeddings_beside_a_stream_reserve_no_graph_again(models, family, pass_tokens):
     prompt = text("embed", 300)
-    with offload_driver(models[family], 1024, slots=2) as driver:
+    with (
+        offload_driver(models[family], 1024, slots=2, embeddings=True, pass_tokens=pass_tokens) as driver,
+        transcribed() as said,
+    ):
         driver.send(text("stream", 20), 30)
         rows = driver.ask(prompt, pooling=Pooling.NONE).embedding
         driver.run()
+    assert not [line for _, line in said if "reserv" in line]
     with closing(reference(models[family], embedding=True, pooling_type=0)) as alone:
         alone.tokenize = lambda *_: list(prompt)
         assert np.abs(rows - alone.embed("")).max() < TOLERANCE * rows.std()

@@ -64,8 +64,8 @@ def test_eight_users_of_a_family_that_the_native_engine_lacks(models, family, tm
 @pytest.mark.parametrize(
     ("change", "engine"),
     [
-        *((change, "auto") for change in ("--lora", "--lora-scaled", "--override-kv")),
-        *(("--rope-scaling", engine) for engine in ("native", "llama.cpp")),
+        *((change, "auto") for change in ("--lora", "--lora-scaled")),
+        *((change, engine) for change in ("--override-kv", "--rope-scaling") for engine in ("native", "llama.cpp")),
     ],
 )
 def test_a_flag_changes_the_answer_as_it_does_in_llama_cpp(models, change, engine, tmp_path):
@@ -114,12 +114,18 @@ def test_the_plan_shows_the_layout(models):
     assert "CPU: layers 0-1 and the output head; weights 1 MiB, KV 4 MiB" in said
 
 
+def test_the_plan_chooses_the_engine_after_the_overrides(models):
+    said = manyslot("plan", "-m", models["llama"], "-ngl", 0, "--override-kv", "llama.rope.dimension_count=int:32")
+    assert "Engine: llama.cpp (" in said.stdout and "rotates 32 of" in said.stdout
+
+
 @pytest.mark.parametrize(
     ("family", "flags", "message"),
     [
         ("mamba", ["--engine", "native"], "architecture 'mamba'. Start without --engine native"),
         ("llama", ["--lora", "missing.gguf"], "Cannot apply missing.gguf"),
-        ("llama", ["--override-kv", "llama.block_count=int:9"], "llama.cpp cannot load"),
+        ("llama", ["--override-kv", "llama.block_count=int:9"], "With --override-kv, which may be the cause"),
+        ("mamba", ["--override-kv", "mamba.block_count=int:9"], "llama.cpp cannot load"),
         ("llama", ["--engine", "llama.cpp", "-ngl", 0, "-c", 2**30], "Use a smaller -c"),
         ("llama", ["--override-kv", "llama.block_count=str:x"], "expected int but got str"),
         ("llama", ["--override-kv", "llama.attention.causal=bool:false"], "is an encoder"),
