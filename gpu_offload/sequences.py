@@ -5,7 +5,7 @@ A running sequence has an id. One that has ended rests in its id until another n
 """
 
 from bisect import bisect_left
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -14,6 +14,7 @@ from typing import Protocol
 from manyslot.slots.runner import PAGE_TOKENS, Span
 
 REWRITTEN_TOKENS = 8  # at a prompt's end, such as the tag that opens the thoughts
+SPARED_ORIGINS = 2  # outdated snapshots that stay a while, in case a second request starts from them
 
 
 class Cells(Protocol):
@@ -39,15 +40,17 @@ class _Held:
     sequence: int
     tokens: int
     is_kept: bool = False  # a snapshot that its sequence's next one does not replace
-    is_shared: bool = False  # one that a request has missed, as after a system prompt
+    is_shared: bool = False  # one that a request has missed, or that several went on from, as after a system prompt
+    is_outdated: bool = False  # a request has gone on from it, and left a later one
 
 
 @dataclass(slots=True)
 class _History:
     pages: Sequence[int]  # a page's number names its cells, and every page before it
     missed_tokens: int  # where it would have started, had a snapshot been there
-    last_turn: int | None = None  # the ended sequence that it continues, whose snapshots its own will outdate
+    origin: _Held | None = None  # in the ended sequence that it continues, whose snapshots its own will outdate
     is_prompting: bool = True
+    only_warms: bool = True  # it continues no chat and has run no reply, so it was sent for others to start from
 
 
 class Sequences:
@@ -60,6 +63,7 @@ class Sequences:
         self._histories: dict[int, _History] = {}
         self._running: dict[int, _Held] = {}
         self._resting: OrderedDict[_Held, None] = OrderedDict()  # the first is the next to be forgotten
+        self._spared: deque[_Held] = deque()
 
     def fork(self, sequence: int, source: int | None, tokens: int) -> int:
         pages = self._histories[source].pages[: tokens // PAGE_TOKENS] if source is not None else ()
@@ -69,10 +73,11 @@ class Sequences:
         if origin and granted and origin in self._resting:
             self._resting.move_to_end(origin)
         self._running[sequence] = held = _Held(self._take_id(), sequence, granted)
-        self._histories[sequence] = _History(pages[: granted // PAGE_TOKENS], tokens)
+        self._histories[sequence] = history = _History(pages[: granted // PAGE_TOKENS], tokens)
         if origin and granted:
             if not origin.is_shared and origin.sequence not in self._running:
-                self._histories[sequence].last_turn = origin.sequence
+                history.only_warms = False
+                history.origin = None if self._histories[origin.sequence].only_warms else origin
             self._cells.copy(origin.id, held.id, granted)
             if not self._takes_snapshots and origin in self._resting and origin.tokens == granted:
                 self._resting.move_to_end(origin, last=False)  # the newcomer holds all of it
@@ -97,6 +102,7 @@ class Sequences:
         held.tokens += len(span.tokens)
         if not self._takes_snapshots:
             return
+        history.only_warms &= history.is_prompting
         page_end = held.tokens - held.tokens % PAGE_TOKENS
         if page_end > span.first_position and self._reaches(held, page_end):
             self._take_snapshot(held, history, page_end)
@@ -114,13 +120,27 @@ class Sequences:
             if earlier.is_shared or earlier.is_kept or may_be_kept_yet:
                 continue
             self._release(earlier)
-        for outdated in self._resting_of(history.last_turn):
-            if not outdated.is_shared:
-                self._resting.move_to_end(outdated, last=False)
+        if history.origin:
+            self._outdate(history.origin)
         snapshot = _Held(self._take_id(self._lowest_snapshot_id), held.sequence, tokens)
-        snapshot.is_shared, history.last_turn = tokens == history.missed_tokens, None
+        snapshot.is_shared, history.origin = tokens == history.missed_tokens, None
         self._cells.copy(held.id, snapshot.id, tokens)
         self._resting[snapshot] = None
+
+    def _outdate(self, origin: _Held) -> None:
+        """A chat's last turn is forgotten first. But until a second request comes, a shared prompt looks like one."""
+        outdated = [held for held in self._resting_of(origin.sequence) if held is not origin]
+        if not origin.is_outdated:
+            origin.is_outdated = True
+            self._spared.append(origin)
+        elif origin in self._resting:
+            origin.is_shared = True
+            self._resting.move_to_end(origin)
+        if len(self._spared) > SPARED_ORIGINS:
+            outdated.append(self._spared.popleft())
+        for held in outdated:
+            if held in self._resting and not held.is_shared:
+                self._resting.move_to_end(held, last=False)
 
     def truncate(self, sequence: int, tokens: int) -> None:
         if held := self._running.pop(sequence, None):
@@ -161,7 +181,7 @@ class Sequences:
             return tokens == held.tokens
         return not cells.window_tokens or cells.first_position(held.id) <= max(0, tokens - cells.window_tokens)
 
-    def _resting_of(self, sequence: int | None) -> list[_Held]:
+    def _resting_of(self, sequence: int) -> list[_Held]:
         return [held for held in self._resting if held.sequence == sequence]
 
     def _take_id(self, lowest: int = 0) -> int:

@@ -53,6 +53,34 @@ def test_a_turn_that_rewrites_the_last_reply_starts_where_that_began(models, fam
         assert driver.ask(question + text("reply without thoughts", 50)).started.cached_tokens == 96
 
 
+def fill_every_id(driver):
+    for user in range(10):
+        driver.ask(text(f"unrelated {user}", 100), 40)
+
+
+@pytest.mark.parametrize("family", RECURRENT)
+@pytest.mark.parametrize("new_tokens", [0, 1, 40])
+def test_users_find_a_system_prompt_that_was_sent_before_them(models, family, new_tokens):
+    system = text("system", 205)
+    with offload_driver(models[family], 8192, slots=1) as driver:
+        fill_every_id(driver)
+        driver.ask(system, new_tokens)
+        clients = [driver.ask(system + text(user, 70), 40) for user in range(6)]
+    assert [client.started.cached_tokens for client in clients] == [192] * 6
+
+
+def test_a_warmed_system_prompt_outlasts_other_chats_turns(models):
+    system, chat, found = text("system", 205), (), []
+    with offload_driver(models["mamba"], 8192, slots=1) as driver:
+        fill_every_id(driver)
+        driver.ask(system, 0)
+        for user in range(3):
+            found.append(driver.ask(system + text(user, 70), 40).started.cached_tokens)
+            for turn in range(4):
+                chat = take_turn(driver, chat, text(f"{user} {turn}", 40))
+    assert found == [192] * 3
+
+
 @pytest.mark.parametrize("family", ["llama", "mamba"])
 @pytest.mark.parametrize("pool_tokens", [64, 300])
 def test_one_batch_may_fill_a_small_pool_to_the_end_of_its_last_page(models, family, pool_tokens):
