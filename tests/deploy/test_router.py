@@ -88,3 +88,36 @@ def test_turns_find_their_pages_and_service_outlives_a_replica(command, smollm_q
 
         body = {"model": "any", "messages": chats[0][:1], "max_tokens": 6, "stream": True}
         assert router.http.post("/v1/chat/completions", json=body).text.rstrip().endswith("data: [DONE]")
+
+
+@pytest.fixture(scope="module")
+def lone_replicas_router(command, tiny_model, tmp_path_factory):
+    with (
+        running_server("-m", tiny_model, "-c", 1024, "-t", 1) as replica,
+        running_router(command, [replica], tmp_path_factory.mktemp("router") / "router.log") as router,
+    ):
+        yield router
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}},
+        {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}},
+    ],
+)
+def test_a_client_that_sends_media_does_not_trip_the_circuit_breaker(lone_replicas_router, part):
+    body = {"model": "any", "messages": [{"role": "user", "content": [part]}], "max_tokens": 2}
+    for _ in range(6):
+        reply = lone_replicas_router.http.post("/v1/chat/completions", json=body)
+        assert reply.is_client_error, reply.text
+    take_turn(lone_replicas_router, [], "Hello")
+
+
+def test_clients_may_call_the_router_by_any_name(lone_replicas_router):
+    body = {"model": "any", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
+    for stream in (False, True):
+        reply = lone_replicas_router.http.post(
+            "/v1/chat/completions", json=body | {"stream": stream}, headers={"Host": "llm.example.com"}
+        )
+        assert reply.status_code == 200, reply.text
