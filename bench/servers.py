@@ -73,6 +73,7 @@ class Program:
         command = [*self.command, "-m", str(self.model), "--host", LOOPBACK, "--port", str(endpoint.port)]
         # A forgotten LLAMA_ARG_* variable would change a server in a way that the results do not record.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+        inherited["XDG_CONFIG_HOME"] = os.devnull  # both servers would read llama.cpp's config.ini there
         with tempfile.TemporaryFile("a+b") as log:
             started_at = time.perf_counter()
             process = subprocess.Popen(

@@ -23,7 +23,10 @@ _INTRODUCTION = f"""\
 - A switch's variable is true for `{" ".join(TRUTH)}` and false for `{" ".join(FALSEHOOD)}`. Where a switch has a
   `--no-` twin, setting `LLAMA_ARG_NO_<NAME>` to anything turns it off.
 - An unknown flag stops start-up. An unknown `LLAMA_ARG_` or `MANYSLOT_` variable gets a warning. An empty variable is
-  ignored, with a warning if it should hold a key. llama.cpp's `config.ini` is not read.
+  ignored, with a warning if it should hold a key.
+- Before both come llama.cpp's settings files: `/etc/llama.cpp/config.ini`, then `llama.cpp/config.ini` under
+  `$XDG_CONFIG_HOME` or `~/.config`. Lines such as `ctx-size = 4096` count before any section, in `[*]` and in
+  `[default]`. Start-up names each file that it reads.
 - A variable loses a trailing CR and the quotes around its value, which env files often leave there.
 - `--api-key`, `--host`, `--lora`, `--lora-scaled` and `--override-kv` take a row of CSV, so `"a,b",c` is two values.
 - Files are UTF-8, UTF-16 or UTF-32, with any line ending.

@@ -1,8 +1,7 @@
-"""Reads the command line and the environment by llama-server's rules, which are not argparse's."""
+"""Reads config.ini, the environment and the command line by llama-server's rules, which are not argparse's."""
 
 import dataclasses
 import difflib
-import os
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -12,11 +11,13 @@ from manyslot.server.config import Config
 from manyslot.server.flags.flag import Flag
 from manyslot.server.flags.foreign import PROMPT_NAMES, ForeignFlag, Treatment, foreign_flag
 from manyslot.server.flags.kinds import FALSEHOOD, FILE_TEXT, KEY_FILE, KEYS, SCALED_FILES, SWITCH, unescaped
+from manyslot.server.flags.settings_file import read_settings_file, settings_files
 from manyslot.server.flags.variables import OTHER_VARIABLES, OUR_PREFIX, unknown_variable, unwrapped
 from manyslot.slots.errors import StartupError
 
 FLAGS: Final[Mapping[str, Flag]] = {field.name: field.metadata["flag"] for field in dataclasses.fields(Config)}
 _FIELD_OF: Final = {name: field for field, flag in FLAGS.items() for name in flag.names + flag.off_names}
+_FIELD_OF_VARIABLE: Final = {name: field for field, flag in FLAGS.items() for name in flag.variables}
 _ONCE_BARE: Final = ("-fa", "--flash-attn", "--log-colors")  # switches, in llama-server's older releases
 _SAME_SETTING: Final = (
     {"sampler_names", "sampler_letters"},
@@ -37,7 +38,8 @@ class CommandLine(NamedTuple):
 
 def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> CommandLine:
     reader = _Reader()
-    reader.notice_config_files(environment)
+    for path in settings_files(environment):
+        reader.read_file(path)
     reader.read_environment(environment)
     reader.read_arguments(deque(arguments))
     config = reader.checked(Config(**reader.values))
@@ -56,22 +58,26 @@ class _Reader:
         self.warnings: dict[object, str] = {}
         self.prompt: str | None = None
 
-    def notice_config_files(self, environment: Mapping[str, str]) -> None:
-        own = environment.get("XDG_CONFIG_HOME") or os.path.join(environment.get("HOME", "/"), ".config")
-        for folder in ("/etc", own):
-            if os.path.isfile(path := os.path.join(folder, "llama.cpp", "config.ini")):
-                self.warnings[path] = f"llama-server reads {path!r}, but manyslot does not. Give its settings as flags."
+    def read_file(self, path: str) -> None:
+        """A setting goes by a flag's name without its dashes, or by its variable."""
+        self.warnings[path] = f"Settings are also read from {path}, as llama-server reads them."
+        for key, text in read_settings_file(path):
+            where, dashed = f"{key} in {path}", key.replace("_", "-")
+            names = (key, f"--{dashed.lower()}", f"-{dashed}")
+            if name := next((name for name in names if name in _FIELD_OF or name in _FIELD_OF_VARIABLE), None):
+                field = _FIELD_OF.get(name) or _FIELD_OF_VARIABLE[name]
+                self._read_setting(field, where, text, is_negated=name in FLAGS[field].off_names)
+            elif foreign := next(filter(None, map(foreign_flag, names)), None):
+                self._read_foreign_setting(foreign, where, unwrapped(text))
+            else:
+                self.warnings[where] = f"{where} is ignored: it is not a setting of this server."
 
     def read_environment(self, environment: Mapping[str, str]) -> None:
         unread = {name: text for name, text in environment.items() if name not in OTHER_VARIABLES}
         for field, flag in FLAGS.items():
             for name in reversed(flag.variables):  # today's name wins
-                if name not in unread:
-                    continue
-                if text := unwrapped(unread.pop(name), "'" if flag.kind.is_csv else "'\""):
-                    self._set(field, _value(flag, name, text), name, adds=flag.repeats)
-                elif flag.kind in (KEYS, KEY_FILE):
-                    self.warnings[name] = f"{name} is empty, so it sets no key. Without a key, anyone may connect."
+                if name in unread:
+                    self._read_setting(field, name, unread.pop(name))
             for name in flag.variables if flag.off_names else ():
                 if unread.pop(name.replace("_ARG_", "_ARG_NO_", 1), None) is not None:
                     self._set(field, False, name)
@@ -79,15 +85,24 @@ class _Reader:
             if name.startswith(("LLAMA_", "MANYSLOT_")):
                 self._read_other_variable(name, unwrapped(text))
 
+    def _read_setting(self, field: str, name: str, written: str, is_negated: bool = False) -> None:
+        flag = FLAGS[field]
+        if text := unwrapped(written, "'" if flag.kind.is_csv else "'\""):
+            value = _value(flag, name, text)
+            self._set(field, not value if is_negated else value, name, adds=flag.repeats)
+        elif flag.kind in (KEYS, KEY_FILE):
+            self.warnings[name] = f"{name} is empty, so it sets no key. Without a key, anyone may connect."
+
     def _read_other_variable(self, name: str, text: str) -> None:
         if foreign := foreign_flag(name):
-            is_off = not foreign.values and text.lower() in FALSEHOOD
+            self._read_foreign_setting(foreign, name, text)
         elif foreign := foreign_flag(name.replace("_ARG_NO_", "_ARG_", 1)):
-            is_off = True
-        else:
-            if OUR_PREFIX.match(name):
-                self.warnings[name] = unknown_variable(name, FLAGS.values())
-            return
+            self._read_foreign_setting(foreign._replace(values=0), name, text and "off")
+        elif OUR_PREFIX.match(name):
+            self.warnings[name] = unknown_variable(name, FLAGS.values())
+
+    def _read_foreign_setting(self, foreign: ForeignFlag, name: str, text: str) -> None:
+        is_off = not foreign.values and text.lower() in FALSEHOOD
         meant = foreign_flag(f"--no-{foreign.names[-1][2:]}") if is_off else foreign
         if meant and text:
             self._set_aside(meant, name)

@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from manyslot.server.flags import settings_file
 from manyslot.server.flags.parser import parse, request_defaults
 from manyslot.slots.errors import StartupError
 
@@ -184,8 +185,54 @@ def test_escapes_are_llama_servers():
     assert parse(["-r", written, "--no-escape"], {}).config.stop == (written,)
 
 
-def test_llama_cpps_settings_file_is_not_passed_over_in_silence(tmp_path):
-    (tmp_path / "llama.cpp").mkdir()
-    (tmp_path / "llama.cpp" / "config.ini").write_text("[*]\nctx-size = 64\n")
-    (warning,) = parsed(XDG_CONFIG_HOME=str(tmp_path)).warnings
-    assert "config.ini" in warning
+@pytest.fixture
+def with_settings(tmp_path, monkeypatch):
+    monkeypatch.setattr(settings_file, "SYSTEM_FOLDER", str(tmp_path / "etc"))
+
+    def with_settings(own, line="", system=None, encoding="utf-8", **environment):
+        for folder, text in {".config": own, "etc": system}.items():
+            if text is not None:
+                (tmp_path / folder / "llama.cpp").mkdir(parents=True, exist_ok=True)
+                (tmp_path / folder / "llama.cpp" / "config.ini").write_text(text, encoding, newline="\r\n")
+        return parsed(line, HOME=str(tmp_path), **environment)
+
+    return with_settings
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_settings_file_says_what_flags_say(with_settings, encoding):
+    text = """version = 1
+        c = 64  ; tokens
+        [*]
+        # for every program
+        ctx-size = 32
+        C = 0x3
+        no-slots = true
+        METRICS = on
+        LLAMA_ARG_N_PARALLEL = 2
+        api_key = "a%,b",c
+        context-shift = false
+        [some/model]
+        port = 1"""
+    config, (notice,), _ = with_settings(text, encoding=encoding)
+    assert config == parsed("""-c 64 -C 0x3 --no-slots --metrics -np 2 --api-key '"a%,b",c'""").config
+    assert ".config/llama.cpp/config.ini" in notice
+
+
+def test_flags_beat_variables_which_beat_the_users_file_which_beats_the_systems(with_settings):
+    system, own = "b = 1\nc = 1\nnp = 1\nt = 1", "c = 2\nnp = 2\nt = 2"
+    config = with_settings(own, "-t 4", system, LLAMA_ARG_N_PARALLEL="3", LLAMA_ARG_THREADS="3").config
+    assert (config.batch_tokens, config.pool_tokens, config.parallel, config.threads) == (1, 2, 3, 4)
+
+
+def test_a_settings_file_is_obeyed_or_refused_aloud(with_settings):
+    _, unknown, tuning, empty = with_settings("color = on\nthreads-batch = 2\napi-key =").warnings
+    assert "not a setting" in unknown and "one set of pinned workers" in tuning and "sets no key" in empty
+    for text, cause in {
+        "mmproj = x": "is refused",
+        "c = many": "ini takes a whole",
+        "\napi-key secret": "Line 2",
+    }.items():
+        with pytest.raises(StartupError, match=cause) as refusal:
+            with_settings(text)
+        assert "secret" not in str(refusal.value)

@@ -54,6 +54,7 @@ class Server:
 def running_server(*flags, env=None, command=FROM_THIS_CHECKOUT, cwd=None, wait_until_healthy=True):
     """`env` adds to this process's environment, less any LLAMA_ARG_* settings of the person who runs the tests."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    inherited["XDG_CONFIG_HOME"] = os.devnull  # nor their config.ini
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
             [*map(str, command), "--port", "0", *map(str, flags)],
