@@ -122,7 +122,7 @@ def test_make_run_serves_the_default_model_unless_another_is_named(flags, defaul
         "LLAMA_ARG_HF_REPO=",
     ]
     printed = subprocess.check_output(command, cwd=ROOT, text=True)
-    assert ("-hf HuggingFaceTB/SmolLM2-360M-Instruct" in printed) == default
+    assert ("-hf HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0" in printed) == default
     assert flags in printed
 
 
