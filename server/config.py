@@ -264,6 +264,9 @@ class ChatFlags:
         "The template's `reasoning_effort`, such as low or high; default leaves it unset.", env="REASONING_EFFORT")
     reasoning_budget: int = flag("--reasoning-budget", integer(-1), -1,
         "Most thinking tokens; -1 is no limit.", env="THINK_BUDGET")
+    preserves_reasoning: bool | None = flag("--reasoning-preserve", SWITCH, None,
+        "The template's `preserve_reasoning`: whether earlier turns keep their thoughts.",
+        env="REASONING_PRESERVE", off="--no-reasoning-preserve")
     embeddings: bool = flag("--embedding --embeddings", SWITCH, False,
         "Turn the embedding routes on.", env="EMBEDDINGS")
     pooling: str | None = flag("--pooling", choice("none", "mean", "cls", "last"), None,

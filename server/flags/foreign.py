@@ -99,8 +99,7 @@ GROUPS: Final = (
         "it changes answers in a way that this release does not support",
         """--lora-init-without-apply --control-vector= --control-vector-scaled=
         --control-vector-layer-range== --rerank|--reranking@RERANKING --ple|--shard=@SHARD
-        --reasoning-budget-message=@THINK_BUDGET_MESSAGE
-        --reasoning-preserve@REASONING_PRESERVE --no-reasoning-preserve --skip-chat-parsing@SKIP_CHAT_PARSING""",
+        --reasoning-budget-message=@THINK_BUDGET_MESSAGE --skip-chat-parsing@SKIP_CHAT_PARSING""",
     ),
     Foreign(
         Treatment.REFUSE,

@@ -175,6 +175,8 @@ def _in_one_form(config: Config) -> Config:
     }
     if config.hf_url:
         changes["hf_repo"], changes["hf_file"] = config.hf_url
+    if (preserves := config.preserves_reasoning) is not None:
+        changes["chat_template_kwargs"] = (config.chat_template_kwargs or {}) | {"preserve_reasoning": preserves}
     if config.direct_io:
         changes["load_mode"] = "dio"
     for field in ("stop", "dry_sequence_breakers") if config.escapes else ():

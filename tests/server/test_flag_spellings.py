@@ -179,6 +179,12 @@ def test_flags_that_llama_server_obeys_are_obeyed():
     assert request_defaults(config) == {"repeat_last_n": -1, "dry_penalty_last_n": -1}
 
 
+def test_reasoning_preserve_is_a_variable_for_the_template():
+    config = parsed("""--no-reasoning-preserve --chat-template-kwargs '{"a":1}'""").config
+    assert config.chat_template_kwargs == {"a": 1, "preserve_reasoning": False}
+    assert parsed(LLAMA_ARG_REASONING_PRESERVE="1").config.chat_template_kwargs == {"preserve_reasoning": True}
+
+
 def test_escapes_are_llama_servers():
     written = r"\n\\n\"\xc3\xbc\qü"
     assert parse(["-r", written], {}).config.stop == ('\n\\n"ü\\qü',)
