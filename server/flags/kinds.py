@@ -94,7 +94,7 @@ def csv_row(placeholder: str) -> Kind:
 
 def _read_file(path: str) -> str:
     try:
-        data = Path(path).read_bytes()
+        data = Path(os.path.expanduser(path)).read_bytes()  # no shell expands --flag=~/file, or an env file
         return re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise ValueError(f"a readable file ({error.strerror})") from None

@@ -8,6 +8,7 @@ import pytest
 
 from manyslot.server.flags import settings_file
 from manyslot.server.flags.parser import parse, request_defaults
+from manyslot.server.flags.variables import unwrap_plain_variables
 from manyslot.slots.errors import StartupError
 
 
@@ -104,6 +105,15 @@ def test_what_an_env_file_leaves_around_a_value_is_dropped(written):
         parsed(**{f"LLAMA_ARG_{name}": form.format(value) for name, value in clean.items()}) for form in ("{}", written)
     ]
     assert results[0] == results[1]
+
+
+def test_folders_and_files_may_be_written_as_an_env_file_has_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    environment = {"MANYSLOT_CACHE": '"~/a b"\r', "HF_HOME": "\r", "HF_HUB_OFFLINE": "'1'", "OTHER": '"x"'}
+    unwrap_plain_variables(environment)
+    assert environment == {"MANYSLOT_CACHE": f"{tmp_path}/a b", "HF_HUB_OFFLINE": "1", "OTHER": '"x"'}
+    (tmp_path / "keys").write_text("alice")
+    assert parsed(LLAMA_ARG_API_KEY_FILE="~/keys").config.api_keys_from_file == ("alice",)
 
 
 @pytest.mark.parametrize(
