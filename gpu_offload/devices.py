@@ -150,6 +150,17 @@ def named_devices(devices: Sequence[Device], names: Sequence[str]) -> list[Devic
     return list(dict.fromkeys(by_name[name.lower()] for name in names))
 
 
+def buffer_type(devices: Sequence[Device], name: str) -> int:
+    """By the name of a device, or by llama.cpp's name for its memory, which for a remote one holds its address."""
+    known = {"CPU": c_function("ggml_backend_cpu_buffer_type", c_void_p)()}
+    for device in devices:
+        kind = known[device.name] = c_function("ggml_backend_dev_buffer_type", c_void_p, c_void_p)(device.address)
+        known[c_function("ggml_backend_buft_name", c_char_p, c_void_p)(kind).decode()] = kind
+    if name not in known:
+        raise StartupError(f"--override-tensor names {name!r}, which is not in use. Choose from {', '.join(known)}.")
+    return int(known[name])
+
+
 def why_no_gpu() -> str:
     start_back_ends()
     for back_end, cure in DRIVERS.items():

@@ -56,10 +56,16 @@ class Fit(NamedTuple):
             last = min(end, len(self.layer_devices) - 1) - 1
             parts = [f"layers {first}-{last}" if first < last else f"layer {first}"] if first <= last else []
             parts += ["the output head"] if end == len(self.layer_devices) else []
-            weights, kv, scratch = (f"{size >> 20:,} MiB" for size in by_name.get(name, together))
-            lines.append(f"{name}: {' and '.join(parts)}; weights {weights}, KV {kv}, scratch {scratch}.")
+            lines.append(_line(name, " and ".join(parts), by_name.get(name, together)))
             first = end
+        if self.settings.tensor_places and "CPU" not in self.layer_devices:
+            lines.append(_line("CPU", "single tensors", by_name["CPU"]))
         return lines
+
+
+def _line(place: str, parts: str, need: Need) -> str:
+    weights, kv, scratch = (f"{size >> 20:,} MiB" for size in need)
+    return f"{place}: {parts}; weights {weights}, KV {kv}, scratch {scratch}."
 
 
 def measure(path: Path, settings: OffloadSettings, layout: Layout) -> Fit:

@@ -11,7 +11,7 @@ from typing import Any, Final, NamedTuple
 
 import llama_cpp
 
-from manyslot.gpu_offload.devices import Device, c_function, start_back_ends
+from manyslot.gpu_offload.devices import Device, buffer_type, c_function, start_back_ends
 from manyslot.gpu_offload.hidden_states import HiddenStates
 from manyslot.gpu_offload.settings import LOAD_MODES, ROPE_SCALINGS, SPLIT_MODES, OffloadSettings
 from manyslot.native.llama_library import llama_library, override_array
@@ -29,6 +29,10 @@ ATTENDS_BOTH_WAYS: Final = re.compile(r"^print_info: causal attn += 0")
 BAD_OVERRIDE: Final = "Bad metadata override type"
 FLAG_SET_ASIDE: Final = re.compile(r"failed to mlock.*|flash_attn is not compatible.*")
 GGML_TYPES: Final = 44
+
+
+class _TensorPlace(ctypes.Structure):
+    _fields_ = (("pattern", c_char_p), ("buffer_type", c_void_p))
 
 
 class Layout(NamedTuple):
@@ -75,7 +79,11 @@ class Model:
         self._devices = (c_void_p * (len(layout.devices) + 1))(*(device.address for device in layout.devices))
         self._shares = (c_float * llama_cpp.llama_max_devices())(*layout.shares)
         self._overrides = override_array(settings.overrides)
+        places = settings.tensor_places if layout.devices else ()
+        entries = [(pattern.encode(), buffer_type(layout.devices, place)) for pattern, place in places]
+        self._places = (_TensorPlace * (len(entries) + 1))(*entries)
         params = library.default_params()
+        params.tensor_buft_overrides = ctypes.addressof(self._places) if places else None
         params.devices, params.tensor_split = ctypes.addressof(self._devices), ctypes.addressof(self._shares)
         params.kv_overrides = ctypes.addressof(self._overrides)
         params.n_gpu_layers, params.no_alloc = layout.layers, not weights

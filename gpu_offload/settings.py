@@ -20,6 +20,7 @@ class OffloadSettings:
     layers: int | None = None  # None takes as many as fit
     split_mode: str = "layer"  # or tensor
     tensor_split: tuple[float, ...] = ()
+    tensor_places: tuple[tuple[str, str], ...] = ()  # a pattern of names, and CPU or a device; the first match wins
     fits: bool = True  # whether the devices' free memory limits the layout
     margins_mib: tuple[int, ...] = (DEFAULT_MARGIN_MIB,)  # left free on each device; a single one is for all
     kv_offload: bool = True

@@ -27,6 +27,7 @@ from manyslot.server.flags.kinds import (
     SCALED_FILES,
     SHARES,
     SWITCH,
+    TENSOR_PLACES,
     TOKEN_BIAS,
     TOKEN_LIMIT,
     choice,
@@ -170,6 +171,14 @@ class GpuFlags:
     fit: bool = flag("-fit --fit", ON_OFF, True, "Whether -ngl auto fits the layers to the GPUs' memory.", env="FIT")
     fit_target_mib: tuple[int, ...] = flag("-fitt --fit-target", MARGINS, (1024,),
         "MiB that fitting leaves free on each GPU. One value applies to all.", env="FIT_TARGET")
+    tensor_places: tuple[tuple[str, str], ...] = flag("-ot --override-tensor", TENSOR_PLACES, (),
+        "Puts the weights whose names match on the CPU or on a GPU. The first match wins.",
+        env="OVERRIDE_TENSOR", repeats=True)
+    cpu_experts: bool = flag("-cmoe --cpu-moe", SWITCH, False, "Keep all experts' weights on the CPU.", env="CPU_MOE")
+    cpu_expert_layers: int = flag("-ncmoe --n-cpu-moe", integer(0), 0,
+        "The same for the first N layers.", env="N_CPU_MOE")
+    cpu_dense_layers: int = flag("-ncffn --n-cpu-ffn", integer(0), 0,
+        "Keep the dense feed-forward weights of the first N layers on the CPU.", env="N_CPU_FFN")
     flash_attention: str = flag("-fa --flash-attn", ON_OFF_AUTO, "auto",
         "llama.cpp's flash attention. Alone, -fa is on. No effect on the native engine.", env="FLASH_ATTN")
     kv_offload: bool = flag("-kvo --kv-offload", SWITCH, True,

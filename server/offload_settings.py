@@ -31,7 +31,9 @@ def offload_settings(file: GgufFile, config: Config) -> OffloadSettings:
         layers=gpu_layers(config),
         split_mode="tensor" if config.split_mode == "tensor" else "layer",  # `none` has left only one device
         tensor_split=() if config.split_mode == "none" else config.tensor_split,
-        fits=config.fit,
+        tensor_places=_tensor_places(file, config),
+        # Fitting may leave a device out, and a tensor that is sent to it would then have no back end.
+        fits=config.fit and all(place == "CPU" for _, place in config.tensor_places),
         margins_mib=config.fit_target_mib,
         kv_offload=config.kv_offload,
         flash_attention=config.flash_attention,
@@ -49,6 +51,17 @@ def offload_settings(file: GgufFile, config: Config) -> OffloadSettings:
         rope_scaling=config.rope_scaling or scaling,
         rope={name: value for name, value in rope.items() if value is not None},
     )
+
+
+def _tensor_places(file: GgufFile, config: Config) -> tuple[tuple[str, str], ...]:
+    layers = file.metadata.get(file.own_key("block_count"))
+    layers = layers if isinstance(layers, int) and layers <= len(file.tensors) else 0  # else llama.cpp refuses the file
+    first_layers = {
+        r"ffn_(gate|up|gate_up|down)_(ch)?exps": layers if config.cpu_experts else config.cpu_expert_layers,
+        r"ffn_(gate|up|down)\.": config.cpu_dense_layers,
+    }
+    numbers = {names: "|".join(map(str, range(min(count, layers)))) for names, count in first_layers.items() if count}
+    return (*config.tensor_places, *((rf"blk\.({each})\.{names}", "CPU") for names, each in numbers.items()))
 
 
 def _load_mode(config: Config) -> str:

@@ -9,7 +9,10 @@ from manyslot.server.flags.parser import FLAGS
 from manyslot.server.native_settings import native_cache_type
 
 _DEFAULTS: Final = Config()
-_FOR_GPUS: Final = ("split_mode", "tensor_split", "main_gpu", "kv_offload", "fit", "fit_target_mib")
+_FOR_GPUS: Final = (
+    *("split_mode", "tensor_split", "main_gpu", "kv_offload", "fit", "fit_target_mib"),
+    *("tensor_places", "cpu_experts", "cpu_expert_layers", "cpu_dense_layers"),
+)
 
 
 def _name(field: str) -> str:

@@ -59,11 +59,9 @@ GROUPS: Final = (
     ),
     Foreign(
         Treatment.WARN,
-        "-ngl and --fit decide where weights lie, and they stay there",
+        "-ngl, --fit and -ot decide where weights lie, and they stay there",
         """--no-host@NO_HOST -lzm|--lazy-mode=@LAZY_MODE --check-tensors --op-offload --no-op-offload
-        -ot|--override-tensor=@OVERRIDE_TENSOR -cmoe|--cpu-moe@CPU_MOE -ncmoe|--n-cpu-moe=@N_CPU_MOE
-        -ncffn|--n-cpu-ffn=@N_CPU_FFN --moe-cache-mib=@MOE_CACHE_MIB --moe-cache-cpu-share=@MOE_CACHE_CPU_SHARE
-        --sleep-idle-seconds=""",
+        --moe-cache-mib=@MOE_CACHE_MIB --moe-cache-cpu-share=@MOE_CACHE_CPU_SHARE --sleep-idle-seconds=""",
     ),
     Foreign(
         Treatment.WARN,

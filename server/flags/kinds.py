@@ -229,6 +229,13 @@ def _read_overrides(value: str) -> tuple[Override, ...]:
     return tuple(overrides)
 
 
+def _read_tensor_places(value: str) -> tuple[tuple[str, str], ...]:
+    entries = [entry.partition("=") for entry in _filled(_read_text(value).split(","))]
+    if not entries or not all(place for _, _, place in entries):
+        raise ValueError("a pattern of tensor names and a device, such as exps=CPU")
+    return tuple((pattern, place) for pattern, _, place in entries)
+
+
 def _read_tristate(value: str) -> str:
     if value not in ("auto", "-1", *TRUTH, *FALSEHOOD):
         raise ValueError("on, off or auto")
@@ -253,5 +260,6 @@ CPU_RANGE: Final = Kind("LO-HI", _read_cpu_range)
 LAYERS: Final = Kind("N|all|auto", _read_layers)
 SHARES: Final = Kind("X,...", _read_shares)
 MARGINS: Final = Kind("MIB,...", _read_margins)
+TENSOR_PLACES: Final = Kind("REGEX=DEVICE,...", _read_tensor_places)
 SCALED_FILES: Final = Kind("FILE:SCALE,...", _read_scaled_files, is_csv=True)
 OVERRIDES: Final = Kind("KEY=TYPE:VALUE,...", _read_overrides, is_csv=True)

@@ -17,8 +17,8 @@ _INTRODUCTION = f"""\
 
 `manyslot [flags]` takes llama-server's flags and variables.
 
-- A flag beats its variable, and the last repeat wins. Keys, adapters, overrides, template variables, biases, stop
-  strings and DRY breakers add up instead.
+- A flag beats its variable, and the last repeat wins. Keys, adapters, overrides, `-ot`, template variables, biases,
+  stop strings and DRY breakers add up instead.
 - Flags match whole, never by prefix. In a long flag `_` equals `-`, and `--flag=value` works.
 - A switch's variable is true for `{" ".join(TRUTH)}` and false for `{" ".join(FALSEHOOD)}`. Where a switch has a
   `--no-` twin, setting `LLAMA_ARG_NO_<NAME>` to anything turns it off.

@@ -13,10 +13,14 @@ import httpx
 import numpy as np
 import pytest
 
+from manyslot.bench.model_shapes import SHAPES
+from manyslot.bench.random_model import write_random_model
 from manyslot.gpu_offload.devices import find_devices
 from manyslot.gpu_offload.fitting import fit
 from manyslot.gpu_offload.settings import OffloadSettings
 from manyslot.native.gguf_file import GgufFile
+from manyslot.server.flags.parser import parse
+from manyslot.server.offload_settings import offload_settings
 from manyslot.slots.errors import StartupError
 from manyslot.slots.request import Pooling
 from tests.gpu_offload.harness import TOLERANCE, offload_driver, reference
@@ -122,6 +126,36 @@ def test_a_split_mode_serves_on_two_devices(smollm_f16, mode):
     assert places == ({"RPC0", "RPC1"} if mode == "row" else {"RPC0+RPC1"})
     with closing(reference(smollm_f16, logits_all=True)) as alone:
         assert is_greedy(alone, prompt, answer)
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "kept"),
+    [
+        ("tiny-mixtral", "-cmoe", lambda name: "_exps" in name),
+        ("tiny-mixtral", "-ncmoe 999", lambda name: "_exps" in name),
+        ("tiny-mixtral", "-ncmoe 1", lambda name: "_exps" in name and name.startswith("blk.0.")),
+        ("tiny-mixtral", "-ot up_exps={device} -cmoe", lambda name: "_exps" in name and "_up_" not in name),
+        ("tiny", "-ncffn 1", lambda name: name.startswith(("blk.0.ffn_up", "blk.0.ffn_gate", "blk.0.ffn_down"))),
+        ("tiny", "-ot attn_q=CPU,attn_v=CPU", lambda name: "attn_q" in name or "attn_v" in name),
+    ],
+)
+def test_named_weights_stay_on_the_cpu(device, tmp_path, shape, flags, kept):
+    file = GgufFile(write_random_model(tmp_path / "model.gguf", SHAPES[shape], "F16"))
+
+    def fitted(flags):
+        config = parse(["-ngl", "all", "-c", "256", *flags.format(device=device.name).split()], {}).config
+        return fit(file, offload_settings(file, config), [device], 1 << 34)
+
+    whole, chosen = fitted(""), fitted(flags)
+    kept_bytes = sum(tensor.nbytes for name, tensor in file.tensors.items() if kept(name))
+    assert whole.needs[device.address].weight_bytes - chosen.needs[device.address].weight_bytes == kept_bytes > 0
+    assert chosen.host_weight_bytes - whole.host_weight_bytes == kept_bytes
+    assert chosen.describe()[-1].startswith("CPU: single tensors; weights")
+    places = chosen.settings.tensor_places
+    with offload_driver(file.path, 256, devices=[device], layers=3, tensor_places=places) as driver:
+        driver.ask(text("prompt", 40), 4)
+    with pytest.raises(StartupError, match="names 'CUDA9', which is not in use"):
+        fitted("-ot attn=CUDA9")
 
 
 def test_hidden_states_come_back_from_a_device(models, device):

@@ -100,6 +100,7 @@ def test_every_refusal_names_its_flag():
         ("--port 70000", "from 0 to 65535"),
         ("-ctk q4", "-ctk takes one of f32, f16"),
         ("-sm rows", "-sm takes one of none, layer"),
+        ("-ot exps", "a pattern of tensor names and a device"),
         ("-fitt 1G", "MiB for each"),
         ("-np 0", "no slot"),
         ("--api-key ''", "would leave the server open"),
