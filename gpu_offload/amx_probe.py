@@ -27,7 +27,14 @@ from manyslot.native.shares import Seat
 from manyslot.slots.runner import Span
 
 log = logging.getLogger(__name__)
-PROBE: Final = (sys.executable, "-P", "-m", "manyslot.gpu_offload.amx_probe")
+_PROGRAM: Final = f"""
+import sys
+from manyslot.native.llama_library import opened_library
+opened_library()  # before llama_cpp is imported
+from {__name__} import main
+main(sys.argv[1])
+"""
+PROBE: Final = (sys.executable, "-P", "-c", _PROGRAM)
 TOKENS: Final = 32  # llama.cpp uses AMX only for batches
 
 
@@ -62,7 +69,3 @@ def main(folder: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     write_model_of_zeros(path := Path(folder, "probe.gguf"))
     Context(Model(path, OffloadSettings(), Layout((), 0, 256)), [Seat()]).logits([Span(0, 0, [0] * TOKENS, (), 1)])
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -16,6 +16,7 @@ from manyslot.native.architecture_reader import read_architecture
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.host import read_host
 from manyslot.native.kv_pool import weights_fit
+from manyslot.native.llama_library import opened_library
 from manyslot.native.model_settings import Unsupported
 from manyslot.server.config import Config, LlamaCppFlags
 from manyslot.server.engine import unheeded_flags
@@ -36,6 +37,8 @@ def choose_engine(file: GgufFile, config: Config) -> LlamaCpp | None:
     choice = _choose(file, config)
     for warning in unheeded_flags.on_llama_cpp(config, choice.devices) if choice else unheeded_flags.on_native(config):
         log.warning("%s", warning)
+    if choice:
+        opened_library()  # before the caller imports llama_cpp, which would take any ggml on LD_LIBRARY_PATH
     return choice
 
 
