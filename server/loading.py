@@ -45,6 +45,8 @@ def load_model(file: GgufFile, config: Config) -> LoadedModel:
         thinking_tokens=config.reasoning_budget,
     )
     chat = Chat(vocabulary, file.metadata, chat_settings)
+    for guess in chat.guesses:
+        log.warning("%s", guess)
     return LoadedModel(facts, vocabulary, chat, _defaults(facts, vocabulary, config))
 
 

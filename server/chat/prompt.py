@@ -1,20 +1,28 @@
 """Turns a conversation into the tokens of its prompt and the rules of its reply. Blocking: call it in a thread."""
 
+import re
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import takewhile
 from typing import Any, Final, Protocol
 
+from manyslot.server.chat.budget import Budget
 from manyslot.server.chat.conventions import REASONING_FORMATS, THINKING_TAGS, CallStyle, ReplyShape, ThinkingTags
 from manyslot.server.chat.conversation import Conversation, Message, ToolChoice
+from manyslot.server.chat.fitting import DroppedMessage, Fitting
 from manyslot.server.chat.reply_grammar import reply_constraint
+from manyslot.server.chat.rewrites import joined
 from manyslot.server.chat.shield import Encoder, Shield, unused_mark
-from manyslot.server.chat.stand_ins import with_system_as_user, with_tools_as_text
-from manyslot.server.chat.template import ChatTemplate, template_source
+from manyslot.server.chat.template import ChatTemplate
+from manyslot.server.chat.template_source import CHATML, template_sources
 from manyslot.server.json_size import count_values
-from manyslot.slots.errors import RequestError
+from manyslot.slots.errors import RequestError, StartupError
 from manyslot.slots.request import Constraint, ThinkingBudget
 
 _ROLES: Final = frozenset({"system", "user", "assistant", "tool", "ipython"})
+_SIGN_OF_THOUGHTS: Final = re.compile("reasoning_content|reasoning_effort")
 
 
 class ChatVocabulary(Encoder, Protocol):
@@ -32,7 +40,7 @@ class ChatVocabulary(Encoder, Protocol):
 
 @dataclass(frozen=True)
 class ChatSettings:
-    template: str | None = None  # Jinja text or a built-in name
+    template: str | None = None  # Jinja text, a checkpoint's JSON file that holds it, or a built-in name
     variables: Mapping[str, Any] = field(default_factory=dict)
     prefill_assistant: bool = True
     reasoning_format: str = "auto"
@@ -43,7 +51,7 @@ class ChatSettings:
 @dataclass(frozen=True)
 class ChatPrompt:
     text: str
-    tokens: tuple[int, ...]
+    tokens: "array[int]"  # four bytes each, since a queued prompt is held for long
     shape: ReplyShape
     constraint: Constraint | None
     thinking_budget: ThinkingBudget | None
@@ -59,21 +67,42 @@ class Chat:
             vocabulary.piece(token, special=True).decode(errors="replace") if token is not None and token >= 0 else ""
             for token in (vocabulary.bos, vocabulary.eos)
         ]
-        self.template = self._tool_template = ChatTemplate(template_source(settings.template, metadata), *ends)
-        if not settings.template and (key := "tokenizer.chat_template.tool_use") in metadata:
-            self._tool_template = ChatTemplate(template_source(None, metadata, key), *ends)
+        sources = template_sources(settings.template, metadata)
+        self.template = self._tool_template = ChatTemplate(sources.default or CHATML, *ends)
+        if sources.tool_use:
+            self._tool_template = ChatTemplate(sources.tool_use, *ends)
         self._shield = Shield(vocabulary, self.template.source + self._tool_template.source)
-        self.thinking_tags = next((tags for tags in THINKING_TAGS if self._thinks_with(tags)), None)
+        self.thinking_tags = self._find_thinking_tags()
+        self._thought_spacing = self.template.thought_spacing(self.thinking_tags) if self.thinking_tags else ("", "")
+        if sources.default is None:
+            self.guesses.append(
+                "The model has no chat template, so ChatML is assumed, and chats may be answered badly. "
+                "Give its own with --chat-template or --chat-template-file."
+            )
+        if self._tool_template.call_style is None:
+            self.guesses.append(
+                "The chat template writes tool calls in no format that this server reads, so a request with tools "
+                "teaches the model the Hermes format. Calls may be worse than in the model's own."
+            )
+        if self.thinking_tags is None and _SIGN_OF_THOUGHTS.search(self.template.source):
+            self.guesses.append(
+                "The chat template marks thoughts in no way that this server reads, so they stay in a reply's content."
+            )
+        self._try_a_question()
 
     def prepare(self, conversation: Conversation) -> ChatPrompt:
         _check(conversation)
         template = self._tool_template if conversation.tools else self.template
         messages, begun = self._split_prefill(conversation)
-        variables = self._variables(template, conversation, messages)
+        variables = self._variables(conversation)
         variables["add_generation_prompt"] = conversation.add_generation_prompt or begun is not None
-        mark = unused_mark(variables, template.source, begun and (begun.content, begun.reasoning))
-        rendered = template.render(self._covered(variables, mark))
-        shape = self._shape(conversation, template, rendered)
+        history = [replace(message, role="system") if message.role == "developer" else message for message in messages]
+        fitting = Fitting(template, variables, partial(self._write, template, begun))
+        try:
+            (rendered, mark), call_style = fitting.fit(history, conversation)
+        except RecursionError:
+            raise RequestError("A tool, a call or a variable is nested too deeply for the chat template.") from None
+        shape = self._shape(conversation, call_style, rendered)
         if shape.thinking and shape.thinking_open and not variables["enable_thinking"]:
             rendered += shape.thinking.ending  # some templates open the thoughts whatever they are told
             shape = shape._replace(thinking=None, thinking_open=False)
@@ -93,42 +122,56 @@ class Chat:
             shown_tokens=frozenset(controls[marker] for marker in shape.markers if marker in controls),
         )
 
-    def _thinks_with(self, tags: ThinkingTags) -> bool:
-        return tags.closing in self.template.source or len(self._encode(tags.closing)) == 1
+    def _try_a_question(self) -> None:
+        try:
+            self.prepare(Conversation((Message("user", "Hello"),)))
+        except RequestError as error:
+            # The model's own template must not cost it /completion, and a request's variables may mend a refusal.
+            if self._settings.template and isinstance(error, DroppedMessage):
+                raise StartupError(str(error)) from None
+            self.guesses.append(f"Chats may fail, since a plain question does. {error}")
+
+    def _find_thinking_tags(self) -> ThinkingTags | None:
+        """The vocabulary comes last, since it may hold tags that this model was never trained on."""
+        in_template = (tags for tags in THINKING_TAGS if tags.closing in self.template.source)
+        in_vocabulary = (tags for tags in THINKING_TAGS if len(self._encode(tags.closing)) == 1)
+        return next(in_template, None) or self.template.written_thinking_tags() or next(in_vocabulary, None)
 
     def _encode(self, text: str) -> tuple[int, ...]:
         return tuple(self._vocabulary.encode(text, add_special=False, parse_special=True))
 
     def _split_prefill(self, conversation: Conversation) -> tuple[tuple[Message, ...], Message | None]:
         """A last assistant message is not history, but the beginning of the reply."""
-        *earlier, last = conversation.messages
+        messages, last = conversation.messages, conversation.messages[-1]
         wanted = self._settings.prefill_assistant if conversation.continue_last is None else conversation.continue_last
-        if not wanted or last.role != "assistant":
-            return conversation.messages, None
-        if earlier and earlier[-1].role == "assistant":
-            raise RequestError("The last two messages are both the assistant's. Join them, or add a user message.")
-        if last.tool_calls:
+        if conversation.continue_last and last.tool_calls:
             raise RequestError("The last message holds tool calls. Add a 'tool' message with the result of each.")
-        if last.content and conversation.answer_schema is not None:
+        ending = list(takewhile(lambda turn: turn.role == "assistant" and not turn.tool_calls, reversed(messages)))
+        if not wanted or not ending:
+            return messages, None
+        begun = joined(ending[::-1])
+        if begun.content and conversation.answer_schema is not None:
             raise RequestError("A schema binds the whole answer, so it cannot continue an assistant message. Drop one.")
-        return tuple(earlier), last
+        return messages[: -len(ending)], begun
 
-    def _variables(
-        self, template: ChatTemplate, conversation: Conversation, history: tuple[Message, ...]
-    ) -> dict[str, Any]:
-        tools = conversation.tools
-        messages = [replace(message, role="system") if message.role == "developer" else message for message in history]
-        if template.call_style is None:
-            messages, tools = with_tools_as_text(messages, conversation.callable_tools and tools), ()
-        if not template.caps["supports_system_role"]:
-            messages = with_system_as_user(messages)
-        variables = {"enable_thinking": self._settings.thinking is not False, **self._settings.variables}
-        variables |= conversation.variables
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        variables: dict[str, Any] = {
+            "enable_thinking": self._settings.thinking is not False,
+            "preserve_reasoning": True,
+        }
+        variables |= {**self._settings.variables, **conversation.variables}
         if conversation.thinking is not None:
             variables["enable_thinking"] = conversation.thinking
         if not isinstance(variables["enable_thinking"], bool):
             raise RequestError("Field 'chat_template_kwargs': enable_thinking must be true or false, without quotes.")
-        return variables | template.variables(messages, tools)
+        return variables
+
+    def _write(
+        self, template: ChatTemplate, begun: Message | None, variables: dict[str, Any], budget: Budget
+    ) -> tuple[str, str]:
+        """The template's text, and the mark that shields the client's share of it."""
+        mark = unused_mark(variables, template.source, begun and (begun.content, begun.reasoning))
+        return template.render(self._covered(variables, mark), budget), mark
 
     def _covered(self, variables: dict[str, Any], mark: str) -> dict[str, Any]:
         covered: dict[str, Any] = self._shield.cover(variables, mark)
@@ -137,14 +180,14 @@ class Chat:
                 message["role"] = mark + message["role"]  # some templates make a control token of any role
         return covered
 
-    def _shape(self, conversation: Conversation, template: ChatTemplate, rendered: str) -> ReplyShape:
+    def _shape(self, conversation: Conversation, call_style: CallStyle, rendered: str) -> ReplyShape:
         tags, ending = self.thinking_tags, rendered[-100:].rstrip()
         names = tuple(tool.name for tool in conversation.callable_tools)
         return ReplyShape(
             thinking=None if tags is None or ending.endswith(tags.closing) else tags,
             thinking_open=tags is not None and ending.endswith(tags.opening),
             thoughts_in_content=(conversation.reasoning_format or self._settings.reasoning_format) == "none",
-            calls=(template.call_style or CallStyle.HERMES) if names else None,
+            calls=call_style if names else None,
             tool_names=names,
         )
 
@@ -152,13 +195,14 @@ class Chat:
         thoughts, content, tags = begun.reasoning, begun.content, shape.thinking
         if tags is None or not (thoughts or content):
             return self._shield.cover(content, mark), shape
-        opening = "" if shape.thinking_open else tags.opening + tags.padding
+        spaced_opening, spaced_ending = self._thought_spacing
+        opening = "" if shape.thinking_open else spaced_opening
         if content.lstrip().startswith(tags.opening):
             thoughts, closing, content = (
                 content.lstrip().removeprefix(tags.opening).lstrip("\n").partition(tags.closing)
             )
         else:
-            closing = tags.ending if content else ""
+            closing = spaced_ending if content else ""
             if not thoughts and tags.closing not in self.template.source:
                 opening = closing = ""
         text = opening + self._shield.cover(thoughts, mark) + closing + self._shield.cover(content, mark)
@@ -172,9 +216,9 @@ class Chat:
             return text
         return text.removeprefix(self._vocabulary.piece(self._vocabulary.bos, special=True).decode(errors="replace"))
 
-    def _with_one_bos(self, tokens: list[int]) -> tuple[int, ...]:
+    def _with_one_bos(self, tokens: list[int]) -> "array[int]":
         bos = self._vocabulary.bos
-        return (bos, *tokens) if self._vocabulary.adds_bos and tokens[:1] != [bos] else tuple(tokens)
+        return array("I", [bos, *tokens] if self._vocabulary.adds_bos and tokens[:1] != [bos] else tokens)
 
     def _thinking_budget(self, conversation: Conversation, shape: ReplyShape) -> ThinkingBudget | None:
         tokens = conversation.thinking_tokens

@@ -2,98 +2,109 @@
 
 import json
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from datetime import datetime
 from functools import wraps
+from itertools import compress
+from types import BuiltinMethodType
 from typing import Any, Final, NoReturn
 
-from jinja2 import TemplateSyntaxError, nodes
-from jinja2.ext import Extension, loopcontrols
+from jinja2 import TemplateSyntaxError, Undefined, UndefinedError, nodes
+from jinja2.ext import Extension, do, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import SandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
+from manyslot.server.chat.budget import Budget, check_size, size_of
 from manyslot.slots.errors import RequestError, StartupError
 
-MAX_CHARACTERS: Final = 32 << 20
-MAX_STEPS: Final = 1_000_000  # loop turns and calls; a real template takes a few dozen for each message
-MAX_CPU_S: Final = 30  # a step can be long, such as a search through the whole chat
-MAX_CHARACTERS_MADE: Final = 256 << 20  # over all values of one run, since a template may keep each of them
 _MAX_WIDTH: Final = 10_000  # of padding, indentation and a number's digits
 _PADDING: Final = frozenset({"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"})
+_GROWING: Final = _PADDING | {"replace", "join", "format"}
 _WIDE_FORMAT: Final = re.compile(r"[%{][^%{}\s]*(\d{5}|\*)")
+_SEQUENCES: Final = (str, list, tuple)
+_DICT_ATTRIBUTES: Final = frozenset(dir(dict))
+# Attributes that are safe without Jinja's checks, which cost more than all else in a step. `format` is not.
+_SAFE_ATTRIBUTES: Final[Mapping[type, frozenset[str]]] = {
+    dict: frozenset({"get", "items", "keys", "values"}),
+    str: frozenset({"strip", "lstrip", "rstrip", "split", "startswith", "endswith", "replace"}),
+    LoopContext: frozenset({"index", "index0", "first", "last"}),
+}
+# llama.cpp's Jinja takes these methods as filters too.
+_METHOD_FILTERS: Final = (
+    *("strip", "lstrip", "rstrip", "split", "rsplit", "startswith", "endswith"),
+    *("get", "keys", "values", "append", "pop"),
+)
+
+_budget: ContextVar[Budget] = ContextVar("budget")
 
 
-@dataclass
-class _Spent:
-    steps: int = 0
-    characters: int = 0
-    began_cpu_s: float = field(default_factory=time.thread_time)
-
-
-_spent: ContextVar[_Spent] = ContextVar("spent")
+class Refusal(RequestError):
+    """The template does not take the conversation in this form. Unlike a spent budget, a rewrite may cure it."""
 
 
 def _refuse(message: str) -> NoReturn:
-    raise RequestError(f"The chat template refused the conversation: {message}")
-
-
-def _step() -> None:
-    spent = _spent.get()
-    spent.steps += 1
-    if spent.steps > MAX_STEPS:
-        raise RequestError(f"The chat template ran for over {MAX_STEPS:,} steps. Send fewer messages, or fix it.")
-    if spent.steps % 64 == 0 and time.thread_time() - spent.began_cpu_s > MAX_CPU_S:
-        raise RequestError(f"The chat template ran for over {MAX_CPU_S} s. Shorten the chat, or fix it.")
-
-
-def _check_size(size: int, limit: int = MAX_CHARACTERS) -> None:
-    if size > limit:
-        raise RequestError(f"The chat template made over {limit:,} characters. Shorten the chat, or fix it.")
+    raise Refusal(f"The chat template refused the conversation: {message}")
 
 
 def _bounded(value: Any) -> Any:
-    if isinstance(value, str | list | tuple):
-        spent = _spent.get()
-        spent.characters += len(value)
-        _check_size(len(value))
-        _check_size(spent.characters, MAX_CHARACTERS_MADE)
+    if isinstance(value, _SEQUENCES):
+        _budget.get().count_made(value)
     elif isinstance(value, int):
-        _check_size(value.bit_length() // 3, _MAX_WIDTH)
+        check_size(value.bit_length() // 3, _MAX_WIDTH)
     return value
 
 
+def _written(value: Any) -> Any:
+    return value if type(value) is str else _bounded(str(value))
+
+
 def _counted(items: Iterable[Any]) -> Iterator[Any]:
-    for item in items:
-        _step()
-        yield item
+    return compress(items, _budget.get().steps)
 
 
 def _check_growth(name: str, arguments: list[Any]) -> None:
     """Refuses, before it allocates, a string operation whose result dwarfs its arguments."""
     texts = [argument for argument in arguments if isinstance(argument, str)]
     if name in _PADDING:
-        _check_size(max((width for width in arguments if isinstance(width, int)), default=0), _MAX_WIDTH)
+        check_size(max((width for width in arguments if isinstance(width, int)), default=0), _MAX_WIDTH)
     elif name == "replace" and len(texts) == 3:
-        _check_size(texts[0].count(texts[1]) * len(texts[2]))
+        check_size(texts[0].count(texts[1]) * len(texts[2]))
     elif name == "join" and texts:
         parts = [part for parts in arguments if isinstance(parts, list | tuple) for part in parts]
-        _check_size(len(texts[-1]) * len(parts) + sum(len(part) for part in parts if isinstance(part, str)))
+        check_size(len(texts[-1]) * len(parts) + sum(len(part) for part in parts if isinstance(part, str)))
     elif name == "format" and texts and _WIDE_FORMAT.search(texts[0]):
-        _check_size(_MAX_WIDTH + 1, _MAX_WIDTH)
+        check_size(_MAX_WIDTH + 1, _MAX_WIDTH)
+
+
+def _sum(left: Any, right: Any) -> Any:
+    """As in llama.cpp, adding nothing to a text leaves the text. Templates that were written for it rely on that."""
+    try:
+        return left + right
+    except (TypeError, UndefinedError):
+        for text, other in ((left, right), (right, left)):
+            if isinstance(text, str) and (other is None or isinstance(other, Undefined)):
+                return text
+        raise
 
 
 def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    may_grow = name in _GROWING
+
     @wraps(function)
     def run(*arguments: Any, **named: Any) -> Any:
-        _check_growth(name, [*arguments, *named.values()])
+        if may_grow:
+            _check_growth(name, [*arguments, *named.values()])
         return _bounded(function(*arguments, **named))
 
     return run
+
+
+def _as_filter(method: str) -> Callable[..., Any]:
+    return lambda value, *arguments: getattr(value, method)(*arguments)
 
 
 def _to_json(
@@ -118,6 +129,7 @@ class _Metering(NodeTransformer):
     """Loops, `~` and output have no sandbox hook, so they are routed through filters."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
+        _break_when_idle(node)
         self.generic_visit(node)
         node.iter = self._through("_counted", node.iter)
         return node
@@ -128,7 +140,7 @@ class _Metering(NodeTransformer):
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
         self.generic_visit(node)
-        node.nodes = [self._through("string", piece) for piece in node.nodes]
+        node.nodes = [self._through("_written", piece) for piece in node.nodes]
         return node
 
     @staticmethod
@@ -136,53 +148,100 @@ class _Metering(NodeTransformer):
         return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
+def _break_when_idle(loop: nodes.For) -> None:
+    """Ends a loop of the form `for ...: if not search.found: ...` at its first turn that does nothing.
+
+    Plain Jinja has no `break`, so templates search this way, once for each message: the time is quadratic. A turn
+    that does nothing cannot change the flag, so no later turn would do anything either.
+    """
+    if loop.test or loop.else_ or len(loop.body) != 1 or not isinstance(branch := loop.body[0], nodes.If):
+        return
+    flag = branch.test
+    while isinstance(flag, nodes.Not | nodes.Getattr):
+        flag = flag.node
+    changing = {name.name for name in (loop.target, *loop.target.find_all(nodes.Name)) if isinstance(name, nodes.Name)}
+    if not isinstance(flag, nodes.Name) or flag.name in {"loop", *changing}:
+        return
+    if not branch.body:
+        branch.body = [nodes.Break(lineno=branch.lineno)]
+    elif not branch.elif_ and not branch.else_:
+        branch.else_ = [nodes.Break(lineno=branch.lineno)]
+
+
 def _join(pieces: Iterable[str]) -> str:
     kept, size = [], 0
     for piece in pieces:
         size += len(piece)
-        _check_size(size)
+        check_size(size)
         kept.append(piece)
     return "".join(kept)
 
 
-class _Environment(ImmutableSandboxedEnvironment):
+class _Environment(SandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
     concat = staticmethod(_join)  # joins the output of templates, macros and blocks
 
     def __init__(self) -> None:
         # The optimiser would run filters on constants while compiling, outside any budget.
         super().__init__(
-            trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, _GenerationTag]
+            trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, do, _GenerationTag]
         )
         self.filters.update(tojson=_to_json, from_json=json.loads, safe=lambda value: value)  # Markup would escape
+        self.filters.update({method: _as_filter(method) for method in _METHOD_FILTERS})
         self.filters = {name: _guarded(name, function) for name, function in self.filters.items()}
-        self.filters.update(_counted=_counted, _bounded=_bounded)
-        self.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        self.filters.update(_counted=_counted, _bounded=_bounded, _written=_written)
+        self.globals.update(
+            raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form), tojson=_to_json
+        )
         del self.globals["lipsum"]
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _SAFE_ATTRIBUTES.get(kind, ()):
+            return getattr(obj, attribute)
+        if kind is Namespace and not attribute.startswith("_"):  # it holds only what the template has put there
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                return self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "+":
+            return _bounded(_sum(left, right))
         if operator == "**" and isinstance(right, int):
-            _check_size(right, 64)
+            check_size(right, 64)
         elif operator == "%":
             _check_growth("format", [left])
         elif operator == "*":
             for repeated, times in ((left, right), (right, left)):
                 if isinstance(repeated, Sized) and isinstance(times, int):
-                    _check_size(len(repeated) * times)
+                    check_size(size_of(repeated) * times)
         return _bounded(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
-        _step()
-        method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
-        if isinstance(text := getattr(method, "__self__", None), str):
-            _check_growth(method.__name__, [text, *arguments])
+        next(_budget.get().steps)
+        is_built_in = type(function) is BuiltinMethodType
+        method = function if is_built_in else getattr(function, "__wrapped__", function)  # the sandbox wraps format
+        owner = getattr(method, "__self__", None)
+        if isinstance(owner, str) and method.__name__ in _GROWING:
+            _check_growth(method.__name__, [owner, *arguments])
+        elif isinstance(owner, list) and method.__name__ == "extend":
+            arguments = tuple(map(list, arguments))
+            _budget.get().count_growth(sum(map(size_of, arguments)))
+        if is_built_in:
+            named.pop("_loop_vars", None)  # Jinja passes these two for callables that take its context
+            named.pop("_block_vars", None)
+            return _bounded(function(*arguments, **named))
         return _bounded(super().call(context, function, *arguments, **named))
 
 
 class SandboxedTemplate:
     def __init__(self, source: str) -> None:
         environment = _Environment()
-        _spent.set(_Spent())  # constant output is worked out while compiling
+        _budget.set(Budget())  # constant output is worked out while compiling
         try:
             tree = _Metering().visit(environment.parse(source))
             self._template = environment.from_string(tree.set_environment(environment))
@@ -193,11 +252,14 @@ class SandboxedTemplate:
                 "Give another with --chat-template or --chat-template-file."
             ) from error
 
-    def render(self, variables: Mapping[str, Any]) -> str:
-        _spent.set(_Spent())
+    def render(self, variables: Mapping[str, Any], budget: Budget) -> str:
+        """The template may change the lists and dicts in `variables`: give it copies."""
+        _budget.set(budget)
         try:
             return self._template.render(variables)
         except RequestError:
             raise
         except Exception as error:  # a template is a program: it can raise anything
-            raise RequestError(f"The chat template failed on this conversation: {error}") from error
+            raise Refusal(f"The chat template failed on this conversation: {error}") from error
+        finally:
+            budget.forget_values()

@@ -23,6 +23,8 @@ class Encoder(Protocol):
 
 def unused_mark(*values: Any) -> str:
     text = json.dumps(values, ensure_ascii=False)
+    if (usual := chr(_MARK_CODES[0].start)) not in text:
+        return usual
     used: set[str] = set()
     for start in range(0, len(text), _SLICE_CHARACTERS):
         used.update(text[start : start + _SLICE_CHARACTERS])
@@ -52,8 +54,10 @@ class Shield:
     def cover(self, value: Any, mark: str) -> Any:
         """`value` is JSON-like; every string in it is marked, keys too."""
         if isinstance(value, str):
+            if len(value) <= _SLICE_CHARACTERS:
+                return self._start.sub(mark, value)
             return "".join(self._cover_slice(value, start, mark) for start in range(0, len(value), _SLICE_CHARACTERS))
-        if isinstance(value, Mapping):
+        if isinstance(value, dict | Mapping):
             return {self.cover(key, mark): self.cover(item, mark) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.cover(item, mark) for item in value]

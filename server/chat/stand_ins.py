@@ -40,6 +40,10 @@ def with_system_as_user(messages: Sequence[Message]) -> list[Message]:
     ]
 
 
+def result_as_user(result: Message) -> Message:
+    return Message("user", f"<tool_response>\n{result.content}\n</tool_response>")
+
+
 def _runs(messages: Sequence[Message], opener: str) -> list[list[Message]]:
     """Neighbours with the role `opener` share a run, with the user message that follows them. Others are alone."""
     runs: list[list[Message]] = []
@@ -52,7 +56,7 @@ def _runs(messages: Sequence[Message], opener: str) -> list[list[Message]]:
 
 
 def _result_text(message: Message) -> str:
-    return f"<tool_response>\n{message.content}\n</tool_response>" if message.role == "tool" else message.content
+    return result_as_user(message).content if message.role == "tool" else message.content
 
 
 def _call_text(call: dict[str, object]) -> str:

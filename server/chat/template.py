@@ -6,20 +6,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from hashlib import sha256
-from importlib.resources import files
 from typing import Any, Final
 
-from manyslot.server.chat.conventions import MISTRAL_ID_LENGTH, MISTRAL_THINKING, CallStyle
+from manyslot.server.chat.budget import Budget
+from manyslot.server.chat.built_in import BuiltInTemplate
+from manyslot.server.chat.conventions import MISTRAL_ID_LENGTH, MISTRAL_THINKING, CallStyle, ThinkingTags
 from manyslot.server.chat.conversation import Message, Tool, ToolCall
 from manyslot.server.chat.sandbox import SandboxedTemplate
-from manyslot.slots.errors import RequestError, StartupError
-
-_BUILT_IN: Final = files("manyslot.server.chat") / "templates"
+from manyslot.server.chat.template_source import is_jinja
+from manyslot.slots.errors import RequestError
 
 _QUESTION: Final = Message("user", "probe-question")
-_TOOLS: Final = (Tool("probe_offered", "A probe.", {"type": "object", "properties": {"key": {"type": "string"}}}),)
+_THOUGHT: Final = Message("assistant", "probe-answer", reasoning="probe-thought")
+_OFFERED: Final = "probe_offered"
 _CALLS: Final = tuple(ToolCall(f"probe000{n}", f"probe_called{n}", '{"key": "probe-value"}') for n in (1, 2))
 _EFFORTS: Final = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# TranslateGemma reads these from each part of a user's message. The default is llama-server's.
+_LANGUAGES: Final = {"source_lang_code": "en-GB", "target_lang_code": "en-GB"}
+_THINKING_TAG: Final = r"<[^<>\s]*think[^<>\s]*>"  # such as <seed:think> and <|END_THINKING|>
+_THOUGHTS: Final = re.compile(  # the other two tags are Gemma 4's
+    rf"({_THINKING_TAG}|<\|channel>thought)\s*(?:probe-thought\s*)?({_THINKING_TAG}|<channel\|>)", re.IGNORECASE
+)
 _CALL_PATTERNS: Final = {
     CallStyle.HERMES: r'<tool_call>\s*\{\s*"name":\s*"probe_called1"',
     CallStyle.MISTRAL_LIST: r'\[TOOL_CALLS\]\s*\[\{"name":\s*"probe_called1"',
@@ -28,21 +35,8 @@ _CALL_PATTERNS: Final = {
 }
 
 
-def built_in_names() -> list[str]:
-    return sorted(entry.name.removesuffix(".jinja") for entry in _BUILT_IN.iterdir())
-
-
-def template_source(chosen: str | None, metadata: Mapping[str, Any], key: str = "tokenizer.chat_template") -> str:
-    """`chosen` is Jinja text or a built-in name. Without it, the model's own template serves, else ChatML."""
-    source = (chosen or str(metadata.get(key) or "chatml")).removeprefix("\ufeff")
-    if "{{" in source or "{%" in source:
-        return source
-    if source.strip() not in built_in_names():
-        raise StartupError(
-            f"The chat template {source[:60]!r} is neither Jinja text nor a built-in name. "
-            f"Give a file with --chat-template-file, or one of: {', '.join(built_in_names())}."
-        )
-    return (_BUILT_IN / f"{source.strip()}.jinja").read_text(encoding="utf-8")
+def probe_tool(name: str) -> Tool:
+    return Tool(name, "A probe.", {"type": "object", "properties": {"key": {"type": "string"}}})
 
 
 def tool_definition(tool: Tool) -> dict[str, Any]:
@@ -55,28 +49,51 @@ class ChatTemplate:
 
     def __init__(self, source: str, bos_token: str = "", eos_token: str = "") -> None:
         self.source = source
-        self._compiled = SandboxedTemplate(source)
+        self._compiled = SandboxedTemplate(source) if is_jinja(source) else BuiltInTemplate(source)
         self._constants = {"bos_token": bos_token, "eos_token": eos_token}
         self.call_style: CallStyle | None = None
-        self._typed_content = self._object_arguments = False
+        self._languages = {key: code for key, code in _LANGUAGES.items() if key in source}
+        self._typed_content = self._object_arguments = self._needs_thoughts = False
         self._thinking_parts = (
             MISTRAL_THINKING.opening in source and re.search("['\"]thinking['\"]", source) is not None
         )
-        self.caps: dict[str, Any] = self._probe_content() | self._probe_tools() | self._probe_reasoning()
+        self.caps: dict[str, Any] = self._probe_content()
+        if not self._try(_QUESTION, replace(_THOUGHT, reasoning=""), _QUESTION):
+            self._needs_thoughts = bool(self._try(_QUESTION, _THOUGHT, _QUESTION))
+        self.caps |= self._probe_tools() | self._probe_reasoning()
+        self.writes_system_last = self._probe_system_place()
 
-    def variables(self, messages: Sequence[Message], tools: Sequence[Tool]) -> dict[str, Any]:
-        """The conversation as templates expect it: OpenAI's JSON, with what this one cannot take converted."""
-        variables: dict[str, Any] = {"messages": [self._message(message) for message in messages]}
+    def variables(self, messages: Sequence[Message], tools: Sequence[Tool], given: Mapping[str, Any]) -> dict[str, Any]:
+        """Adds the conversation to `given`, as OpenAI's JSON, with what this template cannot take converted."""
+        languages = {key: given.get(key, code) for key, code in self._languages.items()}
+        variables = {**given, "messages": [self._message(message, languages) for message in messages]}
         if tools:
             variables["tools"] = [tool_definition(tool) for tool in tools]
         return variables
 
-    def render(self, variables: Mapping[str, Any]) -> str:
-        today = {"date_string": date.today().strftime("%d %b %Y")}  # Llama 3's templates would claim a day in 2024
-        return self._compiled.render({**today, **variables, **self._constants})
+    def render(self, variables: Mapping[str, Any], budget: Budget) -> str:
+        return self._compiled.render({**_implied(variables), **variables, **self._constants}, budget)
 
-    def _message(self, message: Message) -> dict[str, Any]:
-        content = [{"type": "text", "text": message.content}] if self._typed_content else message.content
+    def written_thinking_tags(self) -> ThinkingTags | None:
+        """The tags around the thoughts of a reply, or around the empty ones that switch thinking off."""
+        found = _THOUGHTS.search(self._with_thoughts() + self._try(_QUESTION, enable_thinking=False))
+        return ThinkingTags(found[1], found[2], "") if found and found[1] != found[2] else None
+
+    def thought_spacing(self, tags: ThinkingTags) -> tuple[str, str]:
+        """What opens and what ends the thoughts of a reply, with the blank space that this template writes."""
+        opening, closing = re.escape(tags.opening), re.escape(tags.closing)
+        found = re.search(rf"({opening}\s*)probe-thought(\s*{closing}\s*)probe-answer", self._with_thoughts())
+        if not found and not tags.padding:
+            found = re.search(rf"({opening}\s*)({closing}\s*)$", self._try(_QUESTION, enable_thinking=False))
+        return (found[1], found[2]) if found else (tags.opening + tags.padding, tags.ending)
+
+    def _with_thoughts(self) -> str:
+        return self._try(_QUESTION, _THOUGHT, add_generation_prompt=False, preserve_reasoning=True)
+
+    def _message(self, message: Message, languages: Mapping[str, Any]) -> dict[str, Any]:
+        content: Any = message.content
+        if self._typed_content and (message.role == "user" or not languages):
+            content = [{"type": "text", "text": message.content, **languages}]
         if message.reasoning and self._thinking_parts:
             content = [{"type": "thinking", "thinking": message.reasoning}, {"type": "text", "text": message.content}]
         optional = {
@@ -85,7 +102,10 @@ class ChatTemplate:
             "tool_call_id": message.tool_call_id and self._call_id(message.tool_call_id),
             "name": message.name,
         }
-        return {"role": message.role, "content": content} | {key: value for key, value in optional.items() if value}
+        required = {"role": message.role, "content": content}
+        if self._needs_thoughts and message.role == "assistant":
+            required["reasoning_content"] = ""
+        return required | {key: value for key, value in optional.items() if value}
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
         arguments = parsed_arguments(call) if self._object_arguments else call.arguments
@@ -99,7 +119,7 @@ class ChatTemplate:
 
     def _try(self, *messages: Message, tools: Sequence[Tool] = (), **variables: Any) -> str:
         try:
-            return self.render(self.variables(messages, tools) | {"add_generation_prompt": True} | variables)
+            return self.render(self.variables(messages, tools, {"add_generation_prompt": True} | variables), Budget())
         except RequestError:
             return ""
 
@@ -115,17 +135,21 @@ class ChatTemplate:
             "supports_system_role": "probe-system" in self._try(Message("system", "probe-system"), _QUESTION),
         }
 
+    def _probe_system_place(self) -> bool:
+        written = self._try(Message("system", "probe-system"), _QUESTION, _THOUGHT, _QUESTION)
+        return written.find("probe-system") > written.find("probe-answer") >= 0
+
     def _probe_tools(self) -> dict[str, bool]:
         def history(calls: tuple[ToolCall, ...]) -> str:
             results = [Message("tool", "probe-result", tool_call_id=call.id, name=call.name) for call in calls]
-            return self._try(_QUESTION, Message("assistant", tool_calls=calls), *results, tools=_TOOLS)
+            return self._try(_QUESTION, Message("assistant", tool_calls=calls), *results, tools=[probe_tool(_OFFERED)])
 
         self._object_arguments = True
         written = history(_CALLS[:1])
         if "probe-value" not in written or "'probe-value'" in written:  # a Python repr: it wants the JSON text
             self._object_arguments = False
             written = history(_CALLS[:1])
-        offers_tools = _TOOLS[0].name in self._try(_QUESTION, tools=_TOOLS)
+        offers_tools = _OFFERED in self._try(_QUESTION, tools=[probe_tool(_OFFERED)])
         if offers_tools:
             self.call_style = next((style for style, form in _CALL_PATTERNS.items() if re.search(form, written)), None)
         return {
@@ -136,8 +160,7 @@ class ChatTemplate:
         }
 
     def _probe_reasoning(self) -> dict[str, Any]:
-        thought = Message("assistant", "probe-answer", reasoning="probe-thought")
-        history = self._try(_QUESTION, thought, replace(_QUESTION, content="probe-next"), preserve_thinking=True)
+        history = self._try(_QUESTION, _THOUGHT, replace(_QUESTION, content="probe-next"), preserve_reasoning=True)
         prompts = {effort: self._try(_QUESTION, reasoning_effort=effort) for effort in _EFFORTS}
         distinct = {prompt: effort for effort, prompt in prompts.items() if prompt}
         heeded = len(set(prompts.values())) > 1
@@ -147,6 +170,18 @@ class ChatTemplate:
             "reasoning_effort_levels": [effort for effort in _EFFORTS if heeded and effort in distinct.values()],
             "reasoning_effort_rejected": [effort for effort in _EFFORTS if heeded and not prompts[effort]],
         }
+
+
+def _implied(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """What llama-server defines unasked: the date, and each family's own name for a setting."""
+    today = date.today()  # Llama 3's templates would claim a day in 2024
+    implied: dict[str, Any] = {"date_string": today.strftime("%d %b %Y"), "datetime": today.strftime("%b %d %Y")}
+    if isinstance(keep := variables.get("preserve_reasoning"), bool):
+        implied |= dict.fromkeys(("clear_thinking", "truncate_history_thinking", "drop_thinking"), not keep)
+        implied["preserve_thinking"] = keep
+    if effort := variables.get("reasoning_effort"):
+        implied["reasoning_strength"] = effort
+    return implied
 
 
 def parsed_arguments(call: ToolCall) -> Any:

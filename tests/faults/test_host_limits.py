@@ -31,7 +31,10 @@ def in_a_cgroup(tmp_path):
 
 
 def warnings(server):
-    return [line for line in server.log().splitlines() if "WARNING" in line]
+    """Besides the one that the tiny model's chat template always earns."""
+    lines = [line for line in server.log().splitlines() if "WARNING" in line]
+    (about_calls,) = [line for line in lines if "the Hermes format" in line]
+    return [line for line in lines if line != about_calls]
 
 
 def assert_serves(server):

@@ -38,5 +38,5 @@ def test_a_missing_pre_tokenizer_warns_and_serves(tiny_model, tmp_path):
     with native_server(path, "-c", 256, "-t", 1) as server:
         assert complete(server, "hello", n_predict=4, ignore_eos=True)["tokens_predicted"] == 4
         assert complete(server, "hello", grammar='root ::= "a"')["content"] == "a"  # the engine opens the vocabulary
-        (warning,) = [line for line in server.log().splitlines() if "WARNING" in line]
-        assert "names no pre-tokenizer" in warning
+        warning, about_calls = [line for line in server.log().splitlines() if "WARNING" in line]
+        assert "names no pre-tokenizer" in warning and "the Hermes format" in about_calls

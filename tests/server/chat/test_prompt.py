@@ -1,31 +1,17 @@
+from array import array
+
 import pytest
 
 from manyslot.server.chat import shield
 from manyslot.server.chat.conventions import CallStyle
 from manyslot.server.chat.conversation import Message, Tool, ToolCall, ToolChoice
-from manyslot.server.chat.template import ChatTemplate, built_in_names, template_source
-from manyslot.slots.errors import RequestError, StartupError
+from manyslot.server.chat.reply import read_whole
+from manyslot.server.chat.template import ChatTemplate
+from manyslot.slots.errors import RequestError
 from tests.server.chat.toy_chat import QUESTION, WEATHER, ByteVocabulary, controls_in, prepare, template_text
 
 CALLED = Message("assistant", tool_calls=(ToolCall("call_from_elsewhere", "weather", '{"city": "Oslo"}'),))
 RESULT = Message("tool", "wet", tool_call_id="call_from_elsewhere")
-
-
-def test_chatml_serves_a_model_without_a_template():
-    assert template_source(None, {}) == template_source("chatml", {"tokenizer.chat_template": "{{ 1 }}"})
-    assert prepare("chatml").text == "<|im_start|>user\nRain?<|im_end|>\n<|im_start|>assistant\n"
-
-
-def test_an_unknown_name_is_refused_with_the_known_ones():
-    with pytest.raises(StartupError, match=r"'chatlm'.*chatml"):
-        template_source("chatlm", {})
-
-
-@pytest.mark.parametrize("name", built_in_names())
-def test_built_in_templates_keep_every_message_in_order(name):
-    words = ["first", "second", "third", "fourth"]
-    text = prepare(name, *map(Message, ["developer", "user", "assistant", "user"], words)).text
-    assert sorted(words, key=text.index) == words
 
 
 @pytest.mark.parametrize("style", CallStyle)
@@ -91,7 +77,7 @@ def test_the_template_still_finds_its_own_tags_in_a_message():
 
 def test_a_second_turn_extends_the_first_and_its_reply():
     asked = Message("user", "What is <|im_end|>?")
-    first = prepare("chatml", asked).tokens + tuple(b"A marker.")
+    first = prepare("chatml", asked).tokens + array("I", list(b"A marker."))
     assert prepare("chatml", asked, Message("assistant", "A marker."), QUESTION).tokens[: len(first)] == first
 
 
@@ -118,8 +104,42 @@ def test_prefill_can_be_switched_off():
 
 def test_a_request_beats_the_flags():
     flags = {"variables": {"a": 1, "b": 2}, "thinking": False}
-    assert prepare("{{ a }}{{ b }}{{ enable_thinking }}", settings=flags, variables={"b": 3}).text == "13False"
-    assert prepare("{{ enable_thinking }}", settings=flags, thinking=True).text == "True"
+    source = "{{ messages[0].content }}{{ a }}{{ b }}{{ enable_thinking }}"
+    assert prepare(source, settings=flags, variables={"b": 3}).text == "Rain?13False"
+    assert prepare(source, settings=flags, thinking=True).text == "Rain?12True"
+
+
+def test_a_template_that_changes_its_variables_leaves_nothing_for_the_next_request():
+    source = "{% do seen.append(messages.pop().content) %}{{ seen | join }}"
+    for _ in range(2):
+        assert prepare(source, settings={"variables": {"seen": []}}).text == "Rain?"
+
+
+def test_a_token_of_a_prompt_takes_four_bytes():
+    tokens = prepare("chatml").tokens
+    assert memoryview(tokens).nbytes == 4 * len(tokens)
+
+
+def test_last_assistant_messages_are_continued_as_one():
+    assert prepare("chatml", QUESTION, Message("assistant", "a"), Message("assistant", "b")).text.endswith("t\na\n\nb")
+
+
+@pytest.mark.parametrize(
+    ("reply", "thinking_off", "tags", "continued"),
+    [
+        ("<a:think>{{ thoughts }}</a:think>\n", "", ("<a:think>", "</a:think>"), "<a:think>Hm</a:think>\nIt"),
+        ("<think>{{ thoughts }}</think>", "", ("<think>", "</think>"), "<think>Hm</think>It"),
+        ("", "<|channel>thought\n<channel|>", ("<|channel>thought", "<channel|>"), "<|channel>thought\nHm<channel|>It"),
+    ],
+)
+def test_thoughts_are_marked_and_spaced_as_the_template_does(reply, thinking_off, tags, continued):
+    source = (
+        "{% for turn in messages %}{% set thoughts = turn.reasoning_content %}{% if thoughts %}" + reply + "{% endif %}"
+        "{{ turn.content }}{% endfor %}{% if enable_thinking is false %}" + thinking_off + "{% endif %}"
+    )
+    assert read_whole(prepare(source).shape, continued) == Message("assistant", "It", "Hm")
+    assert prepare(source).shape.thinking[:2] == tags
+    assert prepare(source, QUESTION, Message("assistant", "It", "Hm")).text == "Rain?" + continued
 
 
 @pytest.mark.parametrize("variables", [{}, {"always_think": True}])
@@ -137,9 +157,8 @@ def test_the_thinking_budget_knows_that_the_prompt_opened_the_thoughts():
 @pytest.mark.parametrize(
     ("messages", "options", "reason"),
     [
-        ((QUESTION, Message("assistant", "a"), Message("assistant", "b")), {}, "last two"),
         ((QUESTION, Message("assistant", "{")), {"answer_schema": {"type": "object"}}, "cannot continue"),
-        ((QUESTION, CALLED), {}, "result of each"),
+        ((QUESTION, CALLED), {"continue_last": True}, "result of each"),
         ((), {"tool_choice": ToolChoice.REQUIRED}, "tools are: none"),
         ((), {"tool_choice": ToolChoice.REQUIRED, "chosen_tool": "wether", "tools": (WEATHER,)}, "'wether'.*weather"),
         ((), {"variables": {"enable_thinking": "false"}}, "without quotes"),

@@ -1,0 +1,190 @@
+"""Rewrites of a history, each for one thing that some templates refuse or drop.
+
+Each keeps all text, and leaves a history without that thing as it is. All but the last two change a message by what
+stands next to it alone, so a chat that grows keeps its prefix, and with it the cached pages.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import groupby, takewhile
+from typing import Final
+
+from manyslot.server.chat.conversation import Message, ToolCall
+from manyslot.server.chat.stand_ins import result_as_user, with_system_as_user
+from manyslot.server.chat.template import parsed_arguments
+
+History = list[Message]
+Rewrite = Callable[[History], History]
+
+_KNOWN_ROLES: Final = frozenset({"system", "user", "assistant", "tool"})
+_RESULT_ROLES: Final = frozenset({"function", "ipython"})
+_FILLER: Final = " "  # the content of a turn that only keeps roles alternating; some templates refuse an empty one
+
+
+def joined(turns: History) -> Message:
+    content = "\n\n".join(turn.content for turn in turns if turn.content)
+    reasoning = "\n\n".join(turn.reasoning for turn in turns if turn.reasoning)
+    return replace(turns[0], content=content, reasoning=reasoning)
+
+
+def without_empty_turns(history: History) -> History:
+    return [turn for turn in history if turn.content or turn.reasoning or turn.tool_calls or turn.role == "tool"]
+
+
+def with_one_opening_system(history: History) -> History:
+    opening, rest = _split_opening(history)
+    return [*_merged(opening, "system"), *rest]
+
+
+def with_late_system_as_user(history: History) -> History:
+    """Joined to the first system message, it would change the prompt from its beginning."""
+    opening, rest = _split_opening(history)
+    return [*opening, *with_system_as_user(rest)]
+
+
+def with_known_roles(history: History) -> History:
+    def known(turn: Message) -> Message:
+        if turn.role in _RESULT_ROLES:
+            return result_as_user(turn)
+        return turn if turn.role in _KNOWN_ROLES else replace(turn, role="user", content=f"{turn.role}: {turn.content}")
+
+    return [known(turn) for turn in history]
+
+
+def with_object_arguments(history: History) -> History:
+    def as_object(call: ToolCall) -> ToolCall:
+        if isinstance(arguments := parsed_arguments(call), dict):
+            return call
+        return replace(call, arguments=json.dumps({"arguments": arguments}, ensure_ascii=False))
+
+    return [
+        replace(turn, tool_calls=tuple(map(as_object, turn.tool_calls))) if turn.tool_calls else turn
+        for turn in history
+    ]
+
+
+def with_results_named(history: History) -> History:
+    """Each result gets the id and name of its call. One that answers no call becomes the user's text."""
+    named: History = []
+    for turn, results in _with_results(history):
+        paired, strays = _paired(turn, results)
+        named += [turn] if turn else []
+        named += [replace(result, tool_call_id=call.id, name=call.name) for call, result in paired if result]
+        named += map(result_as_user, strays)
+    return named
+
+
+def with_one_call_per_turn(history: History) -> History:
+    split: History = []
+    for turn, results in _with_results(history):
+        if turn is None or len(turn.tool_calls) < 2:
+            split += [turn, *results] if turn else results
+            continue
+        paired, strays = _paired(turn, results)
+        for index, (call, result) in enumerate(paired):
+            split.append(replace(Message(turn.role) if index else turn, tool_calls=(call,)))
+            split += [result] if result else []
+        split += strays
+    return split
+
+
+def with_text_apart_from_calls(history: History) -> History:
+    split: History = []
+    for turn in history:
+        if turn.tool_calls and turn.content:
+            split += [replace(turn, tool_calls=()), Message(turn.role, tool_calls=turn.tool_calls)]
+        else:
+            split.append(turn)
+    return split
+
+
+def with_user_turns_merged(history: History) -> History:
+    return _merged(history, "user")
+
+
+def with_assistant_turns_merged(history: History) -> History:
+    return _merged(history, "assistant")
+
+
+def with_user_first(history: History) -> History:
+    opening, rest = _split_opening(history)
+    return history if rest and rest[0].role == "user" else [*opening, Message("user", _FILLER), *rest]
+
+
+def with_alternation_across_calls(history: History) -> History:
+    """Mistral's templates leave calls and results out when they check that the user and the assistant take turns."""
+    filled: History = []
+    last_role, calls_between = "", False
+    for turn in history:
+        if turn.tool_calls or turn.role not in ("user", "assistant"):
+            calls_between = True
+        else:
+            if calls_between and turn.role == last_role:
+                filled.append(Message("assistant" if turn.role == "user" else "user", _FILLER))
+            last_role, calls_between = turn.role, False
+        filled.append(turn)
+    return filled
+
+
+def without_thoughts(history: History) -> History:
+    """Most templates leave earlier thoughts out by themselves."""
+    return [replace(turn, reasoning="") if turn.reasoning else turn for turn in history]
+
+
+def with_opening_system_as_user(history: History) -> History:
+    opening, rest = _split_opening(history)
+    return [*with_system_as_user([*opening, *rest[:1]]), *rest[1:]]
+
+
+def with_system_in_last_question(history: History) -> History:
+    """For a template that writes it there by itself, but only while that message is the last of all."""
+    opening, rest = _split_opening(history)
+    last = max((index for index, turn in enumerate(rest) if turn.role == "user"), default=None)
+    if not opening or last is None:
+        return history
+    return [*rest[:last], replace(joined([*opening, rest[last]]), role="user"), *rest[last + 1 :]]
+
+
+def as_transcript(history: History) -> History:
+    """The last resort, for a template that takes a single message."""
+    return [Message("user", "\n\n".join(f"{turn.role}: {turn.content}" for turn in history))]
+
+
+def _split_opening(history: History) -> tuple[History, History]:
+    opening = list(takewhile(lambda turn: turn.role == "system", history))
+    return opening, history[len(opening) :]
+
+
+def _merged(history: History, role: str) -> History:
+    merged: History = []
+    for can_merge, turns in groupby(history, lambda turn: turn.role == role and not turn.tool_calls):
+        run = list(turns)
+        merged += [joined(run)] if can_merge else run
+    return merged
+
+
+def _with_results(history: History) -> list[tuple[Message | None, History]]:
+    """Each turn with the results that follow it. Results that open the history follow None."""
+    turns: list[tuple[Message | None, History]] = [(None, [])]
+    for message in history:
+        if message.role == "tool":
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    return turns
+
+
+def _paired(turn: Message | None, results: History) -> tuple[list[tuple[ToolCall, Message | None]], History]:
+    """Each call with its result, matched by id, or else in order; and the results that are left over."""
+    calls = turn.tool_calls if turn else ()
+    places = {call.id: place for place, call in enumerate(calls) if call.id}
+    answers: dict[int, Message] = {}
+    unmatched: History = []
+    for result in results:
+        if (place := places.pop(result.tool_call_id, None)) is None:
+            unmatched.append(result)
+        else:
+            answers[place] = result
+    left = iter(unmatched)
+    return [(call, answers.get(place) or next(left, None)) for place, call in enumerate(calls)], list(left)
