@@ -2,8 +2,9 @@
 
 import pytest
 
+from manyslot.bench.random_model import write_random_model
 from tests.server.dialects.wire import NOTHING, QUESTION, stream_data
-from tests.server.talk import stream
+from tests.server.talk import parrot_server, stream
 
 CHAT = "/v1/chat/completions"
 ASK = {"messages": QUESTION, "max_tokens": 2}
@@ -49,6 +50,16 @@ def test_the_formats_in_use_are_named(actor):
     )
     assert of_chat(reasoning_format="none") == ("Content-only", "none")
     assert properties["guesses"] == []
+
+
+def test_props_show_what_was_guessed_about_the_model(tmp_path):
+    model = write_random_model(tmp_path / "model.gguf")
+    model.write_bytes(
+        model.read_bytes().replace(b".ggml.pre", b".ggml.xxx").replace(b".chat_template", b".xxxx_template")
+    )
+    with parrot_server(model) as server:
+        guesses = " ".join(server.http.get("/props").json()["guesses"])
+    assert "pre-tokenizer" in guesses and "ChatML" in guesses
 
 
 def test_an_embedding_names_the_model_that_was_asked_for(chat_http):

@@ -88,6 +88,12 @@ def test_a_window_of_minus_one_is_the_whole_context(actor):
 
 
 @each_route
+@pytest.mark.parametrize("name", ["min_tokens", "min_new_tokens"])
+def test_no_answer_ends_before_min_tokens(actor, route, name):
+    assert said(actor, route, "12", logit_bias={str(ord("8")): 50}, **{name: 5}) == "12888"
+
+
+@each_route
 def test_a_stop_token_ends_the_answer(actor, route):
     assert said(actor, route, "12345", stop_token_ids=[ord("3")], include_stop_str_in_output=True) == "123"
 
