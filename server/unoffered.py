@@ -16,7 +16,7 @@ _NAMES_BY_CURE: Final = {
     "Use 'guided_regex' or 'grammar' on this route.": "regex ebnf",
     "Use a JSON Schema or a grammar.": """structural_tag structured_outputs.structural_tag guided_whitespace_pattern
         structured_outputs.whitespace_pattern structured_outputs.disable_any_whitespace""",
-    "Write the model's fill-in-the-middle tokens into the prompt.": "suffix",
+    "Use /v1/completions or /infill.": "suffix",
     "Use 'reasoning_budget_tokens' in a chat.": """max_thinking_tokens reasoning_budget_start_tag
         reasoning_budget_end_tag reasoning_budget_end_tags reasoning_budget_message""",
     "Send the whole conversation with each request.": "session_params thread.previous_message_id compaction",

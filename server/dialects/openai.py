@@ -1,6 +1,7 @@
 """OpenAI's text completions and embeddings."""
 
 import base64
+from array import array
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
@@ -10,6 +11,7 @@ from manyslot.server.dialects.openai_reply import envelope, finish_reason, logpr
 from manyslot.server.embeddings import embed, rows_of
 from manyslot.server.fields import Fields
 from manyslot.server.generation import Generation
+from manyslot.server.infill import NO_INFILL_TOKENS, around_gap, can_infill
 from manyslot.server.intake import read_body
 from manyslot.server.prompts import read_prompts
 from manyslot.server.replies import Json, json_list
@@ -24,9 +26,11 @@ router = APIRouter()
 @router.post("/v1/completions")
 async def completions(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
-    settings = await service.read_settings(body)
+    settings = await service.read_settings(body.without("suffix"))
     echoed = _echoed_prompt(body, settings)
-    prompts = await read_prompts(body, "prompt", service)
+    prompts = await (
+        _with_suffix(body, service) if body.string("suffix", "") else read_prompts(body, "prompt", service)
+    )
     include_usage = body.object("stream_options").boolean("include_usage", False)
     echoes = await _echoes(service, echoed, prompts)
     generation = await service.submit(http, [Job(tokens, settings) for tokens in prompts])
@@ -34,6 +38,19 @@ async def completions(http: Request) -> Response:
         return await event_stream(generation, _chunks(service, settings, generation, echoes, include_usage))
     results = await generation.results()
     return await whole_reply(service, "text_completion", results, partial(_whole_choice, service, echoes))
+
+
+async def _with_suffix(body: Fields, service: Service) -> "list[array[int]]":
+    if not can_infill(service):
+        raise body.error("suffix", NO_INFILL_TOKENS)
+    if body.boolean("echo", False):
+        raise body.error("suffix", "cannot be combined with 'echo'. Drop one.")
+    body.values = {**body.values, "add_special_tokens": False}
+    prefixes = await read_prompts(body, "prompt", service)
+    if len(prefixes) > 1:
+        raise body.error("suffix", "goes with one prompt. Send a request for each.")
+    suffix = await service.encode(body.string("suffix", ""), add_special=False, parse_special=False)
+    return [await service.off_loop(body.size_bytes, lambda: around_gap(prefixes[0], suffix, service))]
 
 
 def _echoed_prompt(body: Fields, settings: Settings) -> object:

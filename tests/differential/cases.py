@@ -171,3 +171,10 @@ EMBEDDINGS = [
     Case("embedding", "/embedding", {"content": "one"}),
     Case("embedding, several", "/embeddings", {"input": ["one", [33, 34]]}),
 ]
+
+GAP = GREEDY | {"input_prefix": "def one():\n", "input_suffix": "\nprint(one())", "response_fields": ["prompt"]}
+INFILL = [
+    Case("infill", "/infill", GAP | {"prompt": "  ret", "input_extra": [{"filename": "a", "text": "b"}]}, exact=True),
+    Case("infill, cut", "/infill", GAP | {"input_prefix": LONG, "input_suffix": LONG}, exact=True),
+    *both_ways("infill, whole reply", "/infill", GAP | {"response_fields": []}),
+]

@@ -9,17 +9,20 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.differential.cases import EMBEDDINGS, GENERATION, TOOL_USE
+from tests.differential.cases import EMBEDDINGS, GENERATION, INFILL, TOOL_USE
 from tests.differential.outline import outline
 from tests.support.server import running_server
 
 HERE = Path(__file__).parent
 COMMON_FLAGS = ("--host", "127.0.0.1", "-c", 2048, "-np", 2, "-kvu", "-t", 1, "-a", "smol", "--metrics", "--props")
 COMMON_FLAGS += ("--spec-type", "none")  # drafts add to `timings`, and only we make them by default
+# SmolLM2 has no fill-in-the-middle tokens, so others of its control tokens stand in.
+MARKS = ",".join(f"tokenizer.ggml.fim_{part}_token_id=int:{7 + at}" for at, part in enumerate(("pre", "suf", "mid")))
 SETUPS = {
     "generation": (GENERATION, ()),
     "tool use": (TOOL_USE, ("--chat-template-file", HERE / "calls.jinja")),
     "embeddings": (EMBEDDINGS, ("--embeddings", "--pooling", "mean")),
+    "infill": (INFILL, ("--override-kv", MARKS, "-b", 64)),
 }
 
 

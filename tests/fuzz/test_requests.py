@@ -103,6 +103,9 @@ VALID_BODIES = {
     **dict.fromkeys(("/", "/generate_stream"), TGIS),
     "/generate": TGIS + SGLANGS,
     **dict.fromkeys(("/apply-template", "/chat/completions/input_tokens", "/v1/chat/completions/input_tokens"), CHATS),
+    "/infill": [
+        SAMPLING | {"input_prefix": ["a", 5], "input_suffix": "b", "prompt": "c", "input_extra": [{"text": "d"}]},
+    ],
     "/tokenize": [{"content": ["a b", 5], "add_special": True, "parse_special": False, "with_pieces": True}],
     "/detokenize": [{"tokens": [5, 6]}],
     "/slots/0?action=save": [{"filename": "a"}],
@@ -160,7 +163,10 @@ def request_of(seed):
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
     flags = ("--embeddings", "--pooling", "mean", "--props", "--slot-save-path", tmp_path_factory.mktemp("slots"))
-    with parrot_server(tiny_model, "-np", 4, "-c", 2048, *flags) as running:
+    marks = ",".join(
+        f"tokenizer.ggml.fim_{part}_token_id=int:{256 + at}" for at, part in enumerate(("pre", "suf", "mid"))
+    )
+    with parrot_server(tiny_model, "-np", 4, "-c", 2048, "--override-kv", marks, *flags) as running:
         yield running
 
 

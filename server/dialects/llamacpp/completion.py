@@ -1,4 +1,4 @@
-"""POST /completion."""
+"""POST /completion, and /infill, which differs only in its prompt."""
 
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
@@ -7,14 +7,17 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from manyslot.server.dialects.llamacpp.echo import generation_settings
-from manyslot.server.fields import bounded_strings
+from manyslot.server.errors import ApiError
+from manyslot.server.fields import Fields, bounded_strings
 from manyslot.server.generation import Generation
+from manyslot.server.infill import NO_INFILL_TOKENS, can_infill, infill_prompt
 from manyslot.server.intake import read_body
 from manyslot.server.probabilities import probabilities_json
 from manyslot.server.prompts import read_prompts
 from manyslot.server.service import Service, service_of
 from manyslot.server.settings import Settings
 from manyslot.server.streams import event_stream, sse
+from manyslot.server.truncation import truncated
 from manyslot.server.updates import Job, Piece, PromptProgress, Result, Stop
 
 router = APIRouter()
@@ -25,9 +28,23 @@ router = APIRouter()
 async def completion(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
     settings = await service.read_settings(body)
-    kept_fields = bounded_strings(body, "response_fields")
-    jobs = [Job(tokens, settings) for tokens in await read_prompts(body, "prompt", service)]
-    generation = await service.submit(http, jobs)
+    return await _complete(http, body, settings, await read_prompts(body, "prompt", service))
+
+
+@router.post("/infill")
+async def infill(http: Request) -> Response:
+    service = service_of(http)
+    if not can_infill(service):
+        raise ApiError(501, f"This route is not supported: {NO_INFILL_TOKENS}")
+    body = await read_body(http)
+    settings = await service.read_settings(body)
+    prompt = await service.off_loop(body.size_bytes, lambda: infill_prompt(body, settings.max_new_tokens, service))
+    return await _complete(http, body, settings, [truncated(prompt, body, service.context_tokens)])
+
+
+async def _complete(http: Request, body: Fields, settings: Settings, prompts: Sequence[Sequence[int]]) -> Response:
+    service, kept_fields = service_of(http), bounded_strings(body, "response_fields")
+    generation = await service.submit(http, [Job(tokens, settings) for tokens in prompts])
     if settings.stream:
         return await event_stream(generation, _events(generation, settings, kept_fields, service))
     results = await generation.results()

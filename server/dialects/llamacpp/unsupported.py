@@ -13,7 +13,6 @@ _REASONS: Final = {
     "manyslot runs no agent tools and no proxy": "/tools /cors-proxy",
     _ONE_MODEL: "/models/load /models/unload /models/sse",
     "LoRA adapters are fixed at start-up, by --lora": "/lora-adapters",
-    "write the model's fill-in-the-middle tokens into a /completion prompt instead": "/infill",
     "reranking is not in this release": "/rerank /reranking /v1/rerank /v1/reranking",
     "use /v1/chat/completions instead": "/responses /v1/responses /responses/{rest:path} /v1/responses/{rest:path}",
     "it is not in this release": "/v1/chat/completions/control /v1/stream /v1/streams/lookup /v1/systemone",
