@@ -263,7 +263,7 @@ class ChatFlags:
     chat_template_kwargs: dict[str, Any] | None = flag("--chat-template-kwargs", JSON_OBJECT, None,
         "Variables for the template.", env="CHAT_TEMPLATE_KWARGS $LLAMA_CHAT_TEMPLATE_KWARGS", repeats=True)
     jinja: bool = flag("--jinja", SWITCH, True,
-        "Templates are always Jinja; --no-jinja only warns.", env="JINJA", off="--no-jinja")
+        "Only built-in names go without Jinja; --no-jinja only warns.", env="JINJA", off="--no-jinja")
     prefill_assistant: bool = flag("--prefill-assistant", SWITCH, True,
         "Continue a last assistant message.", env="PREFILL_ASSISTANT", off="--no-prefill-assistant")
     reasoning_format: str = flag("--reasoning-format", choice(*REASONING_FORMATS), "auto",
@@ -276,6 +276,9 @@ class ChatFlags:
     preserves_reasoning: bool | None = flag("--reasoning-preserve", SWITCH, None,
         "The template's `preserve_reasoning`: whether earlier turns keep their thoughts.",
         env="REASONING_PRESERVE", off="--no-reasoning-preserve")
+    skips_chat_parsing: bool = flag("--skip-chat-parsing", SWITCH, False,
+        "Leave thoughts and tool calls in `content`, as the model wrote them.",
+        env="SKIP_CHAT_PARSING", off="--no-skip-chat-parsing")
     embeddings: bool = flag("--embedding --embeddings", SWITCH, False,
         "Turn the embedding routes on.", env="EMBEDDINGS")
     pooling: str | None = flag("--pooling", choice("none", "mean", "cls", "last"), None,

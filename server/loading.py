@@ -12,6 +12,7 @@ from manyslot.server.errors import ApiError
 from manyslot.server.fields import Fields
 from manyslot.server.flags.parser import request_defaults
 from manyslot.server.model import ModelFacts, read_facts
+from manyslot.server.overrides import apply_overrides
 from manyslot.server.settings import Settings, read_settings
 from manyslot.slots.errors import RequestError, StartupError
 
@@ -26,7 +27,7 @@ class LoadedModel(NamedTuple):
 
 
 def load_model(file: GgufFile, config: Config) -> LoadedModel:
-    file.metadata = {**file.metadata, **dict(config.overrides)}
+    apply_overrides(file, config.overrides)
     facts = read_facts(file, config)
     vocabulary = Vocabulary(file.path, config.overrides)
     if vocabulary.lacks_pre_tokenizer:
@@ -41,6 +42,7 @@ def load_model(file: GgufFile, config: Config) -> LoadedModel:
         variables=effort | (config.chat_template_kwargs or {}),
         prefill_assistant=config.prefill_assistant,
         reasoning_format=config.reasoning_format,
+        parses_replies=not config.skips_chat_parsing,
         thinking={"on": True, "off": False}.get(config.reasoning),
         thinking_tokens=config.reasoning_budget,
     )

@@ -36,7 +36,7 @@ class BuiltInTemplate:
     def render(self, variables: Mapping[str, Any], budget: Budget) -> str:
         if not all(isinstance(message["content"], str) for message in variables["messages"]):
             raise Refusal("A built-in chat template takes plain text only.")
-        turns = [(_c_text(message["role"]), _c_text(message["content"])) for message in variables["messages"]]
+        turns = [_ChatMessage(_c_text(turn["role"]), _c_text(turn["content"])) for turn in variables["messages"]]
         chat = (self._name, (_ChatMessage * len(turns))(*turns), len(turns), variables["add_generation_prompt"])
         prompt = ctypes.create_string_buffer(self._apply(*chat, None, 0))
         self._apply(*chat, prompt, len(prompt))

@@ -44,6 +44,7 @@ class ChatSettings:
     variables: Mapping[str, Any] = field(default_factory=dict)
     prefill_assistant: bool = True
     reasoning_format: str = "auto"
+    parses_replies: bool = True  # if not, thoughts and calls stay in the content, as the model wrote them
     thinking: bool | None = None
     thinking_tokens: int = -1  # no limit
 
@@ -116,7 +117,7 @@ class Chat:
         return ChatPrompt(
             text=self._without_bos(rendered.replace(mark, "")),
             tokens=self._with_one_bos(self._shield.encode(rendered, mark)),
-            shape=shape,
+            shape=shape if self._settings.parses_replies else shape._replace(calls=None, thoughts_in_content=True),
             constraint=reply_constraint(conversation, shape, parallel_calls, controls),
             thinking_budget=self._thinking_budget(conversation, shape),
             shown_tokens=frozenset(controls[marker] for marker in shape.markers if marker in controls),

@@ -34,7 +34,7 @@ GROUPS: Final = (
         Treatment.SILENT,
         "this is how manyslot always works",
         """-cb|--cont-batching@CONT_BATCHING --no-context-shift --no-mmproj|--no-mmproj-auto --no-mmproj-offload
-        --no-ui-mcp-proxy|--no-webui-mcp-proxy -no-ag|--no-agent --no-models-autoload --no-skip-chat-parsing""",
+        --no-ui-mcp-proxy|--no-webui-mcp-proxy -no-ag|--no-agent --no-models-autoload""",
     ),
     Foreign(
         Treatment.WARN,
@@ -97,7 +97,7 @@ GROUPS: Final = (
         "it changes answers in a way that this release does not support",
         """--lora-init-without-apply --control-vector= --control-vector-scaled=
         --control-vector-layer-range== --rerank|--reranking@RERANKING --ple|--shard=@SHARD
-        --reasoning-budget-message=@THINK_BUDGET_MESSAGE --skip-chat-parsing@SKIP_CHAT_PARSING""",
+        --reasoning-budget-message=@THINK_BUDGET_MESSAGE""",
     ),
     Foreign(
         Treatment.REFUSE,

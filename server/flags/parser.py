@@ -160,7 +160,7 @@ class _Reader:
         if bool(config.ssl_key_file) != bool(config.ssl_cert_file):
             raise StartupError("HTTPS needs both --ssl-key-file and --ssl-cert-file.")
         if not config.jinja:
-            self.warnings["jinja"] = "--no-jinja is ignored: chat templates are always Jinja."
+            self.warnings["jinja"] = "--no-jinja is ignored: only built-in template names go without Jinja."
         if others := [kind for kind in config.spec_types if kind != "none" and not kind.startswith("ngram-")]:
             self.warnings["drafts"] = f"--spec-type {others[0]} is ignored: drafts come from the request's own text."
         return _in_one_form(config)
