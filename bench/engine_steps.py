@@ -17,6 +17,7 @@ from manyslot.native.gguf_file import GgufFile
 from manyslot.native.runner import NativeRunner
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.settings import NativeSettings
+from manyslot.native.vocabulary import Vocabulary
 from manyslot.slots.engine import Engine, EngineSettings
 from manyslot.slots.events import Failed
 from manyslot.slots.messages import Cancel, StepCost
@@ -68,7 +69,7 @@ class EngineBench:
         self._generating: deque[int] = deque()
         self._ids = itertools.count()
         self._runner = NativeRunner(file, settings)
-        self._sampler = GatedSampler(self._runner.workers, file.path)
+        self._sampler = GatedSampler(self._runner.workers, Vocabulary(file.path))
         most_tokens = settings.pool_tokens
         engine_settings = EngineSettings(settings.slots, most_tokens, model.vocabulary_size, most_tokens, NO_BUDGET_MS)
         self._engine = Engine(self._runner, self._sampler, engine_settings)

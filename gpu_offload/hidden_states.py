@@ -73,8 +73,8 @@ class HiddenStates:
         """A row for each token whose logits that pass computed."""
         llama_cpp.llama_synchronize(context)
         address, states = self._outputs[0], np.empty((rows, width), np.float32)
-        tensor = _Tensor.from_address(address)
-        if tensor.type != F32 or tensor.sizes[:] != [width, rows, 1, 1]:
+        tensor = _Tensor.from_address(address) if address else None
+        if tensor is None or tensor.type != F32 or tensor.sizes[:] != [width, rows, 1, 1]:
             raise RuntimeError("llama.cpp's graph for this model keeps no hidden states")
         read = c_function("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
         read(address, states.ctypes.data, 0, states.nbytes)

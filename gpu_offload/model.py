@@ -80,7 +80,7 @@ class Model:
         self._shares = (c_float * llama_cpp.llama_max_devices())(*layout.shares)
         self._overrides = override_array(settings.overrides)
         places = settings.tensor_places if layout.devices else ()
-        entries = [(pattern.encode(), buffer_type(layout.devices, place)) for pattern, place in places]
+        entries = [_TensorPlace(pattern.encode(), buffer_type(layout.devices, place)) for pattern, place in places]
         self._places = (_TensorPlace * (len(entries) + 1))(*entries)
         params = library.default_params()
         params.tensor_buft_overrides = ctypes.addressof(self._places) if places else None

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Final
 
 import huggingface_hub
-from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub import constants, errors, get_session, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from manyslot.server.flags.variables import unwrapped
 from manyslot.slots.errors import StartupError
@@ -40,9 +40,8 @@ class Repository:
         if not HUB_NAME.fullmatch(name):
             raise StartupError(f"{name!r} is not a hub name. -hf takes OWNER/MODEL or OWNER/MODEL:QUANT.")
         self.name, self._token = name, token
-        self._endpoint = (_variable("MODEL_ENDPOINT") or _variable("HF_ENDPOINT") or "https://huggingface.co").rstrip(
-            "/"
-        )
+        endpoint = _variable("MODEL_ENDPOINT") or _variable("HF_ENDPOINT") or "https://huggingface.co"
+        self._endpoint = endpoint.rstrip("/")
         self._cache = Path(os.path.expanduser(_variable("LLAMA_CACHE") or constants.HF_HUB_CACHE)).absolute()
         self._timeout_s = min(constants.HF_HUB_ETAG_TIMEOUT, FIRST_ANSWER_SECONDS)
 
