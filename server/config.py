@@ -250,6 +250,7 @@ class RequestFlags:
     cache_prompt: bool | None = _default("--cache-prompt", SWITCH, "cache_prompt",
         env="CACHE_PROMPT", off="--no-cache-prompt")
     special: bool = flag("-sp --special", SWITCH, False, "Print control tokens in output.")
+    suffix_first: bool = flag("--spm-infill", SWITCH, False, "Fill in the middle with the suffix before the prefix.")
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def around_gap(prefix: Sequence[int], suffix: Sequence[int], service: Service) -
     marks = vocabulary.infill_tokens
     before, after = array("I", [marks["pre"], *prefix]), array("I", [marks["suf"], *suffix])
     tokens = array("I", [vocabulary.bos] if vocabulary.adds_bos else [])
-    tokens += before + after
+    tokens += after + before if service.config.suffix_first else before + after
     tokens.append(marks["mid"])
     return tokens
 

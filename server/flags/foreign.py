@@ -84,11 +84,11 @@ GROUPS: Final = (
     ),
     Foreign(
         Treatment.WARN,
-        "it only tunes media, speech, /infill, agent tools or the router, which manyslot does not have",
+        "it only tunes media, speech, agent tools or the router, which manyslot does not have",
         """--mmproj-auto@MMPROJ_AUTO --mmproj-offload@MMPROJ_OFFLOAD -mmdev|--mmproj-device= --mtmd-*=@MTMD_*
         --image-*=@IMAGE_* --video-*=@VIDEO_* --media-path= --media-allow-private-urls@MEDIA_ALLOW_PRIVATE_URLS
         --tts-use-guide-tokens --tts-*= -mv|--model-vocoder= -hfv|-hfrv|--hf-repo-v=@HF_REPO_V
-        -hffv|--hf-file-v=@HF_FILE_V --spm-infill --tools-runtime=@TOOLS_RUNTIME
+        -hffv|--hf-file-v=@HF_FILE_V --tools-runtime=@TOOLS_RUNTIME
         --allow-unauthenticated-tools@ALLOW_UNAUTHENTICATED_TOOLS --models-autoload@MODELS_AUTOLOAD
         --models-max=@MODELS_MAX --models-memory-margin=@MODELS_MEMORY_MARGIN""",
     ),

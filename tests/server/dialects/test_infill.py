@@ -39,9 +39,10 @@ def test_the_text_nearest_to_the_gap_is_kept(coder):
     assert set(others) == {"1"} and len(others) > 150
 
 
-def test_a_model_without_marks_for_files(tiny_model):
-    with coder_server(tiny_model, ("pre", "suf", "mid")) as server:
-        assert prompt_of(server, input_extra=FILES[:1]) == "\n\n--- snippet ---\n\n56<12>34|"
+@pytest.mark.parametrize(("flags", "file"), [((), "<12>34|"), (("--spm-infill",), ">34<12|")])
+def test_a_model_without_marks_for_files(tiny_model, flags, file):
+    with coder_server(tiny_model, ("pre", "suf", "mid"), *flags) as server:
+        assert prompt_of(server, input_extra=FILES[:1]) == f"\n\n--- snippet ---\n\n56{file}"
 
 
 def test_openais_suffix_fills_in_the_middle(coder):
