@@ -41,7 +41,7 @@ LOADS: Final[Mapping[str, tuple[str, Callable[[int], Any]]]] = {
     "2,000 turns rendered": ("/apply-template", lambda scale: {"messages": _chat(200 * scale)}),
     "3,000-field schema": ("/completion", lambda scale: _asking(json_schema=_schema(300 * scale))),
     "250 stop strings": ("/completion", lambda scale: _asking(stop=[f"stop {n}" for n in range(25 * scale)])),
-    "30,000 biases": ("/completion", lambda scale: _asking(logit_bias=[[n, 0.1] for n in range(3000 * scale)])),
+    "30,000 biases": ("/completion", lambda scale: _asking(logit_bias=[[n % 256, 0.1] for n in range(3000 * scale)])),
 }
 
 
