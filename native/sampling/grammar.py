@@ -1,42 +1,40 @@
 """Constraints in llguidance's terms. Both processes use this, so it stays clear of the compiled sampler."""
 
-import ctypes
 import json
 import re
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher
 
+from manyslot.native.sampling.compiler import (
+    SPECIAL_MARK,
+    failure_of_first_mask,
+    lark_definition,
+    on_a_deep_stack,
+    refusal,
+)
 from manyslot.native.sampling.gbnf import lark_from_gbnf
-from manyslot.native.sampling.matcher import Matcher, TokenIndex
-from manyslot.native.sampling.schema import check_numbers, with_closed_objects
+from manyslot.native.sampling.matcher import Matcher, TokenIndex, after_blank_space
+from manyslot.native.sampling.schema.loosening import answer_rules
 from manyslot.native.sampling.triggers import Triggers
 from manyslot.native.vocabulary import Vocabulary
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, GrammarKind
 
-MAX_GRAMMAR_CHARACTERS = 1 << 18
-MAX_REASON_CHARACTERS = 500
-SPECIAL_MARK = b"\xff"  # llguidance's prefix for a token that no text can match
-
-# llguidance compiles a chain of rules by recursion, and a stack that overflows ends the process. This one holds the
-# longest chain that a grammar has room for. It is only address space until it is used.
-COMPILER_STACK_BYTES = 1 << 30
-
-# Room for pretty-printing, but no way to fill a reply with blank space. The lexer reads the pattern at most once
-# between two JSON tokens.
-JSON_OPTIONS: Any = {"whitespace_flexible": True, "whitespace_pattern": r"[\x20]|(\x0D?\x0A){1,2}[\x20\x09]{0,40}"}
+MAX_GRAMMAR_CHARACTERS = 1 << 18  # of one that a client wrote; those made from schemas have limits of their own
+LOWEST_NUMBER = -9.2e18
+_BOUND_FROM_ABOVE = frozenset({"const", "enum", "maximum", "exclusiveMaximum"})
+_INVALID = "The grammar is invalid"
 
 _indexes: dict[bool, WeakKeyDictionary[Vocabulary, TokenIndex]] = {
     False: WeakKeyDictionary(),
     True: WeakKeyDictionary(),
 }
 _indexes_lock = threading.Lock()
-_stack_size_lock = threading.Lock()
 
 
 def _index(vocabulary: Vocabulary, *, with_words: bool) -> TokenIndex:
@@ -58,70 +56,75 @@ def _index(vocabulary: Vocabulary, *, with_words: bool) -> TokenIndex:
         return _indexes[with_words][vocabulary]
 
 
+def _check_numbers(value: Any, is_bound: bool = False) -> None:
+    """llguidance negates a range that ends at the lowest int64 again and again, until its stack overflows."""
+    if isinstance(value, dict):
+        for key, item in value.items():  # all of them, since a $ref may point anywhere
+            _check_numbers(item, is_bound or key in _BOUND_FROM_ABOVE)
+    elif isinstance(value, list):
+        for item in value:
+            _check_numbers(item, is_bound)
+    elif is_bound and isinstance(value, int | float) and value < LOWEST_NUMBER:
+        raise ValueError(f"a const, enum or maximum holds {value}, and the lowest it may hold is {LOWEST_NUMBER}.")
+
+
 def _from_lark(text: str) -> str:
-    """As JSON, since a C string would end at the first NUL."""
     for opening in re.finditer(r"%json\s*(?=\{)", text):
         with suppress(json.JSONDecodeError):  # it is part of a string, or llguidance will explain
-            check_numbers(json.JSONDecoder().raw_decode(text, opening.end())[0])
-    return json.dumps({"grammars": [{"lark_grammar": text}]})
+            _check_numbers(json.JSONDecoder().raw_decode(text, opening.end())[0])
+    return lark_definition(text)
 
 
-def _definition(constraint: Constraint) -> str:
-    match constraint.kind:
-        case GrammarKind.GBNF:
-            return _from_lark(lark_from_gbnf(constraint.text))
-        case GrammarKind.LARK:
-            return _from_lark(constraint.text)
-        case GrammarKind.REGEX:
-            return LLMatcher.grammar_from_regex(constraint.text)
-        case GrammarKind.JSON_SCHEMA:
-            schema = json.loads(constraint.text)
-            check_numbers(schema)
-            schema = {"type": "object"} if schema == {} else with_closed_objects(schema)
-            return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=None, overrides=JSON_OPTIONS)
-
-
-def refusal(what: str, reason: object) -> RequestError:
-    return RequestError(f"{what}: {' '.join(str(reason).partition('<state>')[0].split())[:MAX_REASON_CHARACTERS]}")
-
-
-def _compile_on_a_deep_stack(definition: str, index: TokenIndex) -> Matcher:
-    with ThreadPoolExecutor(1, "grammar-compiler") as thread:
-        with _stack_size_lock:
-            usual_bytes = threading.stack_size(COMPILER_STACK_BYTES)
-            try:
-                matcher = thread.submit(Matcher, index, definition)
-            finally:
-                threading.stack_size(usual_bytes)
-        return matcher.result()
-
-
-def _matcher(constraint: Constraint, index: TokenIndex) -> Matcher:
-    what = "The JSON Schema is invalid" if constraint.kind is GrammarKind.JSON_SCHEMA else "The grammar is invalid"
-    if len(constraint.text) > MAX_GRAMMAR_CHARACTERS:
-        raise refusal(what, f"it has {len(constraint.text):,} characters, and the most is {MAX_GRAMMAR_CHARACTERS:,}.")
+def _definition(constraint: Constraint, vocabulary: Vocabulary) -> str:
+    text = constraint.text
+    if constraint.kind is GrammarKind.LARK:  # a client's own comes as GBNF
+        return lark_definition(text)
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise refusal(_INVALID, f"it has {len(text):,} characters, and the most is {MAX_GRAMMAR_CHARACTERS:,}.")
     try:
-        matcher = _compile_on_a_deep_stack(_definition(constraint), index)
+        if constraint.kind is GrammarKind.REGEX:
+            return LLMatcher.grammar_from_regex(text)
+        return _from_lark(lark_from_gbnf(text, vocabulary))
     except RecursionError:
-        raise refusal(what, "it is nested too deeply.") from None
+        raise refusal(_INVALID, "it is nested too deeply.") from None
+    except MemoryError:
+        raise
     except Exception as error:  # llguidance's GBNF reader raises plain exceptions
-        raise refusal(what, error) from error
+        raise refusal(_INVALID, error) from error
+
+
+def _without_schema(constraint: Constraint) -> Constraint:
+    if constraint.kind is not GrammarKind.JSON_SCHEMA:
+        return constraint
+    rules = answer_rules(constraint.text)
+    unenforced = tuple(sorted({*constraint.unenforced, *rules.unenforced}))
+    return replace(constraint, kind=GrammarKind.LARK, text=rules.grammar(), unenforced=unenforced)
+
+
+def _matcher(constraint: Constraint, vocabulary: Vocabulary, *, with_words: bool) -> Matcher:
+    """A lack of memory or threads is our failure, and so no `RequestError`."""
+    index = _index(vocabulary, with_words=with_words)
+    definition = _definition(constraint, vocabulary)
+    if constraint.starts_after:
+        definition = after_blank_space(definition)
+    matcher = on_a_deep_stack(definition, lambda: Matcher(index, definition))
     if (reason := matcher.error()) is not None:
-        raise refusal(what, reason)
+        raise refusal(_INVALID, reason)
     return matcher
 
 
 def compile_matcher(constraint: Constraint, vocabulary: Vocabulary) -> Matcher:
     """Blocks, mostly without the GIL."""
-    return _matcher(constraint, _index(vocabulary, with_words=True))
+    return _matcher(_without_schema(constraint), vocabulary, with_words=True)
 
 
 def check_constraint(constraint: Constraint, vocabulary: Vocabulary) -> Constraint:
-    """The constraint that the engine will enforce, or a `RequestError` with the reason. Blocks."""
+    """The constraint that the engine will enforce, or a `RequestError` with the reason. Blocks.
+
+    A schema comes back as a Lark grammar, with the keywords that it leaves out in `unenforced`.
+    """
     Triggers(constraint, vocabulary)
-    matcher = _matcher(constraint, _index(vocabulary, with_words=False))
-    mask = ctypes.create_string_buffer(matcher.index.mask_bytes)
-    matcher.write_mask(ctypes.addressof(mask))
-    if (reason := matcher.error()) is not None:
+    constraint = _without_schema(constraint)
+    if (reason := failure_of_first_mask(_matcher(constraint, vocabulary, with_words=False))) is not None:
         raise refusal("The grammar allows no first token; simplify or correct it", reason)
     return constraint

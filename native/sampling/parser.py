@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.native.sampling.grammar import compile_matcher, refusal
+from manyslot.native.sampling.compiler import refusal
+from manyslot.native.sampling.grammar import compile_matcher
 from manyslot.native.sampling.layout import BLOCK, NO_TOKEN
 from manyslot.native.sampling.thinking import Tag
 from manyslot.native.sampling.triggers import Part, Triggers

@@ -10,6 +10,7 @@ MISTRAL_OPENING: Final = "[TOOL_CALLS]"
 MISTRAL_ID: Final = "[CALL_ID]"
 MISTRAL_ARGUMENTS: Final = "[ARGS]"
 MISTRAL_ID_LENGTH: Final = 9  # its templates refuse any other
+ARGUMENT_KEYS: Final = ("arguments", "parameters")  # models mix them up, so every style takes both
 REASONING_FORMATS: Final = ("auto", "none", "deepseek", "deepseek-legacy")
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Final, NamedTuple
 
+import orjson
+
 from manyslot.server.chat import conventions
 from manyslot.server.chat.conventions import CallStyle, ReplyShape, ThinkingTags
 from manyslot.server.chat.conversation import Message, ToolCall
@@ -45,6 +47,13 @@ def whole_message(deltas: Iterable[Delta]) -> Message:
     return Message("assistant", "".join(texts[Part.CONTENT]), "".join(texts[Part.REASONING]), made)
 
 
+def _is_json_object(text: str) -> bool:
+    try:
+        return isinstance(orjson.loads(text), dict)
+    except orjson.JSONDecodeError:
+        return False
+
+
 def read_whole(shape: ReplyShape, text: str) -> Message:
     return whole_message(ReplyReader(shape).read(text, last=True))
 
@@ -53,12 +62,18 @@ class ReplyReader:
     """What only looks like a call at first, and turns out to be none, comes out as text: nothing is lost."""
 
     def __init__(self, shape: ReplyShape) -> None:
-        self.calls = 0
+        self._call_deltas: list[Delta] = []
         self._shape = shape
         self._plain = shape.calls is None and shape.thinking is None
         self._scanner = Scanner()
         self._deltas: list[Delta] = []
         self._reading = self._reply()
+
+    @property
+    def calls(self) -> int:
+        """The count is 0 if any arguments are not JSON, as when a stop string cuts them: no client may run those."""
+        calls = whole_message(self._call_deltas).tool_calls
+        return len(calls) if all(_is_json_object(call.arguments) for call in calls) else 0
 
     def read(self, text: str, *, last: bool = False) -> list[Delta]:
         if self._plain:
@@ -67,6 +82,7 @@ class ReplyReader:
         self._scanner.ended = last
         next(self._reading, None)
         deltas, self._deltas = self._deltas, []
+        self._call_deltas += [delta for delta in deltas if delta.part in (Part.CALL, Part.ARGUMENTS)]
         return deltas
 
     def _add(self, part: Part, text: str) -> None:
@@ -85,7 +101,6 @@ class ReplyReader:
         mistral = self._shape.calls is not None and self._shape.calls.is_mistral
         self._scanner.commit()
         self._deltas.append(Delta(Part.CALL, name, random_id(conventions.MISTRAL_ID_LENGTH if mistral else 32)))
-        self.calls += 1
 
     def _reply(self) -> Reading[None]:
         if self._shape.thinking:
@@ -103,6 +118,8 @@ class ReplyReader:
         if self._shape.thoughts_in_content:
             self._content(tags.opening)
             yield from scanner.until(tags.closing, self._content, trim=False)
+            if (yield from scanner.accept(tags.closing)):
+                self._content(tags.closing)
             return
         yield from scanner.skip_blank()
         yield from scanner.until(tags.closing, lambda text: self._add(Part.REASONING, text))
@@ -171,27 +188,32 @@ class ReplyReader:
     def _call_object(self) -> Reading[bool]:
         """Reads `{"name": ..., "arguments": ...}` in any order. It is a call once a known name meets arguments."""
         scanner = self._scanner
+        is_marked = self._shape.calls is not CallStyle.LLAMA  # if not, any other JSON is an answer
         name, opened = None, False
         early: list[str] = []  # arguments that came before the name
         more = yield from scanner.accept("{")
         while more and (key := (yield from self._string())) is not None and (yield from scanner.accept(":")):
             sink: Sink = str
+            if not (is_marked or opened or key in ("name", "type", *conventions.ARGUMENT_KEYS)):
+                return False
             if key == "name" and name is None:
                 if (name := (yield from self._string())) not in self._shape.tool_names:
                     return False
             else:
-                if key in ("arguments", "parameters") and not opened:
+                if key in conventions.ARGUMENT_KEYS and not opened:
                     sink, opened = (early.append, False) if name is None else (self._arguments, True)
                     if name is not None:
                         self._open_call(name)
                 if not (yield from scanner.json_value(sink)):
                     break
             if name is not None and early and not opened:
+                if not _is_json_object("".join(early)):
+                    return False
                 self._open_call(name)
                 self._arguments("".join(early))
                 opened = True
             more = yield from scanner.accept(",")
-        if (yield from scanner.accept("}")) and name is not None and not opened:
+        if (yield from scanner.accept("}")) and name is not None and is_marked and not opened:
             self._open_call(name)
             self._arguments("{}")
             return True

@@ -14,6 +14,9 @@ SPELLINGS = [
     {"structured_outputs": {"regex": "42"}},
     {"guided_json": '{"enum": [42]}'},
     {"guided_choice": ["42"]},
+    {"structured_outputs": {"regex": "42"}, "guided_regex": "42"},
+    {"response_format": {"type": "json_object"}, "json_schema": SCHEMA},
+    {"response_format": {"type": "json_object", "value": SCHEMA}},
     {"guided_grammar": 'root ::= "42"'},
 ]
 ANTHROPIC = {"output_config": {"effort": "low"}, "output_format": {"type": "json_schema", "schema": SCHEMA}}
@@ -47,3 +50,30 @@ def test_two_that_clash_are_refused(server):
     regex = {"guided_regex": "7"}
     assert server.http.post(CHAT, json=ASK | SPELLINGS[0] | regex).status_code == 400
     assert server.http.post("/v1/messages", json=ASK | ANTHROPIC | {"extra_params": regex}).status_code == 400
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT, "/completion"])
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"grammar": 'root ::= "7"', "json_schema": SCHEMA}, "cannot be combined"),
+        ({"grammar": 'root ::= "7"', "guided_regex": "8"}, "only one"),
+        ({"json_schema": SCHEMA, "guided_json": {"enum": [7]}}, "only one"),
+        ({"guided_choice": []}, "at least one"),
+        ({"structured_outputs": {"schema": SCHEMA}}, "not offered"),
+        ({"response_format": {"type": "text", "schema": SCHEMA}}, "a schema is given"),
+        ({"response_format": {"type": "json_object", "properties": {}}}, "belongs to a schema"),
+    ],
+)
+def test_none_is_dropped_in_silence(server, path, fields, reason):
+    reply = server.http.post(path, json=ASK | fields)
+    assert reply.status_code == 400
+    assert reason in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", [CHAT, TEXT])
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_is_not_enforced_is_named_in_a_header(server, path, stream):
+    fields = {"response_format": {"schema": {"type": "array", "uniqueItems": True}}, "stream": stream}
+    reply = server.http.post(path, json=ASK | fields)
+    assert (reply.status_code, reply.headers["X-Manyslot-Unenforced"]) == (200, "uniqueItems")

@@ -236,7 +236,6 @@ BROKEN_SCHEMAS = {
         CHAT,
         {"messages": MESSAGES, "response_format": {"type": "json_schema", "json_schema": {"schema": BROKEN}}},
     ),
-    "tool": (CHAT, {"messages": MESSAGES, "tools": [{"function": {"name": "f", "parameters": BROKEN}}]}),
     "anthropic": ("/v1/messages", {"messages": MESSAGES, "output_config": {"format": {"schema": BROKEN}}}),
     "sglang": ("/generate", {"text": "hi", "sampling_params": {"json_schema": json.dumps(BROKEN)}}),
     "tgi": ("/", {"inputs": "hi", "parameters": {"grammar": {"type": "json", "value": BROKEN}}}),
@@ -247,3 +246,8 @@ BROKEN_SCHEMAS = {
 def test_a_broken_pattern_is_refused_wherever_a_schema_may_stand(server, path, body):
     reply = server.http.post(path, json=body | {"stream": True, "max_tokens": 4})
     assert reply.status_code == (422 if path == "/" else 400) and "unclosed character class" in reply.text
+
+
+def test_but_in_a_tool_it_fails_no_chat(server):
+    tools = [{"function": {"name": "f", "parameters": BROKEN}}]
+    assert server.http.post(CHAT, json={"messages": MESSAGES, "tools": tools, "max_tokens": 4}).status_code == 200

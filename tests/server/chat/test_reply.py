@@ -4,7 +4,7 @@ from random import Random
 import llguidance
 import pytest
 
-from manyslot.server.chat.conversation import ToolChoice
+from manyslot.server.chat.conversation import Tool, ToolChoice
 from manyslot.server.chat.reply import Part, ReplyReader, whole_message
 from tests.server.chat.toy_chat import CLOCK, WEATHER, ByteVocabulary, prepare
 
@@ -145,3 +145,87 @@ def test_a_schema_binds_the_answer_and_leaves_thoughts_free(template, thoughts):
     assert allows(thoughts + CALLS[template][0], template, **options, tools=TOOLS)
     assert not allows(thoughts + "Oslo", template, **options, tools=TOOLS)
     assert not allows(thoughts, template, **options)
+
+
+def calling(template, name, arguments):
+    return CALLS[template][0].replace(OSLO, json.dumps(arguments)).replace("weather", name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name":"weather","parameters":{"city": "Paris"%s}}',
+        '\n{\n  "type":"function",\n  "name" : "weather", "arguments": {"city": "Paris"%s}\n}',
+        '<|python_tag|>{"parameters": {"city": "Paris"%s}, "name": "weather"}',
+        '{"parameters": {"city": "Paris"%s}, "name": "weather"}',
+    ],
+)
+def test_a_bare_call_is_held_however_it_is_spelled(text):
+    assert allows(text % "", "llama", tools=TOOLS)
+    assert read(prepare("llama", tools=TOOLS).shape, text % "") == ("", "", [("weather", '{"city": "Paris"}')])
+    assert not allows(text % ", oops", "llama", tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("template", "tags"), [("hermes", "<think>%s</think>"), ("mistral_named", "[THINK]%s[/THINK]")]
+)
+@pytest.mark.parametrize("reasoning_format", ["auto", "none"])
+def test_a_call_inside_thoughts_is_no_call(template, tags, reasoning_format):
+    options = {"tools": TOOLS, "reasoning_format": reasoning_format}
+    text = tags % f"Perhaps {CALLS[template][0]}, or {calling(template, 'weather', 3)}" + "No."
+    assert allows(text, template, **options) == (template == "hermes")  # a control token waits for the thoughts' end
+    assert not allows(text, template, **options, tool_choice=ToolChoice.REQUIRED)
+    assert not read(prepare(template, **options).shape, text)[2]
+
+
+def test_a_call_that_was_cut_short_is_not_finished():
+    for text, calls in ((HERMES_TWO, 2), (HERMES_TWO[:-14], 0)):
+        reader = ReplyReader(prepare("hermes", tools=TOOLS).shape)
+        reader.read(text, last=True)
+        assert reader.calls == calls
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "string", "pattern": "^(?!-)[a-z]+$"},
+        {"type": "string", "pattern": "["},
+        {"type": "str"},
+        {"type": "string", "required": True},
+        {"type": "string", "enum": [1, 2]},
+        {"$ref": "#/$defs/Missing"},
+        "string",
+    ],
+)
+def test_a_tool_is_loosened_alone_and_logged_once(schema, caplog, request):
+    name = request.node.callspec.id
+    odd = Tool(name, "", {"type": "object", "properties": {"v": schema, "n": {"type": "integer"}}})
+    for template in CALLS:
+        assert allows(calling(template, name, {"n": 1, "v": "abc"}), template, tools=(odd, WEATHER))
+        assert not allows(calling(template, name, {"n": "1"}), template, tools=(odd, WEATHER))
+        assert not allows(calling(template, "weather", {"city": 3}), template, tools=(odd, WEATHER))
+    assert sum(repr(name) in record.getMessage() for record in caplog.records) == 1
+
+
+def test_many_described_tools_are_all_enforced():
+    def tool(number):
+        members = {f"p{number}_{index}": {"type": "integer", "description": "Words. " * 40} for index in range(8)}
+        return Tool(f"tool{number}", "", {"type": "object", "properties": members})
+
+    tools = tuple(map(tool, range(150)))
+    assert allows(calling("hermes", "tool149", {"p149_7": 1, "p149_0": 2}), "hermes", tools=tools)
+    assert not allows(calling("hermes", "tool149", {"p148_7": 1}), "hermes", tools=tools)
+
+
+def test_the_largest_tools_give_way_when_all_do_not_fit(monkeypatch):
+    monkeypatch.setattr("manyslot.native.sampling.schema.loosening.MAX_TOOLS_CHARACTERS", 2000)
+    tools = (Tool("large", "", {"properties": {f"p{index}": {"const": index} for index in range(50)}}), WEATHER)
+    assert allows(calling("hermes", "large", {"other": 1}), "hermes", tools=tools)
+    assert not allows(calling("hermes", "large", []), "hermes", tools=tools)
+    assert not allows(calling("hermes", "weather", {"city": 3}), "hermes", tools=tools)
+
+
+@pytest.mark.parametrize("template", ["hermes", "llama"])
+def test_only_the_answers_schema_is_reported_to_the_client(template):
+    unique = Tool("unique", "", {"properties": {"v": {"uniqueItems": True}}})
+    assert prepare(template, tools=(unique,), answer_schema={"not": {"const": 1}}).constraint.unenforced == ("not",)
