@@ -30,6 +30,7 @@ PERSON = {
     [
         (GBNF, 'root ::= ("yes" | "no") ws [0-9]{2,4}\nws ::= " "', r"(yes|no) \d{2,4}"),
         (GBNF, 'root ::= "(" root ")" | "日本"', r"\(*日本\)*"),
+        (GBNF, "root ::= <|im_start|> <[3]> [0-9]", r"<\|im_start\|><repo_name>\d"),
         (REGEX, r"[A-F]{3}-[0-9]{3}", r"[A-F]{3}-\d{3}"),
         (LARK, 'start: <|im_start|> "a" <[3]> %json {"type": "boolean"}', r"<\|im_start\|>a<repo_name>\s*(true|false)"),
     ],
@@ -94,6 +95,13 @@ def test_the_end_of_a_finished_grammar_has_its_own_probabilities(sampler, vocabu
 @pytest.mark.parametrize("settings", [{}, {"top_k": 0}])
 def test_an_end_token_may_come_where_the_grammar_names_it(sampler, vocabulary, settings):
     assert reply(sampler, vocabulary, Constraint(LARK, "start: /[a-z]+/ <|im_end|>"), "word", **settings) == "word"
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 0}, {"temperature": 0.0}])
+def test_a_grammar_may_demand_or_forbid_a_word_by_its_id(sampler, vocabulary, settings):
+    word = vocabulary.piece(2382, special=True).decode()
+    assert reply(sampler, vocabulary, Constraint(GBNF, "root ::= <[2382]>"), **settings) == word
+    assert reply(sampler, vocabulary, Constraint(GBNF, "root ::= !<[2382]>"), [2382], **settings) not in (word, "")
 
 
 def test_the_side_thread_changes_no_token(sampler, vocabulary, monkeypatch):

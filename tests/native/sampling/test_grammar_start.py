@@ -32,6 +32,22 @@ def spelt(vocabulary, *pieces):
     return tokens
 
 
+@pytest.mark.parametrize("tag", TAGS)
+@pytest.mark.parametrize("kind", GrammarKind)
+def test_thoughts_are_free_and_the_answer_is_bound(sampler, vocabulary, kind, tag):
+    constraint, thoughts = Constraint(kind, BOOLEANS[kind], starts_after=tag), f"Is it true? </no>{tag}"
+    for blank in ("", " ", "\n\n"):
+        assert reply(sampler, vocabulary, constraint, f"{thoughts}{blank}false") == f"{thoughts}{blank}false"
+    for wanted in (thoughts, f"{thoughts} perhaps", thoughts + " \n" * 40):
+        answer = reply(sampler, vocabulary, constraint, wanted).removeprefix(thoughts)
+        assert re.fullmatch(r"\s{0,8}(true|false)", answer)
+
+
+def test_a_grammar_may_begin_with_blank_space_of_its_own(sampler, vocabulary):
+    constraint = Constraint(GBNF, 'root ::= " yes"', starts_after="</think>")
+    assert reply(sampler, vocabulary, constraint, "so</think>\n\n yes") == "so</think>\n\n yes"
+
+
 @pytest.mark.parametrize("settings", CHAINS)
 @pytest.mark.parametrize("tag", TAGS)
 def test_a_reply_that_would_end_in_its_thoughts_gets_its_answer_when_the_budget_is_spent(
