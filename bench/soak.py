@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from random import Random
+from tempfile import TemporaryDirectory
 from typing import Final
 
 import uvloop
@@ -18,15 +19,16 @@ from manyslot.bench.memory import MIB
 from manyslot.bench.replies import Response, get
 from manyslot.bench.results import Finding
 from manyslot.bench.servers import Program, Server
-from manyslot.bench.soak_requests import answer_in, bad_request, good_request
+from manyslot.bench.soak_requests import answer_in, bad_request, good_request, strains
 from manyslot.bench.workload import Prompts, Workload
 from manyslot.server.config import NGRAM_DRAFTS
 from manyslot.server.listeners import allow_many_connections
 
-SIZING: Final = ("-c", "2048", "-np", "32", "--max-queue", "150", "--metrics")
+SIZING: Final = ("-c", "5120", "-np", "32", "--max-queue", "150", "--metrics", "--sse-ping-interval", "1")
 DIFFERENT_REQUESTS: Final = 5000
 BURST_CONNECTIONS: Final = 1000
 WARM_UP_SHARE: Final = 0.15
+STRAIN_PAUSE_SECONDS: Final = 10.0
 SPEED_SECONDS: Final = 10.0
 TOLERANCE: Final = 0.05
 CHECKS: Final = 6
@@ -45,7 +47,15 @@ class Crowd:
                 act = self._random.choices([self.ask, self.leave, self.stall, self.blunder], [80, 10, 2, 8])[0]
                 await act(self._random.randrange(DIFFERENT_REQUESTS))
 
-        await asyncio.gather(*(client(time.monotonic() + seconds) for _ in range(clients)))
+        async def strainer(name: str, until: float) -> None:
+            while time.monotonic() < until:
+                await self.strain(name)
+                await asyncio.sleep(self._random.uniform(0, STRAIN_PAUSE_SECONDS))
+
+        until = time.monotonic() + seconds
+        await asyncio.gather(
+            *(client(until) for _ in range(clients)), *(strainer(name, until) for name in strains(self._random))
+        )
 
     async def burst(self) -> None:
         await asyncio.gather(*map(self.ask, range(BURST_CONNECTIONS)))
@@ -83,6 +93,18 @@ class Crowd:
         else:
             self.faults[f"a bad request got {response.failure or 'an answer'}"] += 1
 
+    async def strain(self, name: str) -> None:
+        strain = strains(self._random)[name]
+        running = asyncio.create_task((exchange := strain.exchange(self._endpoint)).run())
+        if strain.hangs_up:
+            await asyncio.wait([running], timeout=0.05)
+            exchange.hang_up()
+        await running
+        if strain.hangs_up or (response := Response(exchange)).status in (*strain.statuses, 503):
+            self.outcomes["at or past a limit"] += 1
+        else:
+            self.faults[f"{name} got {response.failure or 'an answer'}"] += 1
+
 
 def soak(program: Program, model: ModelCosts, clients: int, seconds: float) -> Iterator[Finding]:
     def finding(name: str, holds: bool, summary: str, **values: float) -> Finding:
@@ -90,7 +112,11 @@ def soak(program: Program, model: ModelCosts, clients: int, seconds: float) -> I
 
     allow_many_connections()  # for the bursts
     drafting = program.with_flags("--spec-type", NGRAM_DRAFTS)
-    with drafting.running(*SIZING) as server, drafting.running(*SIZING) as twin:
+    with (
+        TemporaryDirectory() as folder,
+        drafting.running(*SIZING, "--slot-save-path", folder, "--embeddings", "--pooling", "last") as server,
+        drafting.running(*SIZING) as twin,
+    ):
         crowd, memory = Crowd(server.endpoint), server.memory
         assert memory
         uvloop.run(crowd.visit(clients, seconds * WARM_UP_SHARE))

@@ -4,10 +4,12 @@ import json
 from collections.abc import Iterator
 from random import Random
 from string import ascii_lowercase
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from manyslot.bench.client import Endpoint, Exchange
 from manyslot.bench.replies import Response
+from manyslot.server.generation import MAX_UNREAD_UPDATES
+from manyslot.server.intake import MAX_BODY_BYTES
 
 SYSTEM_PROMPTS: Final = 6
 TEXT_FIELDS: Final = ("content", "text", "generated_text")
@@ -19,6 +21,53 @@ BAD_BODIES: Final = (
     b"[" * 5000,
     b"\xff\0",
 )
+TOOL: Final = {
+    "name": "find",
+    "parameters": {"properties": {"name": {"type": "string", "pattern": "^(?!-)[a-z]+$"}}, "required": ["name"]},
+}
+LAZY_GRAMMAR: Final = {
+    "grammar": "root ::= [^q]*",
+    "grammar_lazy": True,
+    "grammar_triggers": [{"type": 2, "value": "([a-z ]+)[({]"}],
+}
+
+
+class Strain(NamedTuple):
+    """A request at or past a limit. Beside `statuses`, a full server may always answer 503."""
+
+    route: str
+    body: dict[str, Any]
+    statuses: tuple[int, ...] = (200,)
+    header_bytes: int = 0
+    unread_seconds: float = 0.0
+    hangs_up: bool = False
+
+    def exchange(self, endpoint: Endpoint) -> Exchange:
+        first_line, _, rest = endpoint.message("POST", self.route, json.dumps(self.body).encode()).partition(b"\r\n")
+        exchange = Exchange(endpoint, b"%b\r\nX-Padding: %b\r\n%b" % (first_line, b"z" * self.header_bytes, rest))
+        exchange.unread_seconds = self.unread_seconds
+        return exchange
+
+
+def strains(random: Random) -> dict[str, Strain]:
+    endless = {"prompt": "a", "ignore_eos": True}
+    # The grammar decides which token completes the stop string: one near the event that overflows the stream.
+    run = random.randrange(MAX_UNREAD_UPDATES, MAX_UNREAD_UPDATES + 400)
+    late_stop = {"grammar": f'root ::= "~"{{{run}}} "!" "~"*', "stop": ["!"], "n_probs": 16, "stream": True}
+    slot = f"/slots/{random.randrange(4)}?action="
+    return {
+        "endless probabilities": Strain("/completion", {"prompt": ["a"] * 150, "n_probs": 1024}, (400,)),
+        "many probabilities": Strain("/completion", endless | {"n_probs": 128, "n_predict": 200}),
+        "an unread stream": Strain("/completion", endless | late_stop, unread_seconds=120),
+        "many embeddings": Strain("/v1/embeddings", {"input": ["a"] * 256}),
+        "many messages": Strain("/apply-template", {"messages": [{"role": "user", "content": "hi"}] * 1501}),
+        "one long word": Strain("/tokenize", {"content": random.choice("A7 !") * 25_000}),
+        "a large body, then a hang-up": Strain("/completion", {"prompt": "a b " * 250_000}, hangs_up=True),
+        "too large a body": Strain("/completion", {"prompt": "z" * MAX_BODY_BYTES}, (413,)),
+        "too large a header": Strain("/completion", endless, (400,), header_bytes=66_000),
+        "a saved slot": Strain(f"{slot}save", {"filename": "soak"}),
+        "a restored slot": Strain(f"{slot}restore", {"filename": "soak"}, (200, 400)),  # none may be saved yet
+    }
 
 
 def _words(random: Random, count: int) -> str:
@@ -36,8 +85,10 @@ def _route_and_body(number: int) -> tuple[str, dict[str, Any]]:
     requests: list[tuple[str, dict[str, Any]]] = [
         ("/completion", {"prompt": prompt, "repeat_penalty": 1.1, **usual}),
         ("/completion", {"prompt": prompt, "grammar": 'root ::= [a-m ]* "."', **usual}),
+        ("/completion", {"prompt": prompt, **LAZY_GRAMMAR, **usual}),
         ("/v1/completions", {"prompt": prompt, "stop": ["q"], **usual}),
         ("/v1/chat/completions", chat | usual),
+        ("/v1/chat/completions", chat | usual | {"tools": [{"type": "function", "function": TOOL}]}),
         ("/v1/messages", chat | usual | {"temperature": 0}),
         ("/generate_stream" if stream else "/generate", {"inputs": prompt, "parameters": tgi}),
         ("/generate", {"text": prompt, "stream": stream, "sampling_params": sglang}),
