@@ -2,6 +2,7 @@
 
 $STAGED_ROOT stands for `/` when limits are read.
 $STAGED_PAUSE names a file. While it exists, a step that reaches `PAUSE_POSITION` waits.
+$STAGED_SLOW_DISK names a file. While it exists, `fsync` waits.
 $STAGED_NO_PINNING refuses every change of affinity, as a strict seccomp profile does.
 """
 
@@ -27,14 +28,18 @@ def refuse_pinning_if_asked():
         os.sched_setaffinity = refuse
 
 
-def paused_by(pause, run):
-    def run_after_pause(plan):
-        while pause.exists() and any(span.first_position >= PAUSE_POSITION for span in plan):
+def paused_by(pause, act, applies):
+    def act_after_pause(argument):
+        while pause.exists() and applies(argument):
             pause.with_suffix(".reached").touch()
             time.sleep(0.005)
-        return run(plan)
+        return act(argument)
 
-    return run_after_pause
+    return act_after_pause
+
+
+def is_deep(plan):
+    return any(span.first_position >= PAUSE_POSITION for span in plan)
 
 
 def load(path, config):
@@ -44,7 +49,9 @@ def load(path, config):
     native_backend.read_host = partial(read_host, Path(os.environ.get("STAGED_ROOT", "/")))
     backend = any_backend.load(path, config)
     if pause := os.environ.get("STAGED_PAUSE"):
-        backend.runner.run = paused_by(Path(pause), backend.runner.run)
+        backend.runner.run = paused_by(Path(pause), backend.runner.run, is_deep)
+    if pause := os.environ.get("STAGED_SLOW_DISK"):
+        os.fsync = paused_by(Path(pause), os.fsync, bool)
     return backend
 
 

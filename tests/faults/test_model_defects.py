@@ -4,6 +4,8 @@ import subprocess
 
 import pytest
 
+from manyslot.bench.model_shapes import SHAPES
+from manyslot.bench.random_model import write_random_model
 from tests.faults.answers import native_server
 from tests.server.talk import complete
 from tests.support.server import FROM_THIS_CHECKOUT, START_LIMIT_S
@@ -40,3 +42,20 @@ def test_a_missing_pre_tokenizer_warns_and_serves(tiny_model, tmp_path):
         assert complete(server, "hello", grammar='root ::= "a"')["content"] == "a"  # the engine opens the vocabulary
         warning, about_calls = [line for line in server.log().splitlines() if "WARNING" in line]
         assert "names no pre-tokenizer" in warning and "the Hermes format" in about_calls
+
+
+def test_tokens_that_the_file_suppresses_are_never_drawn(tmp_path):
+    tiny = SHAPES["tiny-qwen2"]
+    header = tiny.header
+    # Everything but the letters a to c.
+    suppressed = [token for token in range(tiny.vocabulary_size) if token not in [*b"abc"]]
+
+    class Suppressing(type(tiny)):
+        def header(self, name):
+            (writer := header(name)).add_array("tokenizer.ggml.suppress_tokens", suppressed)
+            return writer
+
+    path = write_random_model(tmp_path / "model.gguf", Suppressing(**vars(tiny)))
+    with native_server(path, "-c", 256, "-t", 1) as server:
+        reply = complete(server, "hello", n_predict=40, temperature=5, seed=1, logit_bias=[[ord("z"), 100]])
+    assert (len(reply["content"]), set(reply["content"])) == (40, {*"abc"})

@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.server.talk import PARROT, ROOT, complete, joined, parrot_server, status, streaming
+from tests.server.talk import PARROT, ROOT, complete, joined, parrot_server, streaming
 
 
 def refusal(*flags):
