@@ -17,6 +17,7 @@ from manyslot.server.config import Config
 from manyslot.server.engine.process import ANY_BACKEND, STOP_SIGNALS, EngineProcess
 from manyslot.server.flags.manual import help_text
 from manyslot.server.flags.parser import CommandLine, parse
+from manyslot.server.flags.variables import unwrap_plain_variables
 from manyslot.server.listeners import Listeners, allow_many_connections
 from manyslot.server.logs import open_log, write_last_lines
 from manyslot.server.models.resolve import resolve_model
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None, backend: str = ANY_BACKEND) -> NoRet
     """`backend` names what the engine's process runs, as engine/backend.py describes."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     _prepare_standard_streams()
+    unwrap_plain_variables(os.environ)
     host, unset_variables = read_host(), unset_openmp_placement()
     limit_library_threads(host)
     if arguments[:1] == ["bench"]:
