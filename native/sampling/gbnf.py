@@ -11,6 +11,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import NamedTuple
 
+from manyslot.native.sampling.expansion import MAX_PARTS, lark_parts
 from manyslot.native.vocabulary import Vocabulary
 
 CHARACTER = r"""\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\["\\\[\]nrt-]|[^\\]"""
@@ -204,4 +205,6 @@ def lark_from_gbnf(text: str, vocabulary: Vocabulary | None = None) -> str:
     if missing := [symbol for symbol, number in reader.numbers.items() if number not in bodies]:
         raise ValueError(f"it has no rule named '{missing[0]}'.")
     lines = "\n".join(("start: @0", *(f"@{number}: {body}" for number, body in bodies.items())))
-    return lines.replace("@", "rule" if sets or _is_recursive(bodies) else "LEXEME")
+    lexemes = lines.replace("@", "LEXEME")
+    needs_rules = sets or _is_recursive(bodies) or lark_parts(lexemes) > MAX_PARTS
+    return lines.replace("@", "rule") if needs_rules else lexemes

@@ -17,6 +17,7 @@ from manyslot.native.sampling.compiler import (
     on_a_deep_stack,
     refusal,
 )
+from manyslot.native.sampling.expansion import MAX_PARTS, lark_parts, regex_parts
 from manyslot.native.sampling.gbnf import lark_from_gbnf
 from manyslot.native.sampling.matcher import Matcher, TokenIndex, after_blank_space
 from manyslot.native.sampling.schema.loosening import answer_rules
@@ -68,7 +69,13 @@ def _check_numbers(value: Any, is_bound: bool = False) -> None:
         raise ValueError(f"a const, enum or maximum holds {value}, and the lowest it may hold is {LOWEST_NUMBER}.")
 
 
+def _check_parts(parts: int) -> None:
+    if parts > MAX_PARTS:
+        raise ValueError(f"one expression has over {MAX_PARTS:,} repeats, groups and classes. Write it in GBNF.")
+
+
 def _from_lark(text: str) -> str:
+    _check_parts(lark_parts(text))
     for opening in re.finditer(r"%json\s*(?=\{)", text):
         with suppress(json.JSONDecodeError):  # it is part of a string, or llguidance will explain
             _check_numbers(json.JSONDecoder().raw_decode(text, opening.end())[0])
@@ -83,8 +90,10 @@ def _definition(constraint: Constraint, vocabulary: Vocabulary) -> str:
         raise refusal(_INVALID, f"it has {len(text):,} characters, and the most is {MAX_GRAMMAR_CHARACTERS:,}.")
     try:
         if constraint.kind is GrammarKind.REGEX:
+            _check_parts(regex_parts(text))
             return LLMatcher.grammar_from_regex(text)
-        return _from_lark(lark_from_gbnf(text, vocabulary))
+        lark = lark_from_gbnf(text, vocabulary)
+        return _from_lark(lark) if lark.lstrip().startswith("%llguidance") else lark_definition(lark)
     except RecursionError:
         raise refusal(_INVALID, "it is nested too deeply.") from None
     except MemoryError:
