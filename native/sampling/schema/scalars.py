@@ -65,12 +65,12 @@ def string_body(sheet: Sheet, parts: list[Keywords], listed: list[str] | None) -
             terms.clear()
     wanted = list(_patterns(sheet, parts))
     if not terms:
-        if least > MAX_REPEAT:
-            sheet.unenforced.add("minLength")
-            least = 0
-        if most is not None and most > MAX_REPEAT:
+        if most is not None and not (most <= MAX_REPEAT and sheet.may_count((least, most, *wanted), most)):
             sheet.unenforced.add("maxLength")
             most = None
+        if most is None and not (least <= MAX_REPEAT and sheet.may_count((least, *wanted), least)):
+            sheet.unenforced.add("minLength")
+            least = 0
         if least or most is not None:
             length = f'/"/ CHARACTER{counts(least, most)} /"/' if most != 0 else '/""/'
             if not wanted:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Final
 
 from manyslot.native.sampling.compiler import failure_of_trial
@@ -13,6 +13,7 @@ MAX_WORK: Final = 60_000  # about one for each schema that is visited
 TRIAL_WORK: Final = 100
 EXHAUSTED_TRIAL_WORK: Final = 3000  # one that ran into llguidance's limits
 CHARACTERS_PER_WORK: Final = 16
+MAX_COUNTED_CHARACTERS: Final = 5000
 
 # Blank space is part of the punctuation. There is room for pretty-printing, but no way to fill a reply with it.
 COMMON: Final = {
@@ -62,6 +63,8 @@ class Sheet:
         self.unenforced: set[str] = set()
         self.definitions: dict[str, str] = {}
         self.work = 0
+        self._counted: set[Hashable] = set()
+        self._counted_characters = 0
         self._trials = trials
         self._paid_for: set[str] = set()
 
@@ -85,6 +88,13 @@ class Sheet:
         """None stands for a rule that nothing fits."""
         distinct = [way for way in dict.fromkeys(ways) if way is not None]
         return self.rule(" | ".join(distinct)) if len(distinct) > 1 else next(iter(distinct), None)
+
+    def may_count(self, terminal: Hashable, characters: int) -> bool:
+        """The lexer keeps some eight states for each place in each counted string, and fails when it has too many."""
+        if terminal not in self._counted and self._counted_characters + characters <= MAX_COUNTED_CHARACTERS:
+            self._counted.add(terminal)
+            self._counted_characters += characters
+        return terminal in self._counted
 
     def can_match(self, body: str) -> bool:
         """Whether llguidance finds, within its limits, a text that fits. `body` may name common terminals only."""

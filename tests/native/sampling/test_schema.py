@@ -124,6 +124,14 @@ def test_hundreds_of_properties(required):
     assert not speller.allows(json.dumps({name: name for name in names} | {"p500": "p1"}))
 
 
+def test_many_long_strings_do_not_exhaust_the_lexer():
+    names = [f"p{index}" for index in range(8)]
+    speller, unenforced = compiled({"properties": {name: strings(maxLength=2000 + int(name[1])) for name in names}})
+    assert unenforced == ("maxLength",)
+    assert not speller.allows(json.dumps({"p0": "a" * 2001}))
+    assert speller.allows(json.dumps(dict.fromkeys(names, "😀" * 2000)))
+
+
 class Cat(BaseModel):
     kind: Literal["cat"]
     lives: int = Field(9, ge=0, le=9)

@@ -207,6 +207,26 @@ def test_a_tool_is_loosened_alone_and_logged_once(schema, caplog, request):
     assert sum(repr(name) in record.getMessage() for record in caplog.records) == 1
 
 
+def test_what_mcp_servers_list():
+    """Shapes from GitHub's, the file system's and Notion's servers."""
+    edit = {"type": "object", "properties": {"oldText": {"type": "string"}, "newText": {"type": "string"}}}
+    parent = {"type": "object", "properties": {"page_id": {"type": "string", "format": "uuid"}}}
+    members = {
+        "perPage": {"type": "number", "minimum": 1, "maximum": 100},
+        "edits": {"type": "array", "items": edit | {"required": ["oldText", "newText"], "additionalProperties": False}},
+        "dryRun": {"type": "boolean", "default": False},
+        "parent": {"anyOf": [{"$ref": "#/$defs/parent"}, {"type": "string"}]},
+        "icon": {"type": "string", "format": "json"},
+    }
+    draft = {"$schema": "http://json-schema.org/draft-07/schema#", "$defs": {"parent": parent}}
+    tools = (Tool("a.b/c-d", "", draft | {"type": "object", "properties": members, "required": ["edits"]}), CLOCK)
+    good = {"icon": "{}", "parent": {}, "edits": [{"newText": "é\n", "oldText": ""}], "perPage": 30}
+    for template in CALLS:
+        assert allows(calling(template, "a.b/c-d", good), template, tools=tools)
+        for wrong in ({"perPage": 0}, {"edits": [{}]}, {"parent": {"page_id": "1"}}):
+            assert not allows(calling(template, "a.b/c-d", good | wrong), template, tools=tools)
+
+
 def test_many_described_tools_are_all_enforced():
     def tool(number):
         members = {f"p{number}_{index}": {"type": "integer", "description": "Words. " * 40} for index in range(8)}
