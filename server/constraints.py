@@ -27,8 +27,10 @@ T = TypeVar("T")
 def read_constraint(body: Fields, vocabulary: "Vocabulary") -> Constraint | None:
     constraint, schema = read_grammar(body), read_schema(body)
     if constraint and schema is not None:
-        raise body.error(next(_grammars(body))[0], "cannot be combined with a JSON schema. Send one of them.")
-    if schema is not None:
+        if not body.string("grammar", "") or "json_schema" not in body:
+            raise body.error(next(_grammars(body))[0], "cannot be combined with a JSON schema. Send one of them.")
+        constraint = replace(constraint, unenforced=("json_schema",))  # llama.cpp's clients count on this order
+    elif schema is not None:
         constraint = schema_constraint(schema)
     is_lazy = constraint is not None and body.boolean("grammar_lazy", False)
     return _with_triggers(constraint, body, vocabulary) if constraint and is_lazy else constraint
@@ -67,10 +69,10 @@ def _in_vllm(body: Fields, name: str) -> list[tuple[str, Fields, str]]:
 
 
 def _grammars(body: Fields) -> Iterator[tuple[str, Constraint]]:
-    for path, holder, key in [("grammar", body, "grammar"), *_in_vllm(body, "grammar")]:
+    for path, holder, key in [("grammar", body, "grammar"), ("ebnf", body, "ebnf"), *_in_vllm(body, "grammar")]:
         if grammar := holder.string(key, ""):
             yield path, Constraint(GrammarKind.GBNF, grammar)
-    for path, holder, key in _in_vllm(body, "regex"):
+    for path, holder, key in [("regex", body, "regex"), *_in_vllm(body, "regex")]:
         if pattern := holder.string(key, ""):
             yield path, Constraint(GrammarKind.REGEX, pattern)
     for path, holder, key in _in_vllm(body, "choice"):

@@ -13,7 +13,6 @@ _NAMES_BY_CURE: Final = {
     "Ask for several answers with 'n', and choose among them.": "use_beam_search beam_width",
     "Use 'logit_bias' or a grammar.": "allowed_token_ids logits_processors custom_logit_processor",
     "Use 'stop'.": "stop_regex",
-    "Use 'guided_regex' or 'grammar' on this route.": "regex ebnf",
     "Use a JSON Schema or a grammar.": """structural_tag structured_outputs.structural_tag guided_whitespace_pattern
         structured_outputs.whitespace_pattern structured_outputs.disable_any_whitespace""",
     "Use /v1/completions or /infill.": "suffix",

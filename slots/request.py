@@ -26,6 +26,7 @@ class Constraint:
     trigger_patterns: tuple[str, ...] = ()
     trigger_tokens: tuple[int, ...] = ()
     starts_after: str = ""  # the tag that closes thoughts which the prompt has opened; they are free text
+    begun: str = ""  # the start of the answer, which the prompt already holds
     unenforced: tuple[str, ...] = ()  # the keywords that were taken out of a schema to make it enforceable
 
 

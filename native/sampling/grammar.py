@@ -119,6 +119,10 @@ def _matcher(constraint: Constraint, vocabulary: Vocabulary, *, with_words: bool
     matcher = on_a_deep_stack(definition, lambda: Matcher(index, definition))
     if (reason := matcher.error()) is not None:
         raise refusal(_INVALID, reason)
+    for token in index.tokens_of(constraint.begun.encode()):
+        matcher.consume(token)
+    if matcher.error() is not None:
+        raise RequestError("The last assistant message begins no answer that fits the schema. Correct it, or drop it.")
     return matcher
 
 

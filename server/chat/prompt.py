@@ -107,18 +107,22 @@ class Chat:
         if shape.thinking and shape.thinking_open and not variables["enable_thinking"]:
             rendered += shape.thinking.ending  # some templates open the thoughts whatever they are told
             shape = shape._replace(thinking=None, thinking_open=False)
+        answer = ""
         if begun is not None:
-            prefill, shape = self._prefill(begun, shape, mark)
+            prefill, answer, shape = self._prefill(begun, shape, mark)
             rendered += prefill
         parallel_calls = conversation.parallel_calls
         if parallel_calls is None:
             parallel_calls = template.caps["supports_parallel_tool_calls"]
         controls = self._vocabulary.special_spellings
+        constraint = reply_constraint(conversation, shape, parallel_calls, controls)
+        if constraint and conversation.answer_schema is not None:
+            constraint = replace(constraint, begun=answer.lstrip())
         return ChatPrompt(
             text=self._without_bos(rendered.replace(mark, "")),
             tokens=self._with_one_bos(self._shield.encode(rendered, mark)),
             shape=shape if self._settings.parses_replies else shape._replace(calls=None, thoughts_in_content=True),
-            constraint=reply_constraint(conversation, shape, parallel_calls, controls),
+            constraint=constraint,
             thinking_budget=self._thinking_budget(conversation, shape),
             shown_tokens=frozenset(controls[marker] for marker in shape.markers if marker in controls),
         )
@@ -150,10 +154,7 @@ class Chat:
         ending = list(takewhile(lambda turn: turn.role == "assistant" and not turn.tool_calls, reversed(messages)))
         if not wanted or not ending:
             return messages, None
-        begun = joined(ending[::-1])
-        if begun.content and conversation.answer_schema is not None:
-            raise RequestError("A schema binds the whole answer, so it cannot continue an assistant message. Drop one.")
-        return messages[: -len(ending)], begun
+        return messages[: -len(ending)], joined(ending[::-1])
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         variables: dict[str, Any] = {
@@ -192,10 +193,11 @@ class Chat:
             tool_names=names,
         )
 
-    def _prefill(self, begun: Message, shape: ReplyShape, mark: str) -> tuple[str, ReplyShape]:
+    def _prefill(self, begun: Message, shape: ReplyShape, mark: str) -> tuple[str, str, ReplyShape]:
+        """The text that ends the prompt, the part of the answer in it, and what may follow."""
         thoughts, content, tags = begun.reasoning, begun.content, shape.thinking
         if tags is None or not (thoughts or content):
-            return self._shield.cover(content, mark), shape
+            return self._shield.cover(content, mark), content, shape
         spaced_opening, spaced_ending = self._thought_spacing
         opening = "" if shape.thinking_open else spaced_opening
         if content.lstrip().startswith(tags.opening):
@@ -208,8 +210,8 @@ class Chat:
                 opening = closing = ""
         text = opening + self._shield.cover(thoughts, mark) + closing + self._shield.cover(content, mark)
         if closing or content:
-            return text, shape._replace(thinking=None, thinking_open=False)
-        return text, shape._replace(thinking_open=True)
+            return text, content, shape._replace(thinking=None, thinking_open=False)
+        return text, "", shape._replace(thinking_open=True)
 
     def _without_bos(self, text: str) -> str:
         """The text as /completion wants it, which adds the BOS itself."""

@@ -14,6 +14,8 @@ SPELLINGS = [
     {"structured_outputs": {"regex": "42"}},
     {"guided_json": '{"enum": [42]}'},
     {"guided_choice": ["42"]},
+    {"regex": "42"},
+    {"ebnf": 'root ::= "42"'},
     {"structured_outputs": {"regex": "42"}, "guided_regex": "42"},
     {"response_format": {"type": "json_object"}, "json_schema": SCHEMA},
     {"response_format": {"type": "json_object", "value": SCHEMA}},
@@ -56,7 +58,7 @@ def test_two_that_clash_are_refused(server):
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"grammar": 'root ::= "7"', "json_schema": SCHEMA}, "cannot be combined"),
+        ({"guided_regex": "7", "json_schema": SCHEMA}, "cannot be combined"),
         ({"grammar": 'root ::= "7"', "guided_regex": "8"}, "only one"),
         ({"json_schema": SCHEMA, "guided_json": {"enum": [7]}}, "only one"),
         ({"guided_choice": []}, "at least one"),
@@ -77,3 +79,18 @@ def test_what_is_not_enforced_is_named_in_a_header(server, path, stream):
     fields = {"response_format": {"schema": {"type": "array", "uniqueItems": True}}, "stream": stream}
     reply = server.http.post(path, json=ASK | fields)
     assert (reply.status_code, reply.headers["X-Manyslot-Unenforced"]) == (200, "uniqueItems")
+
+
+def test_a_grammar_wins_over_a_schema_as_in_llama_cpp_and_says_so(server):
+    reply = server.http.post("/completion", json=ASK | {"grammar": 'root ::= "7"', "json_schema": SCHEMA})
+    assert (reply.json()["content"], reply.headers["X-Manyslot-Unenforced"]) == ("7", "json_schema")
+
+
+@pytest.mark.parametrize(("begun", "rest"), [(" 4", "2"), ("42", ""), ("7", None)])
+def test_a_continued_message_is_the_start_of_the_answer(server, begun, rest):
+    messages = [*ASK["messages"], {"role": "assistant", "content": begun}]
+    reply = server.http.post(CHAT, json=ASK | SPELLINGS[0] | {"messages": messages})
+    if rest is None:
+        assert reply.status_code == 400 and "begins no answer" in reply.text
+    else:
+        assert (reply.json()["choices"][0]["message"]["content"] or "") == rest

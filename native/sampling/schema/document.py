@@ -192,7 +192,7 @@ def _modernise(found: Keywords) -> None:
         if isinstance(found.get(exclusive), bool) and found.pop(exclusive) and inclusive in found:
             found[exclusive] = found.pop(inclusive)
     for unevaluated, further in (("unevaluatedProperties", "additionalProperties"), ("unevaluatedItems", "items")):
-        if unevaluated in found and found.keys().isdisjoint(_EVALUATE_IN_PLACE):
+        if unevaluated in found and found.keys().isdisjoint({*_EVALUATE_IN_PLACE, "patternProperties"}):
             found.setdefault(further, found.pop(unevaluated))
     for keyword in ("uniqueItems", "not", "dependencies", "dependentRequired", "dependentSchemas"):
         if found.get(keyword) in (False, {}):

@@ -157,7 +157,6 @@ def test_the_thinking_budget_knows_that_the_prompt_opened_the_thoughts():
 @pytest.mark.parametrize(
     ("messages", "options", "reason"),
     [
-        ((QUESTION, Message("assistant", "{")), {"answer_schema": {"type": "object"}}, "cannot continue"),
         ((QUESTION, CALLED), {"continue_last": True}, "result of each"),
         ((), {"tool_choice": ToolChoice.REQUIRED}, "tools are: none"),
         ((), {"tool_choice": ToolChoice.REQUIRED, "chosen_tool": "wether", "tools": (WEATHER,)}, "'wether'.*weather"),
