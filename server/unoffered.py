@@ -13,8 +13,7 @@ _NAMES_BY_CURE: Final = {
     "Ask for several answers with 'n', and choose among them.": "use_beam_search beam_width",
     "Use 'logit_bias' or a grammar.": "allowed_token_ids logits_processors custom_logit_processor",
     "Use 'stop'.": "stop_regex",
-    "Use a JSON Schema or a grammar.": """structural_tag structured_outputs.structural_tag guided_whitespace_pattern
-        structured_outputs.whitespace_pattern structured_outputs.disable_any_whitespace""",
+    "Use a JSON Schema or a grammar.": "structural_tag guided_whitespace_pattern",
     "Use /v1/completions or /infill.": "suffix",
     "Use 'reasoning_budget_tokens' in a chat.": """max_thinking_tokens reasoning_budget_start_tag
         reasoning_budget_end_tag reasoning_budget_end_tags reasoning_budget_message""",
