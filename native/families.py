@@ -1,5 +1,6 @@
 """The model families that run natively. Each states only how it differs from llama; sizes come from the file."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Final, Literal, NamedTuple
@@ -35,7 +36,7 @@ class Family:
 def gemma_scales(settings: ModelSettings) -> Scales:
     width, is_27b = settings.count("embedding_length"), settings.count("block_count") == GEMMA_27B_LAYERS
     # No key holds the 27B model's own scale of attention, so llama.cpp too goes by its layers.
-    return Scales(width**0.5, (settings.count("attention.head_count") / width) ** 0.5 if is_27b else 0.0)
+    return Scales(math.sqrt(width), math.sqrt(settings.count("attention.head_count") / width) if is_27b else 0.0)
 
 
 def granite_scales(settings: ModelSettings) -> Scales:

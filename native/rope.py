@@ -1,7 +1,7 @@
 """How fast each pair of a head's dimensions turns with position, under linear, YaRN and LongRoPE scaling."""
 
-import math
 from dataclasses import dataclass
+from decimal import ROUND_HALF_EVEN, Context, Decimal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,16 @@ SCALINGS = ("none", "linear", "yarn", "longrope")
 DIVISORS, SHORT_DIVISORS, LONG_DIVISORS = (
     f"{name}.weight" for name in ("rope_freqs", "rope_factors_short", "rope_factors_long")
 )
+# The last bit of numpy's and libm's powers and logarithms differs between CPUs. Decimal's is the same everywhere.
+DECIMAL = Context(prec=25, rounding=ROUND_HALF_EVEN, traps=[])
+
+
+def _log(x: float) -> float:
+    return float(DECIMAL.ln(Decimal(x)))
+
+
+def _power(base: float, exponent: float) -> float:
+    return float(DECIMAL.exp(DECIMAL.multiply(DECIMAL.ln(Decimal(base)), Decimal(exponent))))
 
 
 def context_under_yarn(trained_tokens: int, original_tokens: float, frequency_scale: float) -> int:
@@ -45,17 +55,19 @@ class Rope:
     def whole_magnitude(self) -> float:
         if not self._extrapolation:
             return self.magnitude * self.yarn_attention
-        return self.magnitude * (1 + 0.1 * math.log(max(1 / self._slowdown, 1)))
+        return self.magnitude * (1 + 0.1 * _log(max(1 / self._slowdown, 1)))
 
     def frequencies(self) -> NDArray[np.float64]:
         """In radians a position, before `divisors`."""
         pairs = np.arange(self.dimensions // 2)
         kept = self._extrapolation * self._share_of_fast(pairs) if self._extrapolation else 0.0
-        return np.asarray(self.base ** (-pairs / len(pairs)) * (kept + (1 - kept) * self._slowdown))
+        unscaled = np.array([_power(self.base, exponent) for exponent in -pairs / len(pairs)])
+        return np.asarray(unscaled * (kept + (1 - kept) * self._slowdown))
 
     def _share_of_fast(self, pairs: NDArray[np.int64]) -> NDArray[np.float64]:
         turns = np.array([self.yarn_fast_turns, self.yarn_slow_turns])
         with np.errstate(divide="ignore"):
-            fast, slow = len(pairs) * np.log(self.original_tokens / (2 * np.pi * turns)) / np.log(self.base)
+            logs = np.array([_log(positions) for positions in self.original_tokens / (2 * np.pi * turns)])
+            fast, slow = len(pairs) * logs / _log(self.base)
         first, last = np.clip(np.floor(fast), 0, 1e9), min(np.ceil(slow), self.dimensions - 1)
         return np.asarray(1 - np.clip((pairs - first) / max(last - first, 1e-3), 0, 1))

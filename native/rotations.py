@@ -1,13 +1,26 @@
 """RoPE's cosines and sines by position, computed as far as requests have reached."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.native.memory import reserve
 from manyslot.native.rope import Rope
 
-# Always computed in the same batches, so that a position's bits cannot depend on who asked first.
 BATCH_POSITIONS = 256
+SERIES_TERMS = 12
+
+
+def cosines_and_sines(angles: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Taylor's series, in steps that IEEE 754 rounds one way: numpy's own `cos` and `sin` differ between CPUs."""
+    reduced = angles - np.rint(angles / math.tau) * math.tau
+    square, (cosines, sines) = reduced * reduced, np.zeros((2, *angles.shape))
+    for term in reversed(range(SERIES_TERMS)):
+        for series, power in ((cosines, 2 * term), (sines, 2 * term + 1)):
+            series *= square
+            series += (-1) ** term / math.factorial(power)
+    return cosines, sines * reduced
 
 
 def table_bytes(head_size: int, positions: int) -> int:
@@ -34,8 +47,9 @@ class Rotations:
         while self._known < positions:
             angles = np.outer(np.arange(self._known, self._known + BATCH_POSITIONS), self._frequencies)
             cosines, sines = self._table[self._known : self._known + BATCH_POSITIONS].swapaxes(0, 1)
+            cosine, sine = cosines_and_sines(angles)
             cosines[:] = 1
-            cosines[:, self._firsts] = cosines[:, self._seconds] = np.cos(angles) * self._magnitude
-            sines[:, self._seconds] = np.sin(angles) * self._magnitude
+            cosines[:, self._firsts] = cosines[:, self._seconds] = cosine * self._magnitude
+            sines[:, self._seconds] = sine * self._magnitude
             sines[:, self._firsts] = -sines[:, self._seconds]
             self._known += BATCH_POSITIONS

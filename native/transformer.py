@@ -1,5 +1,6 @@
 """Every family's forward pass, up to the final norm."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -41,7 +42,7 @@ class Transformer:
         qkv = self.b.project("qkv", normed, self.weights.stack(*names(layer, model.stacks.qkv)))
         settings = AttentionLayer(
             number=layer,
-            scale=model.scales.attention or model.head_size**-0.5,
+            scale=model.scales.attention or 1 / math.sqrt(model.head_size),
             window_tokens=model.window_of(layer),
             rotations=self.rotations[model.rope_of(layer)].address,
             partner_distance=model.rope.dimensions // 2 if model.family.rotates_halves else 1,

@@ -8,12 +8,14 @@ from manyslot.native.kernels.emitter import CACHE_LINE_BYTES, Emitter
 from manyslot.native.kernels.isa import Isa
 from manyslot.native.kernels.kv_layout import STRIP_TOKENS, KvLayout
 from manyslot.native.kernels.maths import exp, fold_lanes
-from manyslot.native.kernels.value import I32, Value
+from manyslot.native.kernels.value import F32, I32, Value, vector
 
 T = TypeVar("T")
 SEGMENT_TOKENS = 256
 SEGMENT_STRIPS = SEGMENT_TOKENS // STRIP_TOKENS
 NO_SCORE = -1e30
+SUM_LANES = 16  # softmax has so many partial sums on every CPU, or its rounding would follow the vectors' width
+SCORES = vector(F32, SUM_LANES)
 
 
 class QueryRow(NamedTuple, Generic[T]):
@@ -73,6 +75,7 @@ class Segment:
         places = [divmod(index * isa.lanes, STRIP_TOKENS) for index in range(self.vectors)]
         value_share = layout.values_at, STRIP_TOKENS * layout.value_bytes // (layout.head_size // 4)
         stride = self.vectors * isa.lanes
+        assert stride % SUM_LANES == 0, "softmax would read scores that were never written"
         with e.loop(self.start(self.rows[0], stride), self.rows[-1].visible, stride) as position:
             strips = [self.strip(position, later=index) for index in range(places[-1][0] + 1)]
             cells = product(range(len(self.rows)), range(self.vectors))
@@ -104,25 +107,25 @@ class Segment:
     def weigh(self, row: QueryRow[Value], index: Value) -> None:
         """Replaces each score by exp(score - largest). Masked by select: a stale page may hold NaN."""
         e, isa = self.e, self.isa
-        first, last = self.start(row, isa.lanes), (row.visible - 1) // isa.lanes * isa.lanes
-        lanes = e.constants(range(isa.lanes), I32)
+        first, last = self.start(row, SUM_LANES), (row.visible - 1) // SUM_LANES * SUM_LANES
+        lanes = e.constants(range(SUM_LANES), I32)
 
         def mask(position: Value, seen: Value) -> None:
             e.store(
-                self.score_at(index, position), e.load(self.score_at(index, position), isa.floats).where(seen, NO_SCORE)
+                self.score_at(index, position), e.load(self.score_at(index, position), SCORES).where(seen, NO_SCORE)
             )
 
         mask(last, lanes < (row.visible - last).to(I32))
         if self.has_window:
             with e.when(first < row.visible):
                 mask(first, lanes >= (row.passed - first).to(I32))
-        running = e.variable(e.constant(NO_SCORE, isa.floats))
-        with e.loop(first, row.visible, isa.lanes) as position:
-            running.set(running.get().at_least(e.load(self.score_at(index, position), isa.floats)))
+        running = e.variable(e.constant(NO_SCORE, SCORES))
+        with e.loop(first, row.visible, SUM_LANES) as position:
+            running.set(running.get().at_least(e.load(self.score_at(index, position), SCORES)))
         largest = fold_lanes(running.get(), Value.at_least)
-        total = e.variable(e.constant(0, isa.floats))
-        with e.loop(first, row.visible, isa.lanes) as position:
-            weights = exp(isa, e.load(self.score_at(index, position), isa.floats) - largest)
+        total = e.variable(e.constant(0, SCORES))
+        with e.loop(first, row.visible, SUM_LANES) as position:
+            weights = exp(isa, e.load(self.score_at(index, position), SCORES) - largest)
             e.store(self.score_at(index, position), weights)
             total.set(total.get() + weights)
         e.store(row.result + 4 * self.layout.head_size, largest)

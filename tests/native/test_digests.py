@@ -1,0 +1,151 @@
+"""Logits are the same bits on every CPU: those whose digests are stored, and which a reference confirms.
+
+After a change that is meant to alter the arithmetic, `python -m tests.native.test_digests` stores new digests.
+"""
+
+import json
+import tempfile
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate, pairwise, product
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from manyslot.bench.model_shapes import SHAPES
+from manyslot.native.convert.llama_shape import LlamaShape
+from manyslot.native.gguf_file import GgufFile
+from manyslot.native.kernels.formats import FORMATS
+from manyslot.native.kernels.isa import Modern
+from manyslot.native.kernels.library import host_isas
+from manyslot.native.kernels.product import MOST_COLUMNS_TO_UNPACK
+from manyslot.native.rope import Rope
+from manyslot.native.rotations import cosines_and_sines
+from manyslot.slots.runner import Span
+from tests.support.exact_models import ExactRandom, digest, write_exact_model
+from tests.support.instruction_sets import REAL_ISAS
+from tests.support.models import FAMILY_SHAPES
+from tests.support.references import decoded, float_logits, kl_divergence, llama_cpp_logits
+from tests.support.runners import open_runner
+
+DIGESTS = Path(__file__).with_name("digests.json")
+FLOATS = ("F16", "BF16", "F32")
+# Every tile of tokens, then enough rounds to unpack weights. The last come late, where attention has several segments.
+CHUNKS = (*range(1, 14), 17, 31, 1, 2, 5, 1)
+
+
+class Case(NamedTuple):
+    shape: LlamaShape
+    quant: str
+    tokens: int = 160
+    keys: str = "f16"
+    values: str = "f16"
+
+    @property
+    def most_divergence(self):
+        """In nats. Quantised weights meet quantised activations."""
+        return 5e-3 if self.quant not in FLOATS else 2e-3 if "q8_0" in (self.keys, self.values) else 1e-5
+
+
+TINY = SHAPES["tiny"]
+WIDE = replace(TINY, layers=1, feed_forward_width=16384 + 256, vocabulary_size=300)
+CASES = {
+    **{kind.name: Case(TINY, kind.name) for kind in FORMATS},
+    **{f"wide-{kind.name}": Case(WIDE, kind.name) for kind in FORMATS},
+    # Past two segments of attention; and for the families, past a segment that their window has left behind.
+    **{f"kv-{k}-{v}": Case(TINY, "F16", 600, k, v) for k in ("f16", "q8_0") for v in ("f16", "q8_0")},
+    **{
+        f"{name.removeprefix('tiny-')}-{quant}": Case(SHAPES[name], quant, 400)
+        for name in (*FAMILY_SHAPES, "tiny-llama-2", "tiny-llama-3.2", "tiny-smollm2")
+        for quant in ("F16", "Q4_K_M")
+    },
+    "gemma3-kv-q8_0": Case(SHAPES["tiny-gemma3"], "F16", 400, "q8_0", "q8_0"),
+}
+# `portable` has no fused multiply-add, so it rounds differently.
+ISAS = [isa.name for isa in host_isas() if isinstance(isa, Modern)]
+# Compiling is what takes time. Other tests have compiled most of these kernels for the CPU's best set, but not for the
+# other sets, nor for wide rows.
+QUICK_ON_EVERY_SET = ("Q8_0", "mixtral-Q4_K_M", "gemma3-kv-q8_0")
+QUICK_AND_WIDE = ("wide-F16", "wide-Q4_K")
+
+
+def marks_of(name, isa=REAL_ISAS[0]):
+    is_cheap = isa == REAL_ISAS[0] and (name in QUICK_AND_WIDE or not name.startswith("wide-"))
+    return [] if is_cheap or name in QUICK_ON_EVERY_SET else [pytest.mark.slow]
+
+
+def tokens_of(case):
+    return ExactRandom("tokens").integers(case.shape.vocabulary_size, case.tokens).tolist()
+
+
+def outputs(path, case, isa, chunks=(), workers=1):
+    """Every token's logits and hidden state. The prompt ends in `chunks`, each a step of its own."""
+    tokens, edges = tokens_of(case), [0, *accumulate(chunks, initial=case.tokens - sum(chunks))]
+    with open_runner(path, workers, isa=isa, key_type=case.keys, value_type=case.values) as runner:
+        pages = range(runner.pool_pages)
+        spans = (Span(0, start, tokens[start:end], pages, end - start, True) for start, end in pairwise(edges))
+        steps = [[array.copy() for array in runner.run([span])] for span in spans]
+    return [np.concatenate(arrays) for arrays in zip(*steps, strict=True)]
+
+
+def confirmed_digest(path, case):
+    is_plain_llama = type(case.shape) is LlamaShape
+    expected = (float_logits if is_plain_llama else llama_cpp_logits)(path, tokens_of(case))
+    logits, hidden = outputs(path, case, REAL_ISAS[0])
+    file = GgufFile(path)
+    head = decoded(file, "token_embd.weight" if case.shape.tied_output else "output.weight")
+    from_hidden = hidden @ head.T / file.metadata.get(file.own_key("logit_scale"), 1)
+    assert kl_divergence(expected, logits) < case.most_divergence
+    assert kl_divergence(expected, from_hidden) < case.most_divergence
+    return digest(logits, hidden)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    digests = json.loads(DIGESTS.read_text())
+
+    @cache
+    def model_and_digest(name):
+        path = tmp_path_factory.mktemp("digests") / "model.gguf"
+        weights = write_exact_model(path, CASES[name].shape, CASES[name].quant)
+        assert weights == digests[name]["weights"], "The model itself was built differently; no kernel has run yet."
+        return path, digests[name]["outputs"]
+
+    return model_and_digest
+
+
+@pytest.mark.parametrize(("name", "isa"), [pytest.param(*pair, marks=marks_of(*pair)) for pair in product(CASES, ISAS)])
+def test_outputs_have_their_stored_digest(stored, name, isa):
+    path, expected = stored(name)
+    assert digest(*outputs(path, CASES[name], isa)) == expected
+    assert digest(*outputs(path, CASES[name], isa, CHUNKS, workers=2)) == expected
+
+
+@pytest.mark.skipif(not ISAS, reason="needs fused multiply-add")
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in CASES])
+def test_a_reference_confirms_the_outputs_of_each_digest(stored, name):
+    path, expected = stored(name)
+    assert confirmed_digest(path, CASES[name]) == expected
+
+
+def test_wide_matrices_are_too_wide_to_unpack():
+    assert WIDE.feed_forward_width > MOST_COLUMNS_TO_UNPACK
+
+
+def test_ropes_formulas_are_accurate_and_give_stored_bits():
+    frequencies = Rope(128, 5e5).frequencies()
+    np.testing.assert_allclose(frequencies, 5e5 ** -(np.arange(64) / 64), rtol=1e-15)
+    angles = np.outer(np.arange(0, 1 << 20, 997), frequencies)
+    np.testing.assert_allclose(cosines_and_sines(angles), [np.cos(angles), np.sin(angles)], rtol=0, atol=1e-9)
+    assert digest(*cosines_and_sines(angles)) == "ede2a85328f0cc31"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        path, digests = Path(folder, "model.gguf"), {}
+        for name, case in CASES.items():
+            weights = write_exact_model(path, case.shape, case.quant)
+            digests[name] = {"weights": weights, "outputs": confirmed_digest(path, case)}
+    DIGESTS.write_text(json.dumps(digests, indent=1) + "\n")
