@@ -5,7 +5,7 @@ export MANYSLOT_GPU := $(GPU)
 # The default model is served unless ARGS or the environment names another.
 # It names Q4_0, because this model's rows are no multiple of 256: its Q4_K_M is mostly Q5_0 and Q8_0, which are slower.
 DEFAULT_MODEL := HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0
-PRINT_DEFAULT_MODEL := from manyslot.server.models.resolve import resolve_model; \
+PRINT_DEFAULT_MODEL := from manyslot.server.model.resolve import resolve_model; \
     print(resolve_model(None, "$(DEFAULT_MODEL)", None, None, False))
 MODEL_FLAGS := -m --model --model=% -hf -hfr --hf-repo --hf-repo=%
 NAMES_A_MODEL = $(filter $(MODEL_FLAGS),$(ARGS))$(LLAMA_ARG_MODEL)$(LLAMA_ARG_HF_REPO)

@@ -21,8 +21,8 @@ from manyslot.bench.results import Finding
 from manyslot.bench.servers import Program, Server
 from manyslot.bench.soak_requests import answer_in, bad_request, good_request, strains
 from manyslot.bench.workload import Prompts, Workload
-from manyslot.server.config import NGRAM_DRAFTS
-from manyslot.server.listeners import allow_many_connections
+from manyslot.server.flags.config import NGRAM_DRAFTS
+from manyslot.server.http.listeners import allow_many_connections
 
 SIZING: Final = ("-c", "5120", "-np", "32", "--max-queue", "150", "--metrics", "--sse-ping-interval", "1")
 DIFFERENT_REQUESTS: Final = 5000

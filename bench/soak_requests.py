@@ -8,8 +8,8 @@ from typing import Any, Final, NamedTuple
 
 from manyslot.bench.client import Endpoint, Exchange
 from manyslot.bench.replies import Response
-from manyslot.server.generation import MAX_UNREAD_UPDATES
-from manyslot.server.intake import MAX_BODY_BYTES
+from manyslot.server.generation.generation import MAX_UNREAD_UPDATES
+from manyslot.server.http.body import MAX_BODY_BYTES
 
 SYSTEM_PROMPTS: Final = 6
 TEXT_FIELDS: Final = ("content", "text", "generated_text")

@@ -14,7 +14,7 @@ from manyslot.bench.limits import ModelCosts
 from manyslot.bench.replies import Response
 from manyslot.bench.results import Finding
 from manyslot.bench.servers import Program
-from manyslot.server.config import NGRAM_DRAFTS
+from manyslot.server.flags.config import NGRAM_DRAFTS
 
 PASSAGE: Final = (
     "The ferry leaves the north pier at seven, unless fog closes the channel. Tickets are sold on board, and bicycles "

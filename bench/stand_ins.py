@@ -11,9 +11,9 @@ from manyslot.bench.step_log import STEP_LOG_VARIABLE, STEP_RECORD
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.runner import NativeRunner
 from manyslot.native.vocabulary import Vocabulary
-from manyslot.server.config import Config
-from manyslot.server.engine import native_backend
-from manyslot.server.engine.backend import Backend
+from manyslot.server.flags.config import Config
+from manyslot.server.model import native_backend
+from manyslot.server.model.backend import Backend
 from manyslot.slots.runner import BatchPlan, Outputs, Span
 
 FIRST_TOKEN: Final = Span(sequence=0, first_position=0, tokens=[0], pages=[0], logit_rows=1)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from manyslot.server.config import Config
+from manyslot.server.flags.config import Config
 from manyslot.server.flags.parser import parse
 
 LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, NoReturn
 
 from manyslot import __version__
 from manyslot.native.host import Host, read_host
-from manyslot.server.config import Config
-from manyslot.server.engine.process import ANY_BACKEND, STOP_SIGNALS, EngineProcess
+from manyslot.server.flags.config import Config
 from manyslot.server.flags.manual import help_text
 from manyslot.server.flags.parser import CommandLine, parse
 from manyslot.server.flags.variables import unwrap_plain_variables
-from manyslot.server.listeners import Listeners, allow_many_connections
+from manyslot.server.http.listeners import Listeners, allow_many_connections
+from manyslot.server.ipc.process import ANY_BACKEND, STOP_SIGNALS, EngineProcess
 from manyslot.server.logs import open_log, write_last_lines
-from manyslot.server.models.resolve import resolve_model
-from manyslot.server.processors import limit_library_threads, move_to_spare_cpus, unset_openmp_placement
+from manyslot.server.model.processors import limit_library_threads, move_to_spare_cpus, unset_openmp_placement
+from manyslot.server.model.resolve import resolve_model
 from manyslot.slots.errors import StartupError
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ def _serve(command_line: CommandLine, host: Host, unset_variables: list[str], ba
             f" {command_line.prompt}" if command_line.prompt.isdecimal() else "",
         )
 
-    from manyslot.server.serving import Serving
+    from manyslot.server.lifecycle import Serving
 
     Serving(config, listeners, engine).run(open_model)
 

@@ -8,10 +8,10 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from manyslot.server.dispatcher import Dispatcher
+from manyslot.server.generation.open_requests import Dispatcher
+from manyslot.server.generation.statistics import Histogram, Tally
+from manyslot.server.generation.updates import ratio
 from manyslot.server.logs import dropped_lines
-from manyslot.server.tally import Histogram, Tally
-from manyslot.server.updates import ratio
 
 
 class Metrics(Collector):

@@ -17,14 +17,14 @@ from manyslot.native.plan.costs import step_seconds
 from manyslot.native.plan.machine import Machine, described_machine, shipped_names, this_machine
 from manyslot.native.plan.shape import Shape, read_shape
 from manyslot.native.plan.tiles import SPEED_SPREAD, phases, simulate, uneven_speeds
-from manyslot.server.config import Config
-from manyslot.server.engine.backend import Backend
-from manyslot.server.engine.child import engine_settings
-from manyslot.server.engine.selection import choose_engine
+from manyslot.server.flags.config import Config
 from manyslot.server.flags.parser import parse
-from manyslot.server.models.resolve import resolve_model
-from manyslot.server.native_settings import native_settings
-from manyslot.server.overrides import apply_overrides
+from manyslot.server.ipc.child import engine_settings
+from manyslot.server.model.backend import Backend
+from manyslot.server.model.native_settings import native_settings
+from manyslot.server.model.overrides import apply_overrides
+from manyslot.server.model.resolve import resolve_model
+from manyslot.server.model.selection import choose_engine
 from manyslot.slots.errors import StartupError
 
 MOST_USERS = 4096
@@ -72,7 +72,7 @@ def plan(arguments: Sequence[str]) -> None:
     file = GgufFile(resolve_model(config.model, config.hf_repo, config.hf_file, config.hf_token, config.offline))
     apply_overrides(file, config.overrides)
     if not options.machine and (choice := choose_engine(file, config)):
-        from manyslot.server.engine.llama_cpp_backend import lay_out
+        from manyslot.server.model.llama_cpp_backend import lay_out
 
         lay_out(file, config, choice, read_host(), print)
         print("This is the layout on this machine. Speeds are predicted only for the native engine.")

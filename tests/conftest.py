@@ -3,7 +3,7 @@
 import pytest
 
 from manyslot.bench.random_model import write_random_model
-from manyslot.server.models.resolve import resolve_model
+from manyslot.server.model.resolve import resolve_model
 from tests.support.models import SMOLLM_REPO
 
 

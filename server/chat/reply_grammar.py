@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Final
 
 from manyslot.native.sampling.schema.characters import quoted, spellings, verbatim
+from manyslot.server.api.constraints import schema_constraint
 from manyslot.server.chat import conventions
 from manyslot.server.chat.conventions import CallStyle, ReplyShape
 from manyslot.server.chat.conversation import Conversation, ToolChoice
-from manyslot.server.constraints import schema_constraint
 from manyslot.slots.request import Constraint, GrammarKind
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from manyslot.server.config import Config
+from manyslot.server.flags.config import Config
 from manyslot.server.flags.flag import Flag
 from manyslot.server.flags.foreign import GROUPS, flags_of
 from manyslot.server.flags.kinds import FALSEHOOD, TRUTH

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
-from manyslot.server.config import Config
+from manyslot.server.flags.config import Config
 from manyslot.server.flags.flag import Flag
 from manyslot.server.flags.foreign import PROMPT_NAMES, ForeignFlag, Treatment, foreign_flag
 from manyslot.server.flags.kinds import FALSEHOOD, FILE_TEXT, KEY_FILE, KEYS, SCALED_FILES, SWITCH, unescaped

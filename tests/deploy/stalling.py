@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from manyslot.server.engine import any_backend
+from manyslot.server.model import any_backend
 
 
 def load(path, config):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tests.server.dialects.wire import CITY, QUESTION
+from tests.server.api.wire import CITY, QUESTION
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def is_deep(plan):
 
 
 def load(path, config):
-    from manyslot.server.engine import any_backend, native_backend
+    from manyslot.server.model import any_backend, native_backend
 
     refuse_pinning_if_asked()
     native_backend.read_host = partial(read_host, Path(os.environ.get("STAGED_ROOT", "/")))

@@ -15,8 +15,8 @@ from manyslot.native.architecture_reader import read_architecture
 from manyslot.native.gguf_file import GgufFile
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import NativeSettings
-from manyslot.server.config import Config
-from manyslot.server.model import read_facts
+from manyslot.server.flags.config import Config
+from manyslot.server.model.facts import read_facts
 from manyslot.slots.errors import StartupError
 from manyslot.slots.events import Failed, Fault, SlotDone
 from manyslot.slots.runner import Span

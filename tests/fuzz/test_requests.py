@@ -10,8 +10,8 @@ from random import Random
 import psutil
 import pytest
 
-from manyslot.server.app import create_app
-from manyslot.server.config import Config
+from manyslot.server.api.app import create_app
+from manyslot.server.flags.config import Config
 from tests.server.talk import complete, parrot_server, wait_until_idle
 
 SCHEMA = {

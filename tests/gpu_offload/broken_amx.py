@@ -8,7 +8,7 @@ import llama_cpp
 
 from manyslot.gpu_offload import amx_probe, model
 from manyslot.native.llama_library import llama_library
-from manyslot.server.engine import any_backend
+from manyslot.server.model import any_backend
 
 SERVER = (sys.executable, "-c", f"from manyslot.server.main import main; main(backend='{__name__}:load')")
 DYING_PROBE = (sys.executable, "-c", "import signal; signal.raise_signal(signal.SIGILL)")

@@ -20,7 +20,7 @@ from manyslot.gpu_offload.fitting import fit
 from manyslot.gpu_offload.settings import OffloadSettings
 from manyslot.native.gguf_file import GgufFile
 from manyslot.server.flags.parser import parse
-from manyslot.server.offload_settings import offload_settings
+from manyslot.server.model.offload_settings import offload_settings
 from manyslot.slots.errors import StartupError
 from manyslot.slots.request import Pooling
 from tests.gpu_offload.harness import TOLERANCE, offload_driver, reference

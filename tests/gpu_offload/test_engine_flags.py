@@ -14,11 +14,11 @@ from manyslot.gpu_offload.fitting import fit
 from manyslot.gpu_offload.memory_needs import HOST
 from manyslot.gpu_offload.model import Model
 from manyslot.native.gguf_file import GgufFile
-from manyslot.server.engine.selection import choose_engine
 from manyslot.server.flags.parser import parse
-from manyslot.server.native_settings import native_settings
-from manyslot.server.offload_settings import offload_settings
-from manyslot.server.overrides import apply_overrides
+from manyslot.server.model.native_settings import native_settings
+from manyslot.server.model.offload_settings import offload_settings
+from manyslot.server.model.overrides import apply_overrides
+from manyslot.server.model.selection import choose_engine
 from manyslot.slots.errors import StartupError
 
 PLENTY = 1 << 36

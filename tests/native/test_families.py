@@ -18,8 +18,8 @@ from manyslot.native.kv_pool import OVERHEAD_BYTES, pass_bytes
 from manyslot.native.rope import LONG_DIVISORS, SHORT_DIVISORS
 from manyslot.native.settings import NativeSettings
 from manyslot.native.vocabulary import Vocabulary
-from manyslot.server.config import Config
-from manyslot.server.engine import selection
+from manyslot.server.flags.config import Config
+from manyslot.server.model import selection
 from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import PAGE_TOKENS, Span
 from tests.support.models import FAMILY_SHAPES, random_tokens

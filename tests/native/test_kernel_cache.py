@@ -81,7 +81,7 @@ def test_other_cpu_features_have_another_cache():
 
 @pytest.mark.parametrize(
     ("edited", "matters"),
-    [("slots/runner.py", True), ("native/kernels/deeper/tiles.py", True), ("server/app.py", False)],
+    [("slots/runner.py", True), ("native/kernels/deeper/tiles.py", True), ("server/api/app.py", False)],
 )
 def test_the_key_covers_subfolders_and_what_kernels_import_from_elsewhere(tmp_path, edited, matters):
     package = tmp_path / "manyslot"

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import httpx
 
 from manyslot.native.gguf_file import GgufFile
-from manyslot.server.app import create_app
-from manyslot.server.dispatcher import Dispatcher
-from manyslot.server.engine.child import engine_settings
+from manyslot.server.api.app import create_app
+from manyslot.server.api.service import Service
 from manyslot.server.flags.parser import parse
-from manyslot.server.gate import Gate
-from manyslot.server.loading import load_model
-from manyslot.server.service import Service
+from manyslot.server.generation.open_requests import Dispatcher
+from manyslot.server.http.middleware import Gate
+from manyslot.server.ipc.child import engine_settings
+from manyslot.server.model.loading import load_model
 from manyslot.slots.engine import Engine
 from tests.server import parrot
 

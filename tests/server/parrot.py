@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from manyslot.native.gguf_file import GgufFile
-from manyslot.server.engine.backend import Backend
-from manyslot.server.model import trained_tokens, vocabulary_size
+from manyslot.server.model.backend import Backend
+from manyslot.server.model.facts import trained_tokens, vocabulary_size
 from manyslot.slots.events import Probabilities
 from manyslot.slots.runner import PAGE_TOKENS, Drawn, Outputs
 

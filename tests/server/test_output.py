@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from manyslot.server import outlet
-from manyslot.server.outlet import Outlet
+from manyslot.server import logs as outlet
+from manyslot.server.logs import Outlet
 from tests.server.talk import PARROT, ROOT, complete, parrot_server, speaking_to
 from tests.support.server import FROM_THIS_CHECKOUT, Server
 

@@ -12,8 +12,8 @@ import pytest
 
 from manyslot.native.convert.conversion import converted
 from manyslot.native.gguf_file import GgufFile, Strings
-from manyslot.server.models.hub import fetch_checkpoint
-from manyslot.server.models.repository import Repository
+from manyslot.server.model.hub import fetch_checkpoint
+from manyslot.server.model.repository import Repository
 from tests.support.checkpoints import LLAMA3_SCALING, write_checkpoint
 from tests.support.models import SMOLLM_REPO
 from tests.support.references import decoded

@@ -1,0 +1,79 @@
+"""Reads the body of an Anthropic messages request as a conversation."""
+
+from collections.abc import Collection, Iterator
+from typing import Final
+
+from manyslot.server.api.chat import read_thinking, read_tool, read_turn, system_text, template_variables
+from manyslot.server.api.constraints import read_grammar, read_schema
+from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolChoice
+from manyslot.server.http.fields import Fields
+
+_CHOICES: Final = {
+    "auto": ToolChoice.AUTO,
+    "none": ToolChoice.NONE,
+    "any": ToolChoice.REQUIRED,
+    "tool": ToolChoice.REQUIRED,
+}
+_EFFORTS: Final = ("low", "medium", "high", "xhigh", "max")
+
+
+def with_extra_params(body: Fields) -> Fields:
+    """Other dialects' fields may stand in `extra_params`, as llama-server has them, or at the top level, which wins."""
+    own = {name: value for name, value in body.values.items() if value is not None}
+    return Fields({**body.object("extra_params").values, **own}, size_bytes=body.size_bytes)
+
+
+def read_conversation(body: Fields, rejected_efforts: Collection[str] = ()) -> Conversation:
+    body.required("messages")
+    choice, config, fields = body.object("tool_choice"), body.object("output_config"), with_extra_params(body)
+    if (kind := choice.string("type", "auto")) not in _CHOICES:
+        raise choice.error("type", f"must be one of {', '.join(_CHOICES)}, but is '{kind}'.")
+    answer = config.object("format") if "format" in config else body.object("output_format")
+    messages = [message for turn in body.objects("messages") for message in _messages(turn)]
+    effort = _nearest_effort(config.string("effort", "") or fields.string("reasoning_effort", ""), rejected_efforts)
+    thinking, thinking_tokens = read_thinking(fields)
+    conversation = Conversation(
+        messages=(*_system(body, "system", ""), *messages) if messages else (),
+        tools=tuple(_tools(body)),
+        tool_choice=_CHOICES[kind],
+        chosen_tool=choice.required_string("name") if kind == "tool" else None,
+        parallel_calls=False if choice.boolean("disable_parallel_tool_use", False) else None,
+        answer_schema=answer.object("schema").values or {"type": "object"} if answer.values else None,
+        variables=({"reasoning_effort": effort} if effort not in ("", "none") else {}) | template_variables(fields),
+        thinking=False if effort == "none" else thinking,
+        thinking_tokens=thinking_tokens,
+        reasoning_format=fields.string("reasoning_format", None),
+    )
+    is_constrained = conversation.callable_tools or conversation.answer_schema is not None
+    if is_constrained and (read_grammar(fields) or read_schema(fields)):
+        raise body.error("extra_params", "a grammar or schema cannot be combined with tools or an output format.")
+    return conversation
+
+
+def _nearest_effort(wanted: str, rejected: Collection[str]) -> str:
+    """Claude Code names an effort with every request, and some templates refuse the levels that they lack."""
+    if wanted not in _EFFORTS:
+        return wanted
+    taken = (effort for effort in _EFFORTS if effort not in rejected)
+    return min(taken, key=lambda effort: abs(_EFFORTS.index(effort) - _EFFORTS.index(wanted)), default="")
+
+
+def _system(holder: Fields, name: str, separator: str) -> Iterator[Message]:
+    if text := system_text(holder, name, separator):
+        yield Message("system", text)
+
+
+def _messages(turn: Fields) -> Iterator[Message]:
+    role = turn.required_string("role")
+    if role != "assistant" and "content" not in turn.values:
+        raise turn.error("content", "is required.")
+    return _system(turn, "content", "\n") if role == "system" else read_turn(turn, role)
+
+
+def _tools(body: Fields) -> Iterator[Tool]:
+    for tool in body.objects("tools"):
+        kind = tool.string("type", "custom")
+        if kind == "custom" or "input_schema" in tool:
+            yield read_tool(tool, "input_schema")
+        elif not kind.startswith("tool_search_tool"):  # the model is shown every tool, so none is left to search for
+            raise tool.error("type", f"'{kind}' is one of Anthropic's own tools. Define yours with an 'input_schema'.")

@@ -1,0 +1,199 @@
+"""The parts of a chat body that OpenAI and Anthropic spell alike.
+
+Clients carry a history from one API to the other, so each dialect takes the content blocks of both.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Final
+
+from starlette.requests import Request as HttpRequest
+
+from manyslot.server.api.options import Settings
+from manyslot.server.api.service import service_of
+from manyslot.server.api.truncation import truncated
+from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolCall
+from manyslot.server.chat.prompt import ChatPrompt
+from manyslot.server.errors import ApiError
+from manyslot.server.generation.updates import Job
+from manyslot.server.http.fields import Fields, describe
+
+
+async def chat_prompt(http: HttpRequest, body: Fields, read: Callable[[Fields], Conversation]) -> ChatPrompt:
+    """Always in a thread: even a short conversation runs the template, which is a program of unknown length."""
+    service = service_of(http)
+    prompt = await service.in_thread(body.size_bytes, lambda: service.chat.prepare(read(body)))
+    return replace(prompt, tokens=truncated(prompt.tokens, body, service.context_tokens))
+
+
+def chat_job(prompt: ChatPrompt, settings: Settings) -> Job:
+    constraint, budget, shape = prompt.constraint, prompt.thinking_budget, prompt.shape
+    if constraint is None and (constraint := settings.sampling.constraint):
+        is_lazy = constraint.trigger_patterns or constraint.trigger_tokens
+        if shape.thinking and shape.thinking_open and not is_lazy:
+            constraint = replace(constraint, starts_after=shape.thinking.closing)
+        elif not is_lazy:
+            budget = None  # the grammar has no place for the forced end of thoughts
+    sampling = replace(settings.sampling, constraint=constraint, thinking_budget=budget)
+    shown = settings.preserved_tokens | prompt.shown_tokens
+    return Job(prompt.tokens, replace(settings, sampling=sampling, preserved_tokens=shown, reply_shape=shape))
+
+
+_TEXT_KINDS: Final = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+_THOUGHT_KINDS: Final = ("thinking", "redacted_thinking", "reasoning")
+_NOTE_KINDS: Final = ("container_upload", "tool_addition", "tool_removal")  # what a user's turn holds beside words
+_MEDIA: Final = re.compile(r"(input_|output_)?(image|audio|video|file)(_url|_file|_embeds)?")
+_OPAQUE_KEYS: Final = ("encrypted_", "signature", "cache_control")
+_BILLING_NAME: Final = "x-anthropic-billing-header:"
+# Proxies join blocks with nothing between them, so words may follow the header's `key=value;` fields on its line.
+_BILLING_HEADER: Final = re.compile(
+    rf"^[ \t]*+{_BILLING_NAME}(?:(?:[ \t]*+[\w.-]++=[^;\n]*+;)++[ \t]*+(?:[\w.-]++=\S*+[ \t]*+)?|.*)[\r\n]*",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+def parts(holder: Fields, name: str) -> list[Fields]:
+    """Content as typed parts. A string, alone or in the list, is a text part."""
+    value = holder.raw(name)
+    if not isinstance(value, str | list | dict | None):
+        raise holder.error(name, f"must be a string or a list of parts, but is {describe(value)}.")
+    items = [value] if isinstance(value, str | dict) else value or []
+    return list(holder.objects(name, [{"text": item} if isinstance(item, str) else item for item in items]))
+
+
+def system_text(holder: Fields, name: str, separator: str) -> str:
+    """Without Claude Code's billing header, which changes between requests and would defeat the cache."""
+    texts = (_part_text(part, strict=True) for part in parts(holder, name))
+    cleaned = (_BILLING_HEADER.sub("", text) if _BILLING_NAME in text.lower() else text for text in texts)
+    return separator.join(filter(None, cleaned))
+
+
+def read_turn(turn: Fields, role: str) -> Iterator[Message]:
+    """Each tool result is a message of its own: before the text of a user's turn, in its place in an assistant's."""
+    said: list[Fields] = []
+    has_results = False
+    for block in parts(turn, "content"):
+        if not _kind(block).endswith("tool_result"):
+            said.append(block)
+            continue
+        if role == "assistant" and said:
+            yield _message(role, said)
+            said = []
+        has_results = True
+        text = ("Error: " if block.raw("is_error") else "") + result_text(block, "")
+        yield Message("tool", text, tool_call_id=block.string("tool_use_id", ""))
+    if said or not has_results:
+        yield _message(role, said)
+
+
+def result_text(result: Fields, separator: str) -> str:
+    """Tools give any JSON. `separator` joins plain text parts."""
+    content = result.raw("content")
+    items = content if isinstance(content, list) else [content]
+    if content is not None and not all(isinstance(item, str) or _is_block(item) for item in items):
+        return json_text(content)
+    blocks = parts(result, "content")
+    is_plain = all(_kind(block) in _TEXT_KINDS for block in blocks)
+    return (separator if is_plain else "\n").join(_part_text(block, strict=False) for block in blocks)
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _is_block(item: Any) -> bool:
+    return isinstance(item, dict) and (isinstance(item.get("type"), str) or item.keys() == {"text"})
+
+
+def _kind(block: Fields) -> str:
+    return block.string("type", "text")
+
+
+def _message(role: str, blocks: list[Fields]) -> Message:
+    texts: list[str] = []
+    thoughts: list[str] = []
+    calls: list[ToolCall] = []
+    for block in blocks:
+        if (kind := _kind(block)) in _THOUGHT_KINDS:
+            written = parts(block, block.first("thinking", "reasoning", "text", "content", "summary"))
+            thoughts += (_part_text(part, strict=False) for part in written)
+        elif kind.endswith("tool_use"):
+            arguments = given if isinstance(given := block.raw("input") or {}, str) else json_text(given)
+            calls.append(ToolCall(block.string("id", ""), block.required_string("name"), arguments))
+        elif kind != "fallback":  # which only marks where another model took over
+            texts.append(_part_text(block, strict=role != "assistant"))
+    return Message(role, "\n".join(texts), "".join(thoughts), tuple(calls))
+
+
+def _part_text(part: Fields, *, strict: bool) -> str:
+    """Services keep adding kinds to what models and tools write: unless `strict`, an unknown one is shown as JSON."""
+    kind = _kind(part)
+    if kind in _TEXT_KINDS:
+        return part.string("text", "")
+    if kind in ("refusal", "compaction"):
+        return part.string(part.first("refusal", "content", "text"), "")
+    if kind == "tool_reference":
+        return f"The tool {part.required_string(part.first('tool_name', 'name'))} is available."
+    if kind == "search_result":
+        return _lines(part.string("title", ""), part.string("source", ""), *_texts(part))
+    if kind == "document":
+        return _lines(part.string("title", ""), part.string("context", ""), *_document_texts(part))
+    if _MEDIA.fullmatch(kind):
+        raise _text_only(part, f"'{kind}'")
+    if strict and kind not in _NOTE_KINDS:
+        raise part.error("type", f"'{kind}' is not supported here. Use 'text'.")
+    return json_text(_readable(part.values))
+
+
+def _texts(holder: Fields) -> list[str]:
+    return [_part_text(part, strict=True) for part in parts(holder, "content")]
+
+
+def _document_texts(document: Fields) -> list[str]:
+    source = document.object("source")
+    if _kind(source) not in ("text", "content"):
+        raise _text_only(document, "a document that is not plain text")
+    return _texts(source) if _kind(source) == "content" else [source.required_string("data")]
+
+
+def _lines(*texts: str) -> str:
+    return "\n".join(filter(None, texts))
+
+
+def _text_only(part: Fields, what: str) -> ApiError:
+    return part.error("type", f"{what} cannot be read: this server takes text only. Remove it from the conversation.")
+
+
+def _readable(value: Any) -> Any:
+    """Without ciphertext and encoded files, which would fill the context and tell the model nothing."""
+    if isinstance(value, list):
+        return list(map(_readable, value))
+    if not isinstance(value, dict):
+        return value
+    opaque = (*_OPAQUE_KEYS, "data") if value.get("type") == "base64" else _OPAQUE_KEYS
+    return {key: _readable(item) for key, item in value.items() if item is not None and not key.startswith(opaque)}
+
+
+def read_tool(definition: Fields, schema_name: str) -> Tool:
+    if not (name := definition.required_string("name")):
+        raise definition.error("name", "must not be empty.")
+    return Tool(name, definition.string("description", ""), definition.object(schema_name).values)
+
+
+def template_variables(body: Fields) -> dict[str, Any]:
+    """`chat_template_kwargs`, with the fields that only a template can obey."""
+    hints = {name: body.raw(name) for name in ("documents", "verbosity", "enable_thinking") if name in body}
+    return {**hints, **body.object("chat_template_kwargs").values}
+
+
+def read_thinking(body: Fields) -> tuple[bool | None, int | None]:
+    """Whether the model thinks, and its budget of tokens. None leaves either to the server."""
+    budget_name = body.first("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
+    budget = body.integer(budget_name, None, -1)
+    if isinstance(switch := body.raw("thinking"), bool):
+        return switch, budget
+    thinking = body.object("thinking")
+    thinks = {"enabled": True, "disabled": False}.get(thinking.string("type", ""))
+    return thinks, thinking.integer("budget_tokens", budget, 0)

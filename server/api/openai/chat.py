@@ -1,0 +1,181 @@
+"""OpenAI's chat completions."""
+
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import partial
+from typing import Final, NamedTuple
+
+from fastapi import APIRouter, Request, Response
+
+from manyslot.server.api.chat import chat_job, chat_prompt
+from manyslot.server.api.openai.conversation import last_reply, read_conversation, uses_functions
+from manyslot.server.api.openai.reply import envelope, finish_reason, logprobs, usage, verbose_details, whole_reply
+from manyslot.server.api.options import Settings
+from manyslot.server.api.service import Service, service_of
+from manyslot.server.chat.conventions import ReplyShape
+from manyslot.server.chat.conversation import Message
+from manyslot.server.chat.reply import Delta, Part, ReplyReader, whole_message
+from manyslot.server.generation.generation import Generation
+from manyslot.server.generation.updates import Piece, Result
+from manyslot.server.http.body import read_body
+from manyslot.server.http.fields import Fields
+from manyslot.server.http.responses import Json, json_reply
+from manyslot.server.http.streams import DONE, event_stream, sse
+from manyslot.slots.events import Token
+
+DEFAULT_TOP_LOGPROBS: Final = 20
+
+router = APIRouter()
+
+
+class _Form(NamedTuple):
+    """How a request wants its reply written."""
+
+    shape: ReplyShape
+    echo: Message  # goes before what the model writes
+    shows_thoughts: bool
+    as_function_call: bool
+    include_usage: bool
+
+    def finish_reason(self, result: Result, has_calls: bool) -> str:
+        reason = finish_reason(result, has_calls)
+        return "function_call" if reason == "tool_calls" and self.as_function_call else reason
+
+
+@router.post("/apply-template")
+async def apply_template(http: Request) -> Response:
+    prompt = await chat_prompt(http, await read_body(http), read_conversation)
+    return json_reply({"prompt": prompt.text})
+
+
+@router.post("/v1/chat/completions/input_tokens")
+@router.post("/chat/completions/input_tokens")
+async def input_tokens(http: Request) -> Response:
+    prompt = await chat_prompt(http, await read_body(http), read_conversation)
+    return json_reply({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
+
+
+@router.post("/v1/chat/completions")
+@router.post("/chat/completions")
+async def chat_completions(http: Request) -> Response:
+    service, body = service_of(http), await read_body(http)
+    settings = _with_logprobs(body, await service.read_settings(body), service.vocabulary.size)
+    prompt = await chat_prompt(http, body, read_conversation)
+    form = await _read_form(service, body, prompt.shape)
+    generation = await service.submit(http, [chat_job(prompt, settings)])
+    if settings.stream:
+        return await event_stream(generation, _chunks(service, settings, generation, form))
+    choice = partial(_whole_choice, service, form)
+    return await whole_reply(service, "chat.completion", await generation.results(), choice)
+
+
+async def _read_form(service: Service, body: Fields, shape: ReplyShape) -> _Form:
+    echoes = body.boolean("echo", False) and (body.raw("continue_final_message") or service.config.prefill_assistant)
+    begun = await service.off_loop(body.size_bytes, lambda: last_reply(body)) if echoes else None
+    return _Form(
+        shape=shape,
+        echo=begun or Message("assistant"),
+        shows_thoughts=body.boolean("include_reasoning", not body.object("reasoning").boolean("exclude", False)),
+        as_function_call=uses_functions(body),
+        include_usage=body.object("stream_options").boolean("include_usage", False),
+    )
+
+
+def _with_logprobs(body: Fields, settings: Settings, vocabulary_size: int) -> Settings:
+    if not body.raw("logprobs"):
+        if "top_logprobs" in body:
+            raise body.error("top_logprobs", "needs 'logprobs' to be true.")
+        return settings
+    if settings.stream and body.raw("tools"):
+        raise body.error("logprobs", "cannot be streamed together with tools. Turn 'stream' off.")
+    count = body.integer("top_logprobs", settings.sampling.n_probs or DEFAULT_TOP_LOGPROBS, 0)
+    return replace(settings, sampling=replace(settings.sampling, n_probs=min(count, vocabulary_size)))
+
+
+def _whole_choice(service: Service, form: _Form, result: Result) -> Json:
+    reader = ReplyReader(form.shape)
+    reply = whole_message(reader.read(result.text, last=True))
+    message: Json = {"role": "assistant", "content": form.echo.content + reply.content}
+    if (thoughts := form.echo.reasoning + reply.reasoning) and form.shows_thoughts:
+        message["reasoning_content"] = thoughts
+    if calls := [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]:
+        message |= {"function_call": calls[0]["function"]} if form.as_function_call else {"tool_calls": calls}
+    choice = {"index": result.index, "finish_reason": form.finish_reason(result, reader.calls > 0), "message": message}
+    if scores := logprobs(service, result.job.settings, result.visible_tokens):
+        choice["logprobs"] = scores
+    return choice
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class _StreamedChoice:
+    def __init__(self, form: _Form) -> None:
+        self.reader = ReplyReader(form.shape)
+        self.unscored: list[Token] = []  # tokens whose probabilities wait for a chunk to travel in
+        self._form = form
+        self._begun = False
+        self._call_index = -1
+
+    def deltas(self, text: str, last: bool = False) -> list[Json]:
+        read = self.reader.read(text, last=last)
+        deltas: list[Json] = []
+        if not self._begun:
+            self._begun, echo = True, self._form.echo
+            deltas.append({"role": "assistant", "content": None})
+            read = [Delta(Part.REASONING, echo.reasoning), Delta(Part.CONTENT, echo.content), *read]
+        for delta in read:
+            if delta.text and (written := self._delta(delta)):
+                deltas.append(written)
+        return deltas
+
+    def _delta(self, delta: Delta) -> Json:
+        if delta.part is Part.CONTENT:
+            return {"content": delta.text}
+        if delta.part is Part.REASONING:
+            return {"reasoning_content": delta.text} if self._form.shows_thoughts else {}
+        if delta.part is Part.ARGUMENTS:
+            call: Json = {"function": {"arguments": delta.text}}
+        else:
+            self._call_index += 1
+            call = _call(delta.call_id, delta.text, "")
+        if self._form.as_function_call:
+            return {"function_call": call["function"]} if self._call_index == 0 else {}
+        return {"tool_calls": [{"index": self._call_index, **call}]}
+
+
+async def _chunks(service: Service, settings: Settings, generation: Generation, form: _Form) -> AsyncIterator[bytes]:
+    shared = envelope(service, "chat.completion.chunk")
+    choices = [_StreamedChoice(form) for _ in generation.choices]
+    results: list[Result] = []
+    async for update in generation:
+        choice, reason = choices[update.index], None
+        extras: Json = {}
+        if isinstance(update, Piece):
+            deltas = choice.deltas(update.text)
+            if settings.sampling.n_probs is not None:
+                choice.unscored += update.tokens
+        elif isinstance(update, Result):
+            results.append(update)
+            deltas = [*choice.deltas("", last=True), {}]
+            reason = form.finish_reason(update, choice.reader.calls > 0)
+            extras = await verbose_details(service, update)
+            if not form.include_usage:
+                extras["timings"] = update.timings.as_json()
+        else:
+            deltas = choice.deltas("") or [{}]
+            extras["prompt_progress"] = update.as_json()
+        if not deltas:
+            continue
+        if settings.timings_per_token and not isinstance(update, Result):
+            extras["timings"] = generation.timings_at(update).as_json()
+        for delta in deltas[:-1]:
+            yield sse({"choices": [{"index": update.index, "delta": delta, "finish_reason": None}], **shared})
+        last: Json = {"index": update.index, "delta": deltas[-1], "finish_reason": reason}
+        if choice.unscored:
+            last["logprobs"], choice.unscored = logprobs(service, settings, choice.unscored), []
+        yield sse({"choices": [last], **shared, **extras})
+    if form.include_usage:
+        yield sse({"choices": [], **shared, "usage": usage(results), "timings": results[-1].timings.as_json()})
+    yield DONE

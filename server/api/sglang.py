@@ -1,0 +1,120 @@
+"""SGLang's native generation."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any, Final
+
+from fastapi import Request, Response
+
+from manyslot.server.api.neutral import neutral_settings
+from manyslot.server.api.options import Settings, read_cache_salt, refuse_unoffered
+from manyslot.server.api.prompts import read_prompts
+from manyslot.server.api.service import Service, service_of
+from manyslot.server.generation.generation import Generation
+from manyslot.server.generation.updates import Job, Piece, Result, Stop
+from manyslot.server.http.fields import Fields
+from manyslot.server.http.responses import Json, json_reply
+from manyslot.server.http.streams import DONE, event_stream, sse
+from manyslot.slots.request import Constraint, GrammarKind
+
+DEFAULT_NEW_TOKENS: Final = 128
+MAX_ID_CHARACTERS: Final = 4096  # every event repeats it
+_GRAMMARS: Final = {"json_schema": GrammarKind.JSON_SCHEMA, "regex": GrammarKind.REGEX, "ebnf": GrammarKind.GBNF}
+
+
+async def generate(http: Request, body: Fields) -> Response:
+    service, name = service_of(http), body.first("text", "input_ids")
+    refuse_unoffered(body)
+    if "text" in body and "input_ids" in body:
+        raise body.error("input_ids", "cannot be sent together with 'text'. Send one of them.")
+    stream = body.boolean("stream", False)
+    is_batch = isinstance(body.raw(name), list) and int not in map(type, body.raw(name)[:1])
+    prompts = await read_prompts(body, name, service)
+    settings = await service.off_loop(body.size_bytes, lambda: _settings_for_each(service, body, len(prompts)))
+    ids = body.strings("rid", None) or [uuid.uuid4().hex for _ in prompts]
+    if max(map(len, ids)) > MAX_ID_CHARACTERS:
+        raise body.error("rid", f"an id may have at most {MAX_ID_CHARACTERS:,} characters.")
+    if len(ids) not in (1, len(prompts)):
+        raise body.error("rid", f"has {len(ids)} entries for {len(prompts)} prompts.")
+    jobs = [Job(tokens, replace(own, stream=stream)) for tokens, own in zip(prompts, settings, strict=True)]
+    generation = await service.submit(http, jobs)
+    names = [ids[index % len(ids)] for index, job in enumerate(jobs) for _ in range(job.settings.completions)]
+    several = is_batch or len(names) > 1
+    if stream:
+        return await event_stream(generation, _events(generation, names, several))
+    replies = [_final(generation, names, result) for result in await generation.results()]
+    return json_reply(replies if several else replies[0])
+
+
+def _settings_for_each(service: Service, body: Fields, prompts: int) -> list[Settings]:
+    if isinstance(body.raw("sampling_params"), list):
+        each = list(body.objects("sampling_params", _for_each(body, "sampling_params", prompts)))
+        settings = [_read_settings(service, parameters) for parameters in each]
+    else:
+        each = [body.object("sampling_params")] * prompts
+        settings = [_read_settings(service, each[0])] * prompts
+    salts, keys = _for_each(body, "cache_salt", prompts), _for_each(body, "extra_key", prompts)
+    return [
+        replace(own, cache_salt=read_cache_salt(Fields({"cache_salt": salt, "extra_key": key}), parameters))
+        for own, parameters, salt, key in zip(settings, each, salts, keys, strict=True)
+    ]
+
+
+def _for_each(body: Fields, name: str, prompts: int) -> list[Any]:
+    """A field holds one value for all prompts, or a list with one for each."""
+    if not isinstance(given := body.raw(name), list):
+        return [given] * prompts
+    if len(given) != prompts:
+        raise body.error(name, f"has {len(given)} entries for {prompts} prompts.")
+    return given
+
+
+def _read_settings(service: Service, parameters: Fields) -> Settings:
+    constraints = [Constraint(kind, text) for name, kind in _GRAMMARS.items() if (text := parameters.string(name, ""))]
+    if len(constraints) > 1:
+        raise parameters.error("json_schema", "only one of json_schema, regex and ebnf may be set.")
+    constraint = constraints[0] if constraints else None
+    return neutral_settings(service, parameters.without(*_GRAMMARS), constraint, DEFAULT_NEW_TOKENS)
+
+
+def _reply(generation: Generation, names: list[str], index: int, text: str, tokens: list[int]) -> Json:
+    choice = generation.choices[index]
+    facts = {
+        "id": names[index],
+        "prompt_tokens": choice.prompt_tokens,
+        "completion_tokens": len(tokens),
+        "cached_tokens": choice.cached_tokens,
+        "e2e_latency": time.monotonic() - choice.arrived_at,
+        "finish_reason": None,
+    }
+    return {"text": text, "output_ids": tokens, "meta_info": facts}
+
+
+def _final(generation: Generation, names: list[str], result: Result) -> Json:
+    tokens = [event.token for event in result.tokens]
+    reply = _reply(generation, names, result.index, result.text, tokens)
+    if result.stop is Stop.LIMIT:
+        reason: Json = {"type": "length", "length": len(tokens)}
+    else:
+        reason = {"type": "stop", "matched": result.stop_string or tokens[-1]}
+    reply["meta_info"] |= {"e2e_latency": result.elapsed_s, "finish_reason": reason}
+    return reply
+
+
+async def _events(generation: Generation, names: list[str], several: bool) -> AsyncIterator[bytes]:
+    texts = [""] * len(names)
+    tokens: list[list[int]] = [[] for _ in names]
+    async for update in generation:
+        index = update.index
+        if isinstance(update, Result):
+            reply = _final(generation, names, update)
+        elif isinstance(update, Piece) and not update.last:
+            texts[index] += update.text
+            tokens[index] += [event.token for event in update.tokens]
+            reply = _reply(generation, names, index, texts[index], tokens[index])
+        else:
+            continue
+        yield sse(reply | {"index": index} if several else reply)
+    yield DONE

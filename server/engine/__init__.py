@@ -1,1 +1,0 @@
-"""The engine's own process, and the link to it."""

@@ -1,0 +1,1 @@
+"""The open requests: their admission, and their answers as they grow."""

@@ -1,0 +1,157 @@
+"""Keeps the open requests: bounds their number, and hands each of the engine's events to its own."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Final
+
+from manyslot.server.errors import ApiError
+from manyslot.server.flags.config import Config
+from manyslot.server.generation.choice import Choice, SlotUse
+from manyslot.server.generation.statistics import Tally
+from manyslot.server.generation.updates import Stop
+from manyslot.server.http.responses import as_api_error
+from manyslot.slots.events import Embedded, Event, Failed, Fault, Finish, Finished, Progress, SlotDone, Started, Token
+from manyslot.slots.messages import Cancel, Command, Load, Report, SlotAction, SlotCommand
+
+_STATUSES: Final = {Fault.BAD_REQUEST: 400, Fault.FORBIDDEN: 403, Fault.INTERNAL: 500, Fault.UNAVAILABLE: 503}
+
+
+def _error_of(event: Failed) -> ApiError:
+    return ApiError(_STATUSES[event.fault], event.message)
+
+
+class Dispatcher:
+    def __init__(self, config: Config, send: Callable[[Command], None], pool_pages: int) -> None:
+        self.open: dict[int, Choice] = {}  # in order of arrival
+        self.last_in_slot: dict[int, Choice | SlotUse] = {}
+        self.load = Load(pool_pages=pool_pages)
+        self.tally = Tally()
+        self.closed: ApiError | None = None  # why nothing more is admitted
+        self.capacity = config.slots + config.max_queue
+        self._send = send
+        self._ids = itertools.count(1)
+        self._slot_commands: dict[int, asyncio.Future[SlotDone]] = {}
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def has_work(self) -> bool:
+        return bool(self.open or self._slot_commands or self.load.running)
+
+    def running_and_waiting(self) -> tuple[int, int]:
+        """Waiting is queued or preempted. Unlike the engine's count, it includes arrivals during this step."""
+        running = sum(choice.slot >= 0 and not choice.preempted for choice in self.open.values())
+        return running, len(self.open) - running
+
+    def check_room(self, count: int) -> None:
+        if self.closed:
+            raise ApiError(503, self.closed.message)
+        if count > self.capacity:
+            raise ApiError(
+                400,
+                f"The request asks for {count:,} results, but the server holds {self.capacity:,} at most "
+                "(-np plus --max-queue). Send fewer at a time.",
+            )
+        if (held := len(self.open) + len(self._slot_commands)) + count > self.capacity:
+            self.tally.refused += 1
+            raise ApiError(
+                503,
+                f"The queue is full: {held:,} requests are open, of {self.capacity:,} at most "
+                "(-np plus --max-queue). Try again shortly.",
+            )
+
+    def admit(self, choices: Iterable[Choice]) -> None:
+        for choice in choices:
+            self.open[choice.request.id] = choice
+            self._send(choice.request)
+
+    def cancel(self, choice: Choice) -> None:
+        if self._close(choice, finished=False):
+            self._send(Cancel(choice.request.id))
+
+    def act_on_slot(self, action: SlotAction, slot: int, path: str, owner: int) -> asyncio.Future[SlotDone]:
+        """Cancelling the future withdraws the command."""
+        self.check_room(1)
+        request = self.new_id()
+        outcome = self._slot_commands[request] = asyncio.get_running_loop().create_future()
+        self._send(SlotCommand(request, action, slot, path, owner))
+
+        def withdraw(_: object) -> None:
+            if self._slot_commands.pop(request, None):
+                self._send(Cancel(request))
+
+        outcome.add_done_callback(withdraw)
+        return outcome
+
+    def fail_all(self, error: ApiError) -> None:
+        self.closed = error
+        for choice in list(self.open.values()):
+            choice.generation.fail(error)
+        for outcome in self._slot_commands.values():
+            if not outcome.done():
+                outcome.set_exception(error)
+
+    def take_report(self, report: Report) -> None:
+        self.load = report.load
+        self.tally.count_step(report)
+        for requests, preempted in ((report.preempted, True), (report.resumed, False)):
+            for request in requests:
+                if choice := self.open.get(request):
+                    choice.preempted = preempted
+        for event in report.events:
+            choice = self.open.get(event.request)
+            if choice is None:  # a slot's command, or a request that ended here while the engine ran a step ahead
+                self._end_slot_command(event)
+                continue
+            try:
+                self._take(choice, event)
+            except Exception as error:
+                choice.generation.fail(as_api_error(error))
+
+    def _take(self, choice: Choice, event: Event) -> None:
+        if type(event) is Token:
+            self.tally.count_token(choice, event)
+            if stop := choice.add(event):
+                self._send(Cancel(event.request))
+                self._finish(choice, stop, event.finish, event.at)
+            return
+        match event:
+            case Started():
+                self.last_in_slot[event.slot] = choice
+                choice.start(event)
+                self.tally.count_start(choice)
+            case Progress():
+                choice.advance(event)
+            case Embedded():
+                choice.embedding = event.rows
+            case Finished():
+                stop = Stop.TOKEN if event.reason is Finish.STOP_TOKEN else Stop.LIMIT
+                self._finish(choice, stop, event.reason, event.at)
+            case Failed():
+                choice.generation.fail(_error_of(event))
+
+    def _finish(self, choice: Choice, stop: Stop, finish: Finish | None, at: float) -> None:
+        generation = choice.generation
+        if self._close(choice, finished=True):  # or its last piece was one too many for its reader
+            generation.publish(choice.result(stop, finish, at))
+            if generation.unsent:
+                self.admit([generation.unsent.popleft()])
+
+    def _close(self, choice: Choice, *, finished: bool) -> bool:
+        if not self.open.pop(choice.request.id, None):
+            return False
+        if self.last_in_slot.get(choice.slot) is choice:
+            self.last_in_slot[choice.slot] = choice.slot_use(is_open=False)
+        self.tally.count_end(choice, finished=finished)
+        return True
+
+    def _end_slot_command(self, event: Event) -> None:
+        outcome = self._slot_commands.pop(event.request, None)
+        if outcome is None or outcome.done():
+            return
+        if isinstance(event, Failed):
+            outcome.set_exception(_error_of(event))
+        else:
+            assert isinstance(event, SlotDone)
+            outcome.set_result(event)

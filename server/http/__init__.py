@@ -1,0 +1,1 @@
+"""Sockets, uvicorn, middleware, bodies and responses. Nothing here knows a dialect."""

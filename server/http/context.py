@@ -1,0 +1,49 @@
+"""What belongs to one HTTP request, from the gate to its last byte."""
+
+import asyncio
+import time
+from typing import Final
+
+from starlette.requests import Request as HttpRequest
+from starlette.types import Receive, Scope
+
+from manyslot.server.generation.generation import Generation
+from manyslot.server.generation.memory import Account, RequestMemory
+
+_KEY: Final = "manyslot.context"
+
+
+class RequestContext:
+    def __init__(self, scope: Scope, memory: RequestMemory) -> None:
+        scope[_KEY] = self
+        self.arrived_at = time.monotonic()
+        self.owner = 0  # stands for its API key
+        self.reply_headers: list[tuple[bytes, bytes]] = []
+        self.account = Account(memory)
+        self.generation: Generation | None = None
+        self.hung_up = False
+        self._watcher: asyncio.Task[None] | None = None
+
+    def end_with_connection(self, receive: Receive) -> None:
+        """From now on a hang-up cancels the route, whatever it waits for. The body must have been read."""
+        route = asyncio.current_task()
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            assert route
+            self.hung_up = route.cancel()
+
+        self._watcher = asyncio.create_task(watch())
+
+    def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        if self.generation:
+            self.generation.close()
+        self.account.close()
+
+
+def context_of(http: HttpRequest) -> RequestContext:
+    context: RequestContext = http.scope[_KEY]
+    return context

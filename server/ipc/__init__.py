@@ -1,0 +1,1 @@
+"""The link between the server's process and the engine's."""

@@ -1,0 +1,136 @@
+"""The engine's process: loads the model, then trades commands for reports until the server goes."""
+
+import faulthandler
+import gc
+import os
+import pickle
+import pkgutil
+import select
+import socket
+import sys
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+from manyslot.native.host import read_host
+from manyslot.server.flags.config import Config
+from manyslot.server.ipc.frames import Ready, Unframer, frame
+from manyslot.server.ipc.lifeline import Lifeline
+from manyslot.server.logs import configure_logging
+from manyslot.server.model.backend import Backend
+from manyslot.slots.engine import Engine, EngineSettings
+from manyslot.slots.errors import StartupError
+from manyslot.slots.events import Failed
+from manyslot.slots.request import Request
+from manyslot.slots.runner import PAGE_TOKENS
+
+
+class Link:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._poll = select.poll()
+        self._poll.register(descriptor, select.POLLIN)
+        self._unframer = Unframer()
+        self._messages: deque[Any] = deque()
+
+    def has_message(self) -> bool:
+        while not self._messages and self._poll.poll(0):
+            self._read()
+        return bool(self._messages)
+
+    def receive(self) -> Any:
+        while not self._messages:
+            self._read()
+        return self._messages.popleft()
+
+    def _read(self) -> None:
+        if not (data := self._socket.recv(1 << 16)):
+            raise ConnectionResetError
+        self._messages.extend(map(pickle.loads, self._unframer.feed(data)))
+
+    def send(self, message: object) -> None:
+        self._socket.sendall(frame(message))
+
+
+def engine_settings(config: Config, backend: Backend) -> EngineSettings:
+    pool_tokens = backend.runner.pool_pages * PAGE_TOKENS
+    pool_tokens = min(pool_tokens, config.pool_tokens or pool_tokens)
+    share = pool_tokens if config.kv_unified else pool_tokens // config.slots
+    context_tokens = min(share, backend.trained_tokens, config.slot_tokens or share)
+    if context_tokens < 2:
+        raise StartupError(f"A request would have room for {context_tokens} tokens. Raise -c, or lower -np.")
+    settings = EngineSettings(config.slots, context_tokens, backend.vocabulary_size, config.batch_tokens)
+    budget_ms = config.step_budget_ms or settings.step_budget_ms
+    return replace(
+        settings,
+        step_budget_ms=budget_ms,
+        most_running=backend.most_running,
+        drafts=config.drafts and backend.checks_drafts,
+    )
+
+
+def _warm_up(engine: Engine) -> None:
+    engine.accept(Request(id=0, tokens=(0,), max_new_tokens=1, cache_prompt=False))
+    while engine.busy:
+        for event in engine.step().events:
+            if isinstance(event, Failed):
+                raise StartupError(f"The model failed its first pass. {event.message}")
+
+
+def _start(link: Link, lifeline: Lifeline) -> Engine:
+    config, backend_name = link.receive()
+    configure_logging(config, sys.stderr)
+    load = pkgutil.resolve_name(backend_name)  # the slow imports, while the server finds and checks the model
+    backend: Backend = load(link.receive(), config)
+    lifeline.pulse = backend.pulse
+    settings = engine_settings(config, backend)
+    if config.slot_save_path:
+        _ = backend.runner.fingerprint  # reads every weight, which would otherwise stall the streams at the first save
+    if config.warmup:
+        # On an engine of its own: the first pass is slow, and must not count as the cost of a step.
+        _warm_up(Engine(backend.runner, backend.sampler, settings))
+    engine = Engine(backend.runner, backend.sampler, settings)
+    gc.freeze()  # or each full collection would walk the libraries' objects in mid-step
+    pool_pages = backend.runner.pool_pages
+    spare_bytes = read_host().available_bytes - pool_pages * backend.runner.page_bytes
+    slots = settings.running_slots
+    link.send(Ready(settings.context_tokens, pool_pages, backend.engine, settings.drafts, slots, spare_bytes))
+    return engine
+
+
+def _run(link: Link, lifeline: Lifeline) -> None:
+    try:
+        engine = _start(link, lifeline)
+    except StartupError as error:
+        link.send(StartupError(str(error)))
+        return
+    load = engine.load
+    while True:
+        while not engine.busy or link.has_message():
+            lifeline.idle = True
+            commands = link.receive()
+            lifeline.idle = False
+            for command in commands:
+                engine.accept(command)
+        report = engine.step()
+        lifeline.note_step(is_waiting=not report.step.slots and engine.busy)
+        if report.events or report.step.slots or report.load != load or report.preempted or report.resumed:
+            link.send(report)
+        load = report.load
+
+
+def main() -> None:
+    faulthandler.enable()
+    lifeline = Lifeline(sys.stdin.fileno())
+    try:
+        _run(Link(int(sys.argv[1])), lifeline)
+    except ConnectionError:
+        os._exit(0)
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    os._exit(1)  # a plain exit would wait for the workers
+
+
+if __name__ == "__main__":
+    main()

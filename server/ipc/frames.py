@@ -1,0 +1,46 @@
+"""The messages between our two processes: pickles, each after its length, on a socket that only they hold."""
+
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any, Final, NamedTuple
+
+from manyslot.server.flags.config import Config
+
+_LENGTH_BYTES: Final = 8
+
+
+class Launch(NamedTuple):
+    """The first message to the engine. The model's path follows, then lists of commands."""
+
+    config: Config
+    backend: str
+
+
+class Ready(NamedTuple):
+    """The first message back, unless it is a `StartupError`. Reports follow."""
+
+    context_tokens: int
+    pool_pages: int
+    engine: Mapping[str, Any]
+    drafts: bool
+    slots: int  # that can run at once
+    spare_bytes: int  # of memory, once the KV pool is full
+
+
+def frame(message: object) -> bytes:
+    content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(content).to_bytes(_LENGTH_BYTES) + content
+
+
+class Unframer:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[bytearray]:
+        """Yields the pickles that are now whole."""
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])):
+            content = buffer[_LENGTH_BYTES:end]
+            del buffer[:end]
+            yield content

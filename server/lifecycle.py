@@ -1,0 +1,161 @@
+"""The life of the HTTP process: answer 503 while the model loads, serve, then drain."""
+
+import asyncio
+import gc
+import logging
+import math
+import os
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Final, NoReturn
+
+import uvloop
+
+from manyslot.native.gguf_file import GgufFile
+from manyslot.server.api.app import create_app
+from manyslot.server.api.service import Service
+from manyslot.server.errors import ApiError
+from manyslot.server.flags.config import Config
+from manyslot.server.generation.open_requests import Dispatcher
+from manyslot.server.http.listeners import Listeners
+from manyslot.server.http.middleware import Gate
+from manyslot.server.http.web_server import WebServer
+from manyslot.server.ipc.connection import EngineConnection
+from manyslot.server.ipc.lifeline import stalled_seconds
+from manyslot.server.ipc.process import STOP_SIGNALS, EngineProcess
+from manyslot.server.model.loading import LoadedModel, load_model
+from manyslot.server.systemd import Systemd
+from manyslot.slots.errors import StartupError
+from manyslot.slots.runner import PAGE_TOKENS
+
+SHUTTING_DOWN: Final = "The server is shutting down."
+STALLED: Final = "The engine has work but makes no progress."
+
+log = logging.getLogger(__name__)
+
+
+def _give_up(service: Service, message: str) -> NoReturn:
+    service.dispatcher.fail_all(ApiError(500, message))
+    raise StartupError(message)
+
+
+class Serving:
+    def __init__(self, config: Config, listeners: Listeners, engine: EngineProcess) -> None:
+        self._config = config
+        self._listeners = listeners
+        self._engine = engine
+        self._app = create_app(config)
+        self._gate = Gate(self._app, config)
+        self._web_server = WebServer(self._gate, config)
+        self._systemd = Systemd(os.environ)
+        self._signals = 0
+
+    def run(self, open_model: Callable[[], GgufFile]) -> None:
+        """Returns after a signal. Raises `StartupError` if the model does not load or the engine dies."""
+        uvloop.run(self._run(open_model))
+
+    async def _run(self, open_model: Callable[[], GgufFile]) -> None:
+        loop = asyncio.get_running_loop()
+        signalled = loop.create_future()
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, self._note_signal, signalled)
+        self._systemd.loading()
+        web = asyncio.create_task(self._web_server.serve(self._listeners.sockets))
+        # A copy, since the thread that finds the model still has to send its path.
+        _, connection = await loop.create_unix_connection(EngineConnection, sock=self._engine.socket.dup())
+        loading = asyncio.create_task(self._load(open_model, connection))
+        try:
+            await asyncio.wait([loading, signalled, connection.lost], return_when=asyncio.FIRST_COMPLETED)
+            if loading.done():
+                await self._serve(loading.result(), signalled, connection.lost)
+            elif connection.ready.done() and (error := connection.ready.exception()):
+                raise error
+            elif not signalled.done():
+                raise StartupError(f"The engine {self._engine.cause_of_death()} while it loaded the model.")
+        finally:
+            loading.cancel()
+            self._web_server.should_exit = True
+            logging.getLogger("uvicorn").setLevel(logging.CRITICAL)  # it would report each stalled client it cuts off
+            await web
+
+    def _note_signal(self, signalled: asyncio.Future[None]) -> None:
+        self._signals += 1
+        if not signalled.done():
+            signalled.set_result(None)
+
+    async def _load(self, open_model: Callable[[], GgufFile], connection: EngineConnection) -> Service:
+        loaded: Future[LoadedModel] = Future()
+
+        def load() -> None:
+            if loaded.set_running_or_notify_cancel():
+                try:
+                    loaded.set_result(load_model(open_model(), self._config))
+                except Exception as error:
+                    loaded.set_exception(error)
+
+        threading.Thread(target=load, daemon=True).start()  # not the loop's executor: an exit would wait for that
+        model, ready = await asyncio.gather(asyncio.wrap_future(loaded), connection.ready)
+        self._gate.memory.grow_into(ready.spare_bytes)
+        dispatcher = Dispatcher(self._config, connection.send, ready.pool_pages)
+        connection.on_report = dispatcher.take_report
+        return Service(self._config, model, ready, dispatcher)
+
+    async def _serve(self, service: Service, signalled: asyncio.Future[None], lost: asyncio.Future[None]) -> None:
+        gc.freeze()  # or each full collection would walk the libraries' objects while streams wait
+        self._app.state.service = service
+        self._gate.closed_because = ""
+        self._announce(service)
+        self._systemd.ready()
+        watchdog = asyncio.create_task(self._watch_engine(service.dispatcher))
+        await asyncio.wait([signalled, lost, watchdog], return_when=asyncio.FIRST_COMPLETED)
+        if watchdog.done():
+            _give_up(service, f"The engine made no progress for {self._config.stall_s:g} s (--stall-seconds).")
+        watchdog.cancel()  # systemd stops its watchdog on hearing that we stop
+        self._systemd.stopping(self._config.drain_s)
+        self._gate.closed_because = SHUTTING_DOWN
+        service.dispatcher.closed = ApiError(503, SHUTTING_DOWN)
+        await self._drain(lost)
+        if lost.done():
+            hint = " A lost --rpc server does that; check that each still runs." if self._config.rpc_servers else ""
+            _give_up(service, f"The engine {self._engine.cause_of_death()}.{hint}")
+        service.dispatcher.fail_all(ApiError(503, f"{SHUTTING_DOWN} This request did not finish in time."))
+
+    async def _watch_engine(self, dispatcher: Dispatcher) -> None:
+        """Returns if the engine is stuck for good. It runs on the event loop, so a stuck loop starves systemd too."""
+        limit_s = self._config.stall_s or math.inf
+        interval_s = min(1, limit_s / 8, self._systemd.feed_interval_s)
+        async for stalled_s in stalled_seconds(self._engine.lifeline, interval_s, dispatcher.has_work):
+            if stalled_s >= limit_s:
+                return
+            if not stalled_s:
+                self._systemd.feed_watchdog()
+            is_red = stalled_s >= limit_s / 4
+            if is_red and not self._gate.closed_because:
+                log.warning("%s New requests get a 503, and the server exits after %g s in all.", STALLED, limit_s)
+            self._gate.closed_because = STALLED if is_red else ""
+
+    async def _drain(self, lost: asyncio.Future[None]) -> None:
+        """A second signal cuts it short."""
+        now = asyncio.get_running_loop().time
+        deadline = now() + self._config.drain_s
+        if self._gate.open_requests and not lost.done():
+            log.info("Stopping: %d open requests have %g s to finish.", self._gate.open_requests, self._config.drain_s)
+        while self._gate.open_requests and now() < deadline and self._signals < 2 and not lost.done():
+            await asyncio.sleep(0.02)
+
+    def _announce(self, service: Service) -> None:
+        config, listener = self._config, self._listeners.sockets[0]
+        pool_tokens = service.dispatcher.load.pool_pages * PAGE_TOKENS
+        url = self._listeners.url(listener).replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        target = url
+        if listener.family == socket.AF_UNIX:
+            target = f"--unix-socket {listener.getsockname()} {self._listeners.scheme}://localhost{config.api_prefix}"
+        key = ' -H "Authorization: Bearer $LLAMA_API_KEY"' if config.api_keys + config.api_keys_from_file else ""
+        print(
+            f"Serving {service.model.name} at {url} ({service.usable_slots} slots, a pool of {pool_tokens:,} tokens, "
+            f"{service.context_tokens:,} for one request). Try:\n"
+            f"""  curl {target}/completion{key} -d '{{"prompt": "The capital of France is", "n_predict": 32}}'""",
+            flush=True,
+        )

@@ -1,0 +1,1 @@
+"""Finds the model, then chooses and builds its back end."""

@@ -1,0 +1,87 @@
+"""What the HTTP side knows about the model."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final
+
+from gguf import LlamaFileType
+
+from manyslot.native.gguf_file import GgufFile
+from manyslot.server.flags.config import Config
+from manyslot.slots.request import Pooling
+
+_POOLINGS: Final = {"1": Pooling.MEAN, "2": Pooling.CLS, "3": Pooling.LAST}
+_SAMPLING_KEYS: Final = {  # under general.sampling, with their names in a request
+    **{name: name for name in ("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold")},
+    **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
+    "temp": "temperature",
+    "penalty_last_n": "repeat_last_n",
+    "penalty_repeat": "repeat_penalty",
+    "sequence": "samplers",
+}
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str  # the `model` of replies
+    aliases: tuple[str, ...]
+    path: str
+    metadata: Mapping[str, Any]  # the GGUF's keys, such as tokenizer.chat_template
+    file_type: str
+    trained_tokens: int
+    embedding_width: int
+    parameters: int
+    weight_bytes: int
+    pooling: Pooling
+
+    def request_defaults(self) -> dict[str, Any]:
+        """The sampling that the model's makers recommend, as the body that would ask for it."""
+        found = {field: self.metadata.get(f"general.sampling.{key}") for key, field in _SAMPLING_KEYS.items()}
+        return {field: value.split(";") if isinstance(value, str) else value for field, value in found.items()}
+
+
+def read_facts(file: GgufFile, config: Config) -> ModelFacts:
+    aliases = tuple(sorted(set(config.aliases))) or (_as_text(config.hf_repo or config.model or file.path),)
+    pooling = _POOLINGS.get(str(file.metadata.get(file.own_key("pooling_type"))), Pooling.NONE)
+    return ModelFacts(
+        name=aliases[0],
+        aliases=aliases,
+        path=_as_text(file.path),
+        metadata=file.metadata,
+        file_type=_file_type_name(file.metadata.get("general.file_type")),
+        trained_tokens=trained_tokens(file),
+        embedding_width=_size(file, "embedding_length"),
+        parameters=sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
+        weight_bytes=file.weight_bytes,
+        pooling=Pooling(config.pooling or pooling),
+    )
+
+
+def _as_text(path: str | Path) -> str:
+    """A path may hold any bytes, but JSON only text."""
+    return os.fsencode(path).decode(errors="replace")
+
+
+def trained_tokens(file: GgufFile) -> int:
+    return _size(file, "context_length")
+
+
+def vocabulary_size(file: GgufFile) -> int:
+    return len(file.metadata.get("tokenizer.ggml.tokens", ()))
+
+
+def _size(file: GgufFile, name: str) -> int:
+    value = file.metadata.get(key := file.own_key(name))
+    if not isinstance(value, int) or value < 1:
+        raise file.error(f"gives no {key}, so it is not a language model. Use another file")
+    return value
+
+
+def _file_type_name(number: Any) -> str:
+    """As llama.cpp spells it, such as `Q4_K - Medium`."""
+    name = next((kind.name for kind in LlamaFileType if isinstance(number, int) and kind == number), "unknown")
+    name = name.removeprefix("MOSTLY_").replace("ALL_", "all ")
+    return name.replace("_K_S", "_K - Small").replace("_K_M", "_K - Medium").replace("_K_L", "_K - Large")

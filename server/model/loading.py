@@ -1,0 +1,68 @@
+"""Loads the HTTP side's share of the model: its facts, vocabulary, chat template and defaults."""
+
+import logging
+from dataclasses import replace
+from typing import NamedTuple
+
+from manyslot.native.gguf_file import GgufFile
+from manyslot.native.vocabulary import Vocabulary
+from manyslot.server.api.options import Settings, read_settings
+from manyslot.server.chat.prompt import Chat, ChatSettings
+from manyslot.server.errors import ApiError
+from manyslot.server.flags.config import Config
+from manyslot.server.flags.parser import request_defaults
+from manyslot.server.http.fields import Fields
+from manyslot.server.model.facts import ModelFacts, read_facts
+from manyslot.server.model.overrides import apply_overrides
+from manyslot.slots.errors import RequestError, StartupError
+
+log = logging.getLogger(__name__)
+
+
+class LoadedModel(NamedTuple):
+    facts: ModelFacts
+    vocabulary: Vocabulary
+    chat: Chat
+    defaults: Settings
+
+
+def load_model(file: GgufFile, config: Config) -> LoadedModel:
+    apply_overrides(file, config.overrides)
+    facts = read_facts(file, config)
+    vocabulary = Vocabulary(file.path, config.overrides)
+    if vocabulary.lacks_pre_tokenizer:
+        log.warning(
+            "%s names no pre-tokenizer, so the default one is used and ANSWERS MAY BE WORSE. Convert the model again.",
+            file.path,
+        )
+    _ = vocabulary.end_tokens  # a pass over the vocabulary, which the first request should not pay for
+    effort = {} if config.reasoning_effort == "default" else {"reasoning_effort": config.reasoning_effort}
+    chat_settings = ChatSettings(
+        template=config.chat_template or config.chat_template_from_file,
+        variables=effort | (config.chat_template_kwargs or {}),
+        prefill_assistant=config.prefill_assistant,
+        reasoning_format=config.reasoning_format,
+        parses_replies=not config.skips_chat_parsing,
+        thinking={"on": True, "off": False}.get(config.reasoning),
+        thinking_tokens=config.reasoning_budget,
+    )
+    chat = Chat(vocabulary, file.metadata, chat_settings)
+    for guess in chat.guesses:
+        log.warning("%s", guess)
+    return LoadedModel(facts, vocabulary, chat, _defaults(facts, vocabulary, config))
+
+
+def _defaults(facts: ModelFacts, vocabulary: Vocabulary, config: Config) -> Settings:
+    body = Fields(facts.request_defaults() | request_defaults(config))
+    try:
+        defaults = read_settings(body, Settings(ping_interval_s=config.ping_interval_s), vocabulary)
+        if constraint := defaults.sampling.constraint:
+            from manyslot.native.sampling.grammar import check_constraint  # llguidance loads when first needed
+
+            check_constraint(constraint, vocabulary)
+    except (ApiError, RequestError) as error:
+        raise StartupError(f"A default for requests, from a flag or the model file, is unusable. {error}") from None
+    if (given := config.dry_sequence_breakers) is not None:
+        breakers = tuple(breaker for breaker in given if breaker not in ("none", ""))
+        return replace(defaults, sampling=replace(defaults.sampling, dry_sequence_breakers=breakers))
+    return defaults

@@ -1,0 +1,48 @@
+"""Keeps the threads that are not workers within the CPU quota, and off the workers' cores."""
+
+import os
+from contextlib import suppress
+
+from manyslot.native.host import Host
+from manyslot.native.placement import spare_cpus
+from manyslot.server.flags.config import Config
+from manyslot.server.model.native_settings import native_settings
+
+# numpy's libraries would start a thread a core, and those would spin beside our workers.
+SINGLE_THREADED = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+# Rust's and OpenMP's pools, in the grammar engine, the downloader and llama.cpp.
+POOL_SIZES = ("RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS", "OMP_NUM_THREADS", "NUMBA_NUM_THREADS")
+# With these, OpenMP pins the thread that loads llama.cpp to one CPU, or gives llama.cpp fewer threads than it asks for.
+# They are prefixes, since OpenMP also reads some with `_ALL` or `_DEV` added.
+OPENMP_PLACEMENT = (
+    *("OMP_PROC_BIND", "OMP_PLACES", "OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "OMP_DYNAMIC", "OMP_MAX_ACTIVE_LEVELS"),
+    *("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "KMP_HW_SUBSET", "KMP_PLACE_THREADS", "KMP_LIBRARY"),
+    *("KMP_ALL_THREADS", "KMP_MAX_THREADS", "KMP_DEVICE_THREAD_LIMIT"),
+)
+
+
+def unset_openmp_placement() -> list[str]:
+    """Returns the names that were set. It must come before llama.cpp loads, here or in a child process."""
+    names = sorted(name for name in os.environ if name.startswith(OPENMP_PLACEMENT))
+    for name in names:
+        del os.environ[name]
+    return names
+
+
+def limit_library_threads(host: Host) -> None:
+    """Libraries read these as they load, here and in child processes."""
+    os.environ.update(dict.fromkeys(SINGLE_THREADED, "1"))
+    if host.quota_cpus is not None:
+        for variable in POOL_SIZES:
+            asked = os.environ.get(variable, "")
+            if not (asked.isdecimal() and 0 < int(asked) <= host.most_threads):
+                os.environ[variable] = str(host.most_threads)
+
+
+def move_to_spare_cpus(host: Host, config: Config) -> None:
+    """Every thread of this process. Later threads inherit the mask, and the engine's side threads copy it."""
+    if spare := spare_cpus(host, native_settings(config)):
+        with suppress(OSError):  # where pinning is refused, the workers say so
+            for thread in os.listdir("/proc/self/task"):
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), spare)

@@ -1,1 +1,0 @@
-"""Finds the model that the command line names."""

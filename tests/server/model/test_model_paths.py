@@ -1,0 +1,31 @@
+"""A model's path may hold any bytes."""
+
+import os
+import shutil
+
+import httpx
+import pytest
+
+from manyslot.native.gguf_file import GgufFile
+from manyslot.server.model.resolve import resolve_model
+from tests.support.checkpoints import write_checkpoint
+from tests.support.server import running_server
+
+LATIN_1 = os.fsdecode(b"mod\xe8le")
+
+
+@pytest.mark.parametrize("engine", ["native", "llama.cpp"])
+def test_a_path_that_is_not_utf_8_is_served(tiny_model, tmp_path, engine):
+    path = shutil.copy(tiny_model, tmp_path / f"{LATIN_1}.gguf")
+    name = f"{tmp_path}/mod\ufffdle.gguf"
+    with running_server("-m", path, "-t", 1, "-c", 256, "-np", 1, "--engine", engine) as server:
+        assert httpx.get(f"{server.url}/props").json()["model_path"] == name
+        assert httpx.get(f"{server.url}/v1/models").json()["data"][0]["id"] == name
+        reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 1}, timeout=60)
+        assert reply.json()["model"] == name
+
+
+def test_a_checkpoint_folder_of_such_a_name_converts(tmp_path, monkeypatch):
+    monkeypatch.setenv("MANYSLOT_CACHE", str(tmp_path / "cache"))
+    folder = write_checkpoint(tmp_path / "small").rename(tmp_path / LATIN_1)
+    assert GgufFile(resolve_model(str(folder), None, None, None, False)).metadata["general.name"] == "mod\ufffdle"
