@@ -13,11 +13,11 @@ from manyslot.bench.limits import ModelCosts
 from manyslot.bench.measures import LeastWork
 from manyslot.bench.results import Step
 from manyslot.bench.workload import Prompts, rounded_up
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.runner import NativeRunner
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.settings import NativeSettings
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.engine import Engine, EngineSettings
 from manyslot.slots.events import Failed
 from manyslot.slots.messages import Cancel, StepCost

@@ -31,9 +31,9 @@ from manyslot.bench.startup import measure_startup
 from manyslot.bench.sweep import Sweep, Target
 from manyslot.bench.tables import describe_finding, print_results
 from manyslot.bench.workload import Prompts, Workload, rounded_up
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.host import read_host
-from manyslot.native.placement import place_workers
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.host.placement import place_workers
+from manyslot.native.host.topology import read_host
 from manyslot.native.settings import NativeSettings
 from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import PAGE_TOKENS

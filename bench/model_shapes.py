@@ -7,11 +7,11 @@ from typing import Any, Final
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
 
-from manyslot.native.architecture import Architecture
 from manyslot.native.convert.llama_shape import Llama3Rope, LlamaShape
-from manyslot.native.convert.output import PlannedTensor
-from manyslot.native.families import FAMILIES
-from manyslot.native.rope import LONG_DIVISORS, SHORT_DIVISORS, Rope
+from manyslot.native.files.gguf_writer import PlannedTensor
+from manyslot.native.layers.rope import LONG_DIVISORS, SHORT_DIVISORS, Rope
+from manyslot.native.models.architecture import Architecture
+from manyslot.native.models.families import FAMILIES
 
 VALUE_TYPES: Final = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
 

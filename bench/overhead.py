@@ -16,7 +16,7 @@ from manyslot.bench.results import Finding
 from manyslot.bench.servers import Program
 from manyslot.bench.step_log import STEP_LOG_VARIABLE, create_step_log, idle_seconds
 from manyslot.bench.workload import Prompts, Workload, pool_tokens_for, warm_up
-from manyslot.native.placement import counted
+from manyslot.native.host.placement import counted
 
 
 def measure_overhead(

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from manyslot.bench.model_shapes import SHAPES
 from manyslot.native.convert.llama_shape import LlamaShape
-from manyslot.native.convert.output import CHUNK_WEIGHTS, PlannedTensor, appearing_whole, write_gguf
+from manyslot.native.files.gguf_writer import CHUNK_WEIGHTS, PlannedTensor, appearing_whole, write_gguf
 
 # Any bytes make a valid block, except in its f16 fields. For each format: the byte at which those start, and their
 # ratios. A second field is an offset, and its ratio centres the weights on zero.

@@ -8,9 +8,9 @@ from typing import Final, cast
 import numpy as np
 
 from manyslot.bench.step_log import STEP_LOG_VARIABLE, STEP_RECORD
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.runner import NativeRunner
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.flags.config import Config
 from manyslot.server.model import native_backend
 from manyslot.server.model.backend import Backend

@@ -20,7 +20,7 @@ from manyslot.bench.replies import get
 from manyslot.bench.results import Run
 from manyslot.bench.servers import Program, Server
 from manyslot.bench.workload import Prompts, Workload, pool_tokens_for, rounded_up, warm_up
-from manyslot.native.placement import counted
+from manyslot.native.host.placement import counted
 from manyslot.slots.runner import PAGE_TOKENS
 
 SMALLEST_COMMON_VOCABULARY = 32_000

@@ -13,7 +13,7 @@ from manyslot.bench.drift import steady_seconds
 from manyslot.bench.measures import SERVED_WITHIN_SECONDS, Spread
 from manyslot.bench.memory import MIB
 from manyslot.bench.results import Finding, Results, Run, Step
-from manyslot.native.placement import counted
+from manyslot.native.host.placement import counted
 
 PEAKS_HEADING = "peaks then\nGOP/s / GB/s"
 

@@ -22,14 +22,14 @@ from manyslot.gpu_offload.devices import start_back_ends
 from manyslot.gpu_offload.model import Layout, Model
 from manyslot.gpu_offload.settings import OffloadSettings
 from manyslot.native.convert.llama_shape import LlamaShape
-from manyslot.native.convert.output import PlannedTensor, write_gguf
-from manyslot.native.shares import Seat
+from manyslot.native.files.gguf_writer import PlannedTensor, write_gguf
+from manyslot.native.host.shares import Seat
 from manyslot.slots.runner import Span
 
 log = logging.getLogger(__name__)
 _PROGRAM: Final = f"""
 import sys
-from manyslot.native.llama_library import opened_library
+from manyslot.native.tokeniser.llama_library import opened_library
 opened_library()  # before llama_cpp is imported
 from {__name__} import main
 main(sys.argv[1])

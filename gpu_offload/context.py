@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from manyslot.gpu_offload.devices import back_end_function, c_function
 from manyslot.gpu_offload.model import Model
-from manyslot.native.shares import Seat
+from manyslot.native.host.shares import Seat
 from manyslot.slots.errors import RunnerLost
 from manyslot.slots.runner import Span
 

@@ -8,9 +8,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
-from manyslot.native.kernels.library import host_features
-from manyslot.native.llama_library import library_path, opened_library
-from manyslot.native.llama_log import transcribed
+from manyslot.native.compiler.library import host_features
+from manyslot.native.tokeniser.llama_library import library_path, opened_library
+from manyslot.native.tokeniser.llama_log import transcribed
 from manyslot.slots.errors import StartupError
 
 GPU, INTEGRATED_GPU, TENSOR_SPLIT = 1, 2, 4  # of ggml_backend_dev_type

@@ -11,9 +11,9 @@ from manyslot.gpu_offload.devices import Device
 from manyslot.gpu_offload.layer_split import Fit, Room, measure, most_layers, proportions
 from manyslot.gpu_offload.model import Layout
 from manyslot.gpu_offload.settings import ALL_LAYERS, DEFAULT_MARGIN_MIB, OffloadSettings
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.kv_pool import weights_fit
-from manyslot.native.rope import LONG_DIVISORS
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.layers.rope import LONG_DIVISORS
+from manyslot.native.runtime.kv_pool import weights_fit
 from manyslot.slots.errors import StartupError
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.gpu_offload.devices import c_function
-from manyslot.native.kernel_cache import KernelCache
+from manyslot.native.compiler.cache import KernelCache
 
 F32, OUTPUT_FLAG = 0, 2  # of ggml_type and ggml_tensor_flag
 

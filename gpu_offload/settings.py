@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Final
 
-from manyslot.native.llama_library import Override
+from manyslot.native.tokeniser.llama_library import Override
 
 # In the order of llama.cpp's enums.
 SPLIT_MODES: Final = ("none", "layer", "row", "tensor")

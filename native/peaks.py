@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from manyslot.native.host import read_host
-from manyslot.native.kernels.library import Library
+from manyslot.native.compiler.library import Library
+from manyslot.native.host.memory import reserve
+from manyslot.native.host.placement import place_workers
+from manyslot.native.host.shares import node_tiles
+from manyslot.native.host.topology import read_host
 from manyslot.native.kernels.probes import DOT_CHAINS, OnlyDots, OnlyReads
-from manyslot.native.memory import reserve
-from manyslot.native.placement import place_workers
+from manyslot.native.runtime.workers import Workers
 from manyslot.native.settings import NativeSettings
-from manyslot.native.shares import node_tiles
-from manyslot.native.workers import Workers
 
 DOT_ROUNDS, TILES_A_WORKER = 100_000, 8
 READ_BYTES = 1 << 30  # more than the caches of all but the largest machines

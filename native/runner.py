@@ -7,22 +7,22 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.native.architecture_reader import read_architecture
-from manyslot.native.blocks.dense import Blocks, Rows, row_stride
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.host import Host, read_host
-from manyslot.native.kernels.library import Library
-from manyslot.native.kernels.product import ProductArguments
-from manyslot.native.kv_pool import KvPool, kv_layout, pages_to_reserve
-from manyslot.native.memory import lock, reserve
-from manyslot.native.pass_inputs import PassInputs, passes
-from manyslot.native.placement import place_workers
-from manyslot.native.rotations import Rotations
+from manyslot.native.compiler.library import Library
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.host.memory import lock, reserve
+from manyslot.native.host.placement import place_workers
+from manyslot.native.host.topology import Host, read_host
+from manyslot.native.kernels.matmul.matmul import ProductArguments
+from manyslot.native.layers.dense import Blocks, Rows, row_stride
+from manyslot.native.layers.rotations import Rotations
+from manyslot.native.models.architecture_reader import read_architecture
+from manyslot.native.models.transformer import Transformer
+from manyslot.native.runtime.kv_pool import KvPool, kv_layout, pages_to_reserve
+from manyslot.native.runtime.pass_inputs import PassInputs, passes
+from manyslot.native.runtime.table import Count
+from manyslot.native.runtime.weights import Weights
+from manyslot.native.runtime.workers import Workers
 from manyslot.native.settings import NativeSettings
-from manyslot.native.table import Count
-from manyslot.native.transformer import Transformer
-from manyslot.native.weights import Weights
-from manyslot.native.workers import Workers
 from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Outputs
 
 log = logging.getLogger(__name__)

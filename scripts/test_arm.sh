@@ -17,4 +17,4 @@ fi
 
 PYTHONHOME=$root/usr PYTHONPATH=src:$root/packages OPENBLAS_NUM_THREADS=1 \
     qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3.11" -m pytest --noconftest \
-    tests/native/test_{maths,products,exactness,digests}.py -m '' -k 'arm-dotprod or ropes_formulas' "$@"
+    tests/native/{kernels,test_exactness.py,test_digests.py} -m '' -k 'arm-dotprod or ropes_formulas' "$@"

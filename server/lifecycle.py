@@ -13,7 +13,7 @@ from typing import Final, NoReturn
 
 import uvloop
 
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.api.app import create_app
 from manyslot.server.api.service import Service
 from manyslot.server.errors import ApiError

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from manyslot import __version__
-from manyslot.native.host import Host, read_host
+from manyslot.native.host.topology import Host, read_host
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.manual import help_text
 from manyslot.server.flags.parser import CommandLine, parse
@@ -25,7 +25,7 @@ from manyslot.server.model.resolve import resolve_model
 from manyslot.slots.errors import StartupError
 
 if TYPE_CHECKING:
-    from manyslot.native.gguf_file import GgufFile
+    from manyslot.native.files.gguf_file import GgufFile
 
 log = logging.getLogger("manyslot.server")
 
@@ -153,8 +153,8 @@ def _takes_long_to_find(config: Config) -> bool:
 def _open_model(config: Config, host: Host, engine: EngineProcess) -> "GgufFile":
     path = resolve_model(config.model, config.hf_repo, config.hf_file, config.hf_token, config.offline)
 
-    from manyslot.native.gguf_file import GgufFile
-    from manyslot.native.vocabulary_check import check_vocabulary
+    from manyslot.native.files.gguf_file import GgufFile
+    from manyslot.native.tokeniser.vocabulary_check import check_vocabulary
 
     file = GgufFile(path)
     check_vocabulary(file)  # before either process gives it to llama.cpp

@@ -7,16 +7,16 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.host import read_host
-from manyslot.native.kv_pool import pages_to_reserve
-from manyslot.native.model_settings import Unsupported
-from manyslot.native.placement import counted, describe
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.files.keys import Unsupported
+from manyslot.native.host.placement import counted, describe
+from manyslot.native.host.topology import read_host
 from manyslot.native.plan.burst import Stopwatch, predict_burst
 from manyslot.native.plan.costs import step_seconds
 from manyslot.native.plan.machine import Machine, described_machine, shipped_names, this_machine
 from manyslot.native.plan.shape import Shape, read_shape
 from manyslot.native.plan.tiles import SPEED_SPREAD, phases, simulate, uneven_speeds
+from manyslot.native.runtime.kv_pool import pages_to_reserve
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.parser import parse
 from manyslot.server.ipc.child import engine_settings
@@ -66,7 +66,7 @@ def plan(arguments: Sequence[str]) -> None:
         _parser().print_help()
         return
     logging.basicConfig(stream=sys.stdout, format="%(message)s")  # the budget is start-up's own line of log
-    logging.getLogger("manyslot.native.kv_pool").setLevel(logging.INFO)
+    logging.getLogger("manyslot.native.runtime.kv_pool").setLevel(logging.INFO)
     for warning in warnings:
         print(warning)
     file = GgufFile(resolve_model(config.model, config.hf_repo, config.hf_file, config.hf_token, config.offline))

@@ -14,7 +14,7 @@ from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
 from manyslot.native.convert.llama_shape import Llama3Rope, LlamaShape
-from manyslot.native.convert.output import CHUNK_WEIGHTS, PlannedTensor
+from manyslot.native.files.gguf_writer import CHUNK_WEIGHTS, PlannedTensor
 from manyslot.slots.errors import StartupError
 
 CONFIG_FILE: Final = "config.json"

@@ -6,7 +6,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
-from manyslot.native.convert.output import PlannedTensor
+from manyslot.native.files.gguf_writer import PlannedTensor
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from manyslot.native.kernels.emitter import Emitter
-from manyslot.native.kernels.formats import Format, Quantised
-from manyslot.native.kernels.isa import Isa
+from manyslot.native.compiler.emitter import Emitter
+from manyslot.native.compiler.isa import Isa
+from manyslot.native.compiler.value import F32, I8, I16, I32, Value, vector
 from manyslot.native.kernels.maths import byte_scale, float_of, gelu, inverse_rms, magnitudes, silu, to_steps
-from manyslot.native.kernels.value import F32, I8, I16, I32, Value, vector
+from manyslot.native.kernels.matmul.formats import Format, Quantised
 
 T = TypeVar("T")
 RUN_VALUES = 32

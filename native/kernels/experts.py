@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from manyslot.native.kernels.emitter import Emitter
+from manyslot.native.compiler.emitter import Emitter
+from manyslot.native.compiler.isa import Isa
+from manyslot.native.compiler.value import F32, I32, Value
 from manyslot.native.kernels.encode import RUN, RUN_VALUES
-from manyslot.native.kernels.isa import Isa
 from manyslot.native.kernels.maths import exp
-from manyslot.native.kernels.product import ProductArguments
-from manyslot.native.kernels.value import F32, I32, Value
+from manyslot.native.kernels.matmul.matmul import ProductArguments
 
 T = TypeVar("T")
 # A choice is an expert, the row that it gets once rows are grouped, and a weight.

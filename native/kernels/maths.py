@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from manyslot.native.kernels.emitter import Emitter
-from manyslot.native.kernels.isa import LARGEST_ACTIVATION, Isa
-from manyslot.native.kernels.value import F32, I32, Value, vector
+from manyslot.native.compiler.emitter import Emitter
+from manyslot.native.compiler.isa import LARGEST_ACTIVATION, Isa
+from manyslot.native.compiler.value import F32, I32, Value, vector
 
 # Adding this leaves a small number's nearest integer in the low bits of the sum.
 ROUNDER = 1.5 * 2**23

@@ -2,8 +2,8 @@
 
 from typing import Generic, NamedTuple, TypeVar
 
-from manyslot.native.kernels.emitter import Emitter
-from manyslot.native.kernels.value import Value
+from manyslot.native.compiler.emitter import Emitter
+from manyslot.native.compiler.value import Value
 
 T = TypeVar("T")
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from manyslot.native.kernels.emitter import CACHE_LINE_BYTES, Emitter
-from manyslot.native.kernels.isa import Isa
-from manyslot.native.kernels.value import Value
+from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter
+from manyslot.native.compiler.isa import Isa
+from manyslot.native.compiler.value import Value
 
 DOT_CHAINS = 12
 READ_AHEAD_BYTES = 2048

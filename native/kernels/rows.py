@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from manyslot.native.kernels.emitter import Emitter
+from manyslot.native.compiler.emitter import Emitter
+from manyslot.native.compiler.isa import Isa
+from manyslot.native.compiler.value import F32, I8, I16, I32, Value
 from manyslot.native.kernels.encode import RUN, RUN_VALUES
-from manyslot.native.kernels.formats import Block, Floating, Format, Quantised, byte
-from manyslot.native.kernels.isa import Isa
-from manyslot.native.kernels.stripes import tile_place
-from manyslot.native.kernels.value import F32, I8, I16, I32, Value
+from manyslot.native.kernels.matmul.formats import Block, Floating, Format, Quantised, byte
+from manyslot.native.kernels.matmul.stripes import tile_place
 
 T = TypeVar("T")
 SMALLEST_PAGE_BYTES = 4096

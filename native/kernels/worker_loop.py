@@ -11,9 +11,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from llvmlite import ir
 
-from manyslot.native.kernels.emitter import Emitter, Variable
-from manyslot.native.kernels.isa import Isa
-from manyslot.native.kernels.value import I32, I64, Value
+from manyslot.native.compiler.emitter import Emitter, Variable
+from manyslot.native.compiler.isa import Isa
+from manyslot.native.compiler.value import I32, I64, Value
 
 T = TypeVar("T")
 TILE_BITS = 22

@@ -4,10 +4,10 @@ import math
 
 from gguf import GGMLQuantizationType as Kind
 
-from manyslot.native.kernels.segment import SEGMENT_TOKENS
-from manyslot.native.pass_inputs import passes
+from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS
 from manyslot.native.plan.machine import Machine
 from manyslot.native.plan.shape import ProductSize, Shape
+from manyslot.native.runtime.pass_inputs import passes
 from manyslot.slots.runner import PAGE_TOKENS, BatchPlan
 
 # Fractions of the peak bandwidth.

@@ -10,13 +10,13 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import NamedTuple
 
-from manyslot.native.host import Cpu, Host, parse_list, read_host
-from manyslot.native.kernels.isa import FASTEST_FIRST, Isa
-from manyslot.native.kernels.library import Library
+from manyslot.native.compiler.isa import FASTEST_FIRST, Isa
+from manyslot.native.compiler.library import Library
+from manyslot.native.host.placement import place_workers
+from manyslot.native.host.shares import Seat, l3_workers, node_workers
+from manyslot.native.host.topology import Cpu, Host, parse_list, read_host
 from manyslot.native.peaks import READ_BYTES, Peaks, measure_peaks
-from manyslot.native.placement import place_workers
 from manyslot.native.settings import NativeSettings
-from manyslot.native.shares import Seat, l3_workers, node_workers
 from manyslot.slots.errors import StartupError
 
 SHIPPED = Path(__file__).parent / "machines"

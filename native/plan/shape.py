@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from gguf import GGMLQuantizationType
 
-from manyslot.native.architecture import Architecture, layer_tensor
-from manyslot.native.architecture_reader import read_architecture
-from manyslot.native.gguf_file import GgufFile, Tensor
-from manyslot.native.kernels.kv_layout import KvLayout
-from manyslot.native.kv_pool import kv_layout
+from manyslot.native.files.gguf_file import GgufFile, Tensor
+from manyslot.native.kernels.attention.kv_layout import KvLayout
+from manyslot.native.models.architecture import Architecture, layer_tensor
+from manyslot.native.models.architecture_reader import read_architecture
+from manyslot.native.runtime.kv_pool import kv_layout
+from manyslot.native.runtime.weights import runs_of_one_format
 from manyslot.native.settings import NativeSettings
-from manyslot.native.weights import runs_of_one_format
 
 
 class ProductSize(NamedTuple):

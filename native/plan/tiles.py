@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from random import Random
 from typing import NamedTuple
 
-from manyslot.native.attention_jobs import TILES_A_WORKER, WAITING_RESULTS
-from manyslot.native.kernels.segment import SEGMENT_TOKENS
+from manyslot.native.host.shares import Seat, node_heads, node_tiles, node_workers, share, visiting_order
+from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS
 from manyslot.native.plan.shape import Shape
-from manyslot.native.shares import Seat, node_heads, node_tiles, node_workers, share, visiting_order
+from manyslot.native.runtime.attention_jobs import TILES_A_WORKER, WAITING_RESULTS
 
 SPEED_SPREAD = 0.1
 

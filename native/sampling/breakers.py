@@ -1,7 +1,7 @@
 """DRY's sequence breakers: strings that end a repeat, wherever the tokens' edges fall."""
 
 from manyslot.native.sampling.state import RequestState
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 
 MAX_BREAKER_BYTES = 40  # as in llama.cpp, a longer one is cut
 

@@ -12,12 +12,12 @@ from manyslot.native.sampling.layout import NO_TOKEN
 from manyslot.native.sampling.side_threads import SideThreads
 from manyslot.native.sampling.state import RequestState
 from manyslot.native.sampling.thinking import Thinking
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.request import Request
 
 if TYPE_CHECKING:
+    from manyslot.native.grammar.parser import Parser
     from manyslot.native.sampling.masker import Masker
-    from manyslot.native.sampling.parser import Parser
 
 SLOW_SECONDS = 0.002  # of CPU time for one token: more is taken out of the step
 SLOW_SPELL_TOKENS = 8  # a grammar stays on the side until it has been quick so many times running
@@ -99,8 +99,8 @@ class Guide:
         if sampling.thinking_budget:
             self._thinking = Thinking(sampling.thinking_budget, vocabulary)
         if sampling.constraint:
+            from manyslot.native.grammar.parser import Parser
             from manyslot.native.sampling.masker import Masker  # most engines never need llguidance
-            from manyslot.native.sampling.parser import Parser
 
             self._parser = Parser(sampling.constraint, vocabulary)
             self._masker = Masker(self._parser, self._state, self._request.stop_tokens)

@@ -6,8 +6,8 @@ lists the best as it draws, and if the grammar allows them all, the draw stands.
 
 import numpy as np
 
+from manyslot.native.grammar.parser import Parser
 from manyslot.native.sampling import layout
-from manyslot.native.sampling.parser import Parser
 from manyslot.native.sampling.state import RequestState
 
 MAX_SHORTLIST_TOKENS = 128  # asking about more takes longer than most masks

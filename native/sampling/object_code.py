@@ -9,7 +9,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from manyslot.native.kernel_cache import KernelCache
+from manyslot.native.compiler.cache import KernelCache
 
 SYMBOL = "sample_row"
 FOLDER = Path(__file__).parent

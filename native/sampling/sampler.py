@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.native.kernel_call import TileRunner
+from manyslot.native.runtime.kernel_call import TileRunner
 from manyslot.native.sampling import layout
 from manyslot.native.sampling.guide import Guide
 from manyslot.native.sampling.object_code import host_code
 from manyslot.native.sampling.side_threads import SideThreads
 from manyslot.native.sampling.state import RequestState
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Request
 from manyslot.slots.runner import Drawn

@@ -4,7 +4,7 @@ import codecs
 from collections import deque
 
 from manyslot.native.sampling.layout import NO_TOKEN
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.request import ThinkingBudget
 
 

@@ -13,7 +13,7 @@ from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, GrammarKind
 
 if TYPE_CHECKING:
-    from manyslot.native.vocabulary import Vocabulary
+    from manyslot.native.tokeniser.vocabulary import Vocabulary
 
 MAX_TRIGGERS: Final = 256
 _ABOUT_A_SCHEMA: Final = {"name", "description", "strict", "schema"}

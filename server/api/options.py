@@ -11,7 +11,7 @@ from manyslot.server.http.fields import INT32_MAX, Fields, bounded_strings
 from manyslot.slots.request import Pooling, Sampling
 
 if TYPE_CHECKING:
-    from manyslot.native.vocabulary import Vocabulary
+    from manyslot.native.tokeniser.vocabulary import Vocabulary
 
 _NAMES_BY_CURE: Final = {
     "This server takes and gives text only.": """audio modalities image_data audio_data video_data prompt_embeds

@@ -13,7 +13,7 @@ from manyslot.server.http.fields import FLOAT32_MAX, INT32_MAX, MAX_LISTED_CHARA
 from manyslot.slots.request import Sampling
 
 if TYPE_CHECKING:
-    from manyslot.native.vocabulary import Vocabulary
+    from manyslot.native.tokeniser.vocabulary import Vocabulary
 
 WHOLE_CONTEXT: Final = INT32_MAX  # a penalty's window, which clients write as -1
 MAX_CHAIN_STEPS: Final = 32

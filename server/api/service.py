@@ -124,7 +124,7 @@ class Service:
         """Each constraint as the engine will enforce it. A header of the reply names what that leaves out."""
 
         def check(constraint: Constraint) -> Constraint:
-            from manyslot.native.sampling.grammar import check_constraint  # llguidance loads when first needed
+            from manyslot.native.grammar.constraints import check_constraint  # llguidance loads when first needed
 
             return check_constraint(constraint, self.vocabulary)
 

@@ -6,7 +6,7 @@ from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_void_p
 from functools import cache
 from typing import Any
 
-from manyslot.native.llama_library import opened_library
+from manyslot.native.tokeniser.llama_library import opened_library
 from manyslot.server.chat.budget import Budget
 from manyslot.server.chat.sandbox import Refusal
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Final
 
-from manyslot.native.sampling.schema.characters import quoted, spellings, verbatim
+from manyslot.native.grammar.schema.characters import quoted, spellings, verbatim
 from manyslot.server.api.constraints import schema_constraint
 from manyslot.server.chat import conventions
 from manyslot.server.chat.conventions import CallStyle, ReplyShape
@@ -13,7 +13,7 @@ from manyslot.server.chat.conversation import Conversation, ToolChoice
 from manyslot.slots.request import Constraint, GrammarKind
 
 if TYPE_CHECKING:
-    from manyslot.native.sampling.schema.loosening import Rules
+    from manyslot.native.grammar.schema.loosening import Rules
 
 _ANY: Final = "(?s:.*)"
 _CALL_ID: Final = f"[a-zA-Z0-9]{{{conventions.MISTRAL_ID_LENGTH}}}"
@@ -30,7 +30,7 @@ def reply_constraint(
     schema = None if conversation.answer_schema is None else schema_constraint(conversation.answer_schema)
     if shape.calls is None and (schema is None or shape.thinking is None):
         return schema
-    from manyslot.native.sampling.schema import loosening  # llguidance loads when first needed
+    from manyslot.native.grammar.schema import loosening  # llguidance loads when first needed
 
     answer = loosening.answer_rules(schema.text) if schema else None
 
@@ -66,7 +66,7 @@ class _Grammar:
         self._definitions = {"ANY": f"/{_ANY}/", "ARGUMENTS": " | ".join(map(quoted, conventions.ARGUMENT_KEYS))}
 
     def text(self, answer: "Rules | None", arguments: "list[Rules]") -> str:
-        from manyslot.native.sampling.schema.sheet import lark
+        from manyslot.native.grammar.schema.sheet import lark
 
         ways = []
         for rules in [*arguments, *([answer] if answer else [])]:

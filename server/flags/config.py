@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from manyslot.gpu_offload.settings import LOAD_MODES, ROPE_SCALINGS
-from manyslot.native.llama_library import Override
 from manyslot.native.settings import ISA_NAMES
+from manyslot.native.tokeniser.llama_library import Override
 from manyslot.server.chat.conventions import REASONING_FORMATS
 from manyslot.server.flags.flag import flag
 from manyslot.server.flags.kinds import (

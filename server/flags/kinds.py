@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Final
 from urllib.parse import unquote
 
-from manyslot.native.llama_library import OVERRIDE_BYTES, Override
+from manyslot.native.tokeniser.llama_library import OVERRIDE_BYTES, Override
 from manyslot.server.flags.flag import Kind
 
 MOST_DEVICES: Final = 16

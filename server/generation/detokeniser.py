@@ -8,7 +8,7 @@ from manyslot.server.api.options import Settings
 from manyslot.server.chat.conventions import ThinkingTags
 
 if TYPE_CHECKING:
-    from manyslot.native.vocabulary import Vocabulary
+    from manyslot.native.tokeniser.vocabulary import Vocabulary
 
 
 class Spellings(dict[int, str | bytes]):

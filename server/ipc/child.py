@@ -12,7 +12,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from manyslot.native.host import read_host
+from manyslot.native.host.topology import read_host
 from manyslot.server.flags.config import Config
 from manyslot.server.ipc.frames import Ready, Unframer, frame
 from manyslot.server.ipc.lifeline import Lifeline

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.flags.config import Config
 from manyslot.server.model import native_backend
 from manyslot.server.model.backend import Backend

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from gguf import LlamaFileType
 
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.flags.config import Config
 from manyslot.slots.request import Pooling
 

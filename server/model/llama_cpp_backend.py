@@ -9,14 +9,14 @@ from manyslot.gpu_offload.fitting import fit
 from manyslot.gpu_offload.layer_split import Fit
 from manyslot.gpu_offload.model import Model
 from manyslot.gpu_offload.runner import LlamaCppRunner
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.host import Host, read_host
-from manyslot.native.kernels.library import Library
-from manyslot.native.placement import describe, place_workers
-from manyslot.native.rope import context_under_yarn
+from manyslot.native.compiler.library import Library
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.host.placement import describe, place_workers
+from manyslot.native.host.shares import Seat
+from manyslot.native.host.topology import Host, read_host
+from manyslot.native.layers.rope import context_under_yarn
+from manyslot.native.runtime.workers import Workers
 from manyslot.native.sampling.sampler import NativeSampler
-from manyslot.native.shares import Seat
-from manyslot.native.workers import Workers
 from manyslot.server.flags.config import Config
 from manyslot.server.model.backend import Backend
 from manyslot.server.model.native_settings import native_settings

@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.api.options import Settings, read_settings
 from manyslot.server.chat.prompt import Chat, ChatSettings
 from manyslot.server.errors import ApiError
@@ -57,7 +57,7 @@ def _defaults(facts: ModelFacts, vocabulary: Vocabulary, config: Config) -> Sett
     try:
         defaults = read_settings(body, Settings(ping_interval_s=config.ping_interval_s), vocabulary)
         if constraint := defaults.sampling.constraint:
-            from manyslot.native.sampling.grammar import check_constraint  # llguidance loads when first needed
+            from manyslot.native.grammar.constraints import check_constraint  # llguidance loads when first needed
 
             check_constraint(constraint, vocabulary)
     except (ApiError, RequestError) as error:

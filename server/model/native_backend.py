@@ -2,9 +2,9 @@
 
 import logging
 
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.host import read_host
-from manyslot.native.placement import describe
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.host.placement import describe
+from manyslot.native.host.topology import read_host
 from manyslot.native.runner import NativeRunner
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.server.flags.config import Config

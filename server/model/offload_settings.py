@@ -1,7 +1,7 @@
 """The flags that concern the llama.cpp engine, as its settings."""
 
 from manyslot.gpu_offload.settings import ALL_LAYERS, OffloadSettings
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.flags.config import Config
 from manyslot.server.model.native_settings import native_settings
 

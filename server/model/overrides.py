@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.llama_library import Override
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.tokeniser.llama_library import Override
 from manyslot.slots.errors import StartupError
 
 

@@ -3,8 +3,8 @@
 import os
 from contextlib import suppress
 
-from manyslot.native.host import Host
-from manyslot.native.placement import spare_cpus
+from manyslot.native.host.placement import spare_cpus
+from manyslot.native.host.topology import Host
 from manyslot.server.flags.config import Config
 from manyslot.server.model.native_settings import native_settings
 

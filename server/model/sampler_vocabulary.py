@@ -2,8 +2,8 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.flags.config import Config
 
 

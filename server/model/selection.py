@@ -12,12 +12,12 @@ from manyslot.gpu_offload.devices import (
     named_devices,
     why_no_gpu,
 )
-from manyslot.native.architecture_reader import read_architecture
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.host import read_host
-from manyslot.native.kv_pool import weights_fit
-from manyslot.native.llama_library import opened_library
-from manyslot.native.model_settings import Unsupported
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.files.keys import Unsupported
+from manyslot.native.host.topology import read_host
+from manyslot.native.models.architecture_reader import read_architecture
+from manyslot.native.runtime.kv_pool import weights_fit
+from manyslot.native.tokeniser.llama_library import opened_library
 from manyslot.server.flags.config import Config, LlamaCppFlags
 from manyslot.server.model import unheeded_flags
 from manyslot.server.model.offload_settings import gpu_layers

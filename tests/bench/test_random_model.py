@@ -8,8 +8,8 @@ import pytest
 from manyslot.bench.model_shapes import SHAPES
 from manyslot.bench.random_model import LOGIT_DEVIATION, QUANTS, main, matrix_kind, write_random_model
 from manyslot.native.convert.quantiser import quantise
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from tests.support.models import random_tokens
 from tests.support.references import float_logits, kl_divergence, llama_cpp_logits
 

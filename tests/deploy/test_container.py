@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from tests.server.talk import ROOT, complete, joined, speaking_to, streaming
 from tests.support.ports import free_port
 from tests.support.server import running_server
@@ -91,7 +91,7 @@ def test_it_listens_as_llama_cpps_image_does(image):
 def test_the_tokeniser_runs_on_the_oldest_x86_64(container, models):
     text = "Zwölf Boxkämpfer, 12,345 times 東京!"
     program = (
-        "import sys; from manyslot.native.vocabulary import Vocabulary;"
+        "import sys; from manyslot.native.tokeniser.vocabulary import Vocabulary;"
         "print(Vocabulary('/models/x.gguf').encode(sys.argv[1], add_special=False, parse_special=False))"
     )
     root = Path(buildah("mount", container))

@@ -4,8 +4,8 @@ import httpx
 import psutil
 import pytest
 
-from manyslot.native.host import read_host
-from manyslot.native.placement import place_workers
+from manyslot.native.host.placement import place_workers
+from manyslot.native.host.topology import read_host
 from manyslot.native.settings import NativeSettings
 from tests.support.server import running_server
 

@@ -7,8 +7,8 @@ import httpx
 import psutil
 import pytest
 
-from manyslot.native.host import Cpu, Host, read_host
-from manyslot.native.placement import place_workers, spare_cpus
+from manyslot.native.host.placement import place_workers, spare_cpus
+from manyslot.native.host.topology import Cpu, Host, read_host
 from manyslot.native.settings import NativeSettings
 from manyslot.server.model.processors import POOL_SIZES, limit_library_threads
 from tests.support.server import running_server

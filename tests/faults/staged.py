@@ -13,7 +13,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from manyslot.native.host import read_host
+from manyslot.native.host.topology import read_host
 
 STAGED = (sys.executable, "-m", "tests.faults.staged")
 PAUSE_POSITION = 64

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from manyslot.bench.random_model import write_random_model
-from manyslot.native.architecture_reader import read_architecture
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.models.architecture_reader import read_architecture
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import NativeSettings
 from manyslot.server.flags.config import Config

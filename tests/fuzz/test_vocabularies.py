@@ -8,9 +8,9 @@ from random import Random
 import gguf
 import pytest
 
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.vocabulary import Vocabulary
-from manyslot.native.vocabulary_check import check_vocabulary
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.tokeniser.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary_check import check_vocabulary
 from manyslot.slots.errors import RequestError, StartupError
 from tests.fuzz.damage import damaged, naming, runs, seeds
 

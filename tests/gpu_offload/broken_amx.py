@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import llama_cpp
 
 from manyslot.gpu_offload import amx_probe, model
-from manyslot.native.llama_library import llama_library
+from manyslot.native.tokeniser.llama_library import llama_library
 from manyslot.server.model import any_backend
 
 SERVER = (sys.executable, "-c", f"from manyslot.server.main import main; main(backend='{__name__}:load')")

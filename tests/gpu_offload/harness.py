@@ -10,7 +10,7 @@ from llama_cpp import Llama
 from manyslot.gpu_offload.model import Layout, Model
 from manyslot.gpu_offload.runner import LlamaCppRunner
 from manyslot.gpu_offload.settings import OffloadSettings
-from manyslot.native.shares import Seat
+from manyslot.native.host.shares import Seat
 from manyslot.slots.events import Failed
 from manyslot.slots.runner import Drawn
 from tests.slots.driver import Driver

@@ -8,9 +8,9 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 from manyslot.bench.random_model import add_vocabulary
-from manyslot.native.convert.output import PlannedTensor, write_gguf
 from manyslot.native.convert.tokenizer import add_tokenizer
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.files.gguf_writer import PlannedTensor, write_gguf
 
 WIDTH, VOCABULARY, LAYERS, WINDOW_TOKENS = 128, 1024, 2, 48
 SETTINGS = {

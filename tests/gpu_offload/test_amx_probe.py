@@ -6,7 +6,7 @@ import shutil
 from markupsafe import _speedups
 
 from manyslot.gpu_offload.amx_probe import PROBE, survives
-from manyslot.native.llama_library import library_path
+from manyslot.native.tokeniser.llama_library import library_path
 from tests.gpu_offload import broken_amx
 from tests.gpu_offload.test_server import greedy, manyslot
 from tests.support.server import running_server

@@ -18,7 +18,7 @@ from manyslot.bench.random_model import write_random_model
 from manyslot.gpu_offload.devices import find_devices
 from manyslot.gpu_offload.fitting import fit
 from manyslot.gpu_offload.settings import OffloadSettings
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.flags.parser import parse
 from manyslot.server.model.offload_settings import offload_settings
 from manyslot.slots.errors import StartupError

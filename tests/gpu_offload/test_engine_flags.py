@@ -13,7 +13,7 @@ from manyslot.bench.random_model import write_random_model
 from manyslot.gpu_offload.fitting import fit
 from manyslot.gpu_offload.memory_needs import HOST
 from manyslot.gpu_offload.model import Model
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.flags.parser import parse
 from manyslot.server.model.native_settings import native_settings
 from manyslot.server.model.offload_settings import offload_settings

@@ -7,7 +7,7 @@ import pytest
 from manyslot.bench.model_shapes import SHAPES
 from manyslot.bench.random_model import write_random_model
 from manyslot.gpu_offload.fitting import default_pools
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 
 
 @pytest.mark.parametrize(

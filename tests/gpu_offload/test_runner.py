@@ -7,7 +7,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from manyslot.native.llama_log import transcribed
+from manyslot.native.tokeniser.llama_log import transcribed
 from manyslot.slots.messages import Cancel
 from manyslot.slots.page_pool import pages_for
 from manyslot.slots.request import Pooling

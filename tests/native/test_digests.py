@@ -15,14 +15,14 @@ import numpy as np
 import pytest
 
 from manyslot.bench.model_shapes import SHAPES
+from manyslot.native.compiler.isa import Modern
+from manyslot.native.compiler.library import host_isas
 from manyslot.native.convert.llama_shape import LlamaShape
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.kernels.formats import FORMATS
-from manyslot.native.kernels.isa import Modern
-from manyslot.native.kernels.library import host_isas
-from manyslot.native.kernels.product import MOST_COLUMNS_TO_UNPACK
-from manyslot.native.rope import Rope
-from manyslot.native.rotations import cosines_and_sines
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.kernels.matmul.formats import FORMATS
+from manyslot.native.kernels.matmul.matmul import MOST_COLUMNS_TO_UNPACK
+from manyslot.native.layers.rope import Rope
+from manyslot.native.layers.rotations import cosines_and_sines
 from manyslot.slots.runner import Span
 from tests.support.exact_models import ExactRandom, digest, write_exact_model
 from tests.support.instruction_sets import REAL_ISAS

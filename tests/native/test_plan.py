@@ -8,15 +8,15 @@ from contextlib import closing
 import pytest
 
 from manyslot.bench.random_model import write_random_model
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.placement import place_workers
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.host.placement import place_workers
+from manyslot.native.host.shares import Seat, l3_workers
 from manyslot.native.plan.burst import Stopwatch, predict_burst
 from manyslot.native.plan.machine import SHIPPED, described_machine
 from manyslot.native.plan.shape import read_shape
 from manyslot.native.plan.tiles import Phase, phases, simulate
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import NativeSettings
-from manyslot.native.shares import Seat, l3_workers
 from manyslot.slots.engine import EngineSettings
 from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import Span

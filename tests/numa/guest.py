@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.host import read_host
-from manyslot.native.placement import describe, place_workers
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.host.placement import describe, place_workers
+from manyslot.native.host.shares import node_tiles, node_workers, share
+from manyslot.native.host.topology import read_host
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import NativeSettings
-from manyslot.native.shares import node_tiles, node_workers, share
 from manyslot.slots.runner import PAGE_TOKENS, Span
 
 SETTINGS = NativeSettings(pool_tokens=1024, isa="portable")

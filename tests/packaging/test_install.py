@@ -11,7 +11,7 @@ from importlib.metadata import packages_distributions
 import httpx
 import pytest
 
-from manyslot.native.cache_folder import cache_directory
+from manyslot.native.files.cache_folder import cache_directory
 from scripts import install, llama_wheel
 from scripts.llama_wheel import ROOT
 from tests.support.server import running_server

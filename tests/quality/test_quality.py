@@ -8,10 +8,10 @@ import pytest
 from manyslot.bench.model_shapes import SHAPES
 from manyslot.bench.random_model import write_random_model
 from manyslot.native.convert.quantiser import quantise
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import NativeSettings
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.runner import PAGE_TOKENS, Span
 from tests.support.models import english_text, random_tokens
 from tests.support.references import float_logits, kl_divergence, llama_cpp_logits, perplexity

@@ -3,7 +3,7 @@
 import numpy as np
 
 from manyslot.native.sampling.sampler import NativeSampler
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from tests.native.sampling.harness import InlineWorkers
 from tests.server import parrot
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import httpx
 
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.api.app import create_app
 from manyslot.server.api.service import Service
 from manyslot.server.flags.parser import parse

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.model.backend import Backend
 from manyslot.server.model.facts import trained_tokens, vocabulary_size
 from manyslot.slots.events import Probabilities

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from manyslot.bench.random_model import write_random_model
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.runner import NativeRunner
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.settings import NativeSettings

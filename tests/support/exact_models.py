@@ -9,7 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from manyslot.bench import random_model
-from manyslot.native.convert.output import PlannedTensor, write_gguf
+from manyslot.native.files.gguf_writer import PlannedTensor, write_gguf
 
 
 class ExactRandom:

@@ -6,8 +6,9 @@ import sys
 
 import numpy as np
 
-from manyslot.native import memory, table
-from manyslot.native.weights import Weights
+from manyslot.native.host import memory
+from manyslot.native.runtime import table
+from manyslot.native.runtime.weights import Weights
 
 GUARD_BYTES = 16 * mmap.PAGESIZE
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from manyslot.native.kernels import library
-from manyslot.native.kernels.isa import Avx2, Avx512Vnni, AvxVnni, Isa, low_bytes
-from manyslot.native.kernels.value import I16, I32
+from manyslot.native.compiler import library
+from manyslot.native.compiler.isa import Avx2, Avx512Vnni, AvxVnni, Isa, low_bytes
+from manyslot.native.compiler.value import I16, I32
 
 
 class WrittenOut:

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 
 
 def decoded(file, name):

@@ -2,8 +2,8 @@
 
 from contextlib import closing
 
-from manyslot.native.gguf_file import GgufFile
-from manyslot.native.host import Cpu, Host
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.host.topology import Cpu, Host
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import NativeSettings
 from manyslot.slots.runner import Span

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from manyslot.native.host import format_list, read_host
+from manyslot.native.host.topology import format_list, read_host
 
 CPUS, NODES = "sys/devices/system/cpu", "sys/devices/system/node"
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from manyslot.native.convert.conversion import converted
-from manyslot.native.gguf_file import GgufFile, Strings
+from manyslot.native.files.gguf_file import GgufFile, Strings
 from manyslot.server.model.hub import fetch_checkpoint
 from manyslot.server.model.repository import Repository
 from tests.support.checkpoints import LLAMA3_SCALING, write_checkpoint

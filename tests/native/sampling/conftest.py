@@ -1,7 +1,7 @@
 import pytest
 
 from manyslot.native.sampling.sampler import NativeSampler
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from tests.native.sampling.harness import InlineWorkers
 
 

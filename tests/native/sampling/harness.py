@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from manyslot.native.sampling.grammar import check_constraint
+from manyslot.native.grammar.constraints import check_constraint
 from manyslot.slots.request import Request, Sampling
 
 Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)

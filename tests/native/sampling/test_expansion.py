@@ -2,11 +2,11 @@
 
 import pytest
 
-from manyslot.native.sampling.gbnf import lark_from_gbnf
-from manyslot.native.sampling.grammar import check_constraint
+from manyslot.native.grammar.constraints import check_constraint
+from manyslot.native.grammar.gbnf import lark_from_gbnf
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, GrammarKind
-from tests.native.sampling.spelling import Speller
+from tests.native.grammar.spelling import Speller
 
 # Just over the limit, so that a lapse fails the test and not the machine.
 DOUBLING = "%llguidance {}\nstart: A0\n" + "".join(f"A{n}: A{n + 1} A{n + 1}\n" for n in range(13))

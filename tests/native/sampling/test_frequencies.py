@@ -10,7 +10,7 @@ import pytest
 
 from manyslot.native.sampling import guide
 from manyslot.native.sampling.sampler import NativeSampler
-from manyslot.native.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.events import Token
 from manyslot.slots.request import Constraint, GrammarKind, Sampling
 from manyslot.slots.runner import Outputs

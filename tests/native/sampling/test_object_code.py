@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 import pytest
 
 from manyslot.native import sampling
-from manyslot.native.cache_folder import cache_directory
+from manyslot.native.files.cache_folder import cache_directory
 from manyslot.native.sampling import object_code
 
 SAMPLE = """

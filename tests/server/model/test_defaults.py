@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.chat.conversation import Conversation, Message
 from manyslot.server.chat.reply import read_whole
 from manyslot.server.flags.parser import parse

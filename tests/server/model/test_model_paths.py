@@ -6,7 +6,7 @@ import shutil
 import httpx
 import pytest
 
-from manyslot.native.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.model.resolve import resolve_model
 from tests.support.checkpoints import write_checkpoint
 from tests.support.server import running_server

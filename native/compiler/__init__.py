@@ -1,0 +1,1 @@
+"""Turns Python descriptions of kernels into cached machine code for one CPU."""

@@ -1,0 +1,1 @@
+"""Constraints on an answer, enforced by llguidance."""

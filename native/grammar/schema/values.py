@@ -1,0 +1,207 @@
+"""Writes the rule for the values that fit a schema. What it cannot enforce, it allows and names."""
+
+from collections.abc import Hashable, Sequence
+from itertools import combinations
+from typing import Any, Final
+
+from manyslot.native.grammar.schema.document import TYPES, Keywords, forbids_all
+from manyslot.native.grammar.schema.objects import NOT_IN_OBJECTS, ObjectWriter
+from manyslot.native.grammar.schema.scalars import OUT_OF_REACH, number_rule, size_limits, string_body
+from manyslot.native.grammar.schema.sheet import Sheet, counts
+
+MAX_COMPARED_BRANCHES: Final = 512
+_CHOICES: Final = ("anyOf", "oneOf")
+_COMBINERS: Final = frozenset({"allOf", *_CHOICES})
+_NEVER_ENFORCED: Final = frozenset({"not", "if", "$dynamicRef", "$recursiveRef"})
+_NOT_IN_ARRAYS: Final = frozenset({"uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"})
+_ANY: Final = dict(
+    zip(TYPES, ('"null"', "/true|false/", "INTEGER", "NUMBER", "STRING", "array", "object"), strict=True)
+)
+_TYPE_NAMES: Final = dict(zip((type(None), bool, int, float, str, list, dict), TYPES, strict=True))
+
+
+def _type_of(value: Any) -> str:
+    return "integer" if isinstance(value, float) and value.is_integer() else _TYPE_NAMES[type(value)]
+
+
+def _identity(value: Any) -> Hashable:
+    """Equal for the values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
+    if isinstance(value, dict):
+        return frozenset((key, _identity(item)) for key, item in value.items())
+    return tuple(map(_identity, value)) if isinstance(value, list) else (_type_of(value), value)
+
+
+def _schema_of(value: list[Any] | dict[str, Any]) -> Keywords:
+    if isinstance(value, list):
+        return {"prefixItems": [{"const": item} for item in value], "minItems": len(value), "items": False}
+    members = {name: {"const": item} for name, item in value.items()}
+    return {"properties": members, "required": list(value), "additionalProperties": False}
+
+
+class ValueWriter:
+    """A rule is for the values that fit all of several schemas, since `allOf` and `$ref` lay one over another.
+
+    None stands for a rule that no value fits. `tag` makes the names of recursive rules differ between schemas.
+    """
+
+    def __init__(self, sheet: Sheet, tag: str) -> None:
+        self._sheet, self._tag = sheet, tag
+        self._rules: dict[Hashable, str | None] = {}
+        self._recursive: set[str] = set()
+
+    def rule(self, schemas: Sequence[Any], depth: int, chosen: frozenset[int] = frozenset()) -> str | None:
+        """Below `depth` levels only types are enforced. `chosen` has the ids of the choices that `schemas` settle."""
+        parts = self._parts(schemas)
+        choices = [
+            (key, part[key]) for part in parts for key in _CHOICES if key in part and id(part[key]) not in chosen
+        ]
+        parts = [part for part in parts if part.keys() - _COMBINERS]
+        key = frozenset(map(id, parts)), frozenset(id(branches) for _, branches in choices)
+        if key in self._rules:
+            self._recursive.add(self._rules[key] or "")
+            return self._rules[key]
+        if not parts and not choices:
+            return "value"
+        if depth == 0:
+            self._sheet.unenforced.update({key for part in parts for key in part} - {"type", "allOf"}, dict(choices))
+            return self._sheet.either(_ANY[kind] for kind in self._types(parts))
+        name = self._rules[key] = f"again{self._tag}_{len(self._rules)}"
+        if choices:
+            keyword, branches = choices[0]
+            if keyword == "oneOf" and not self._exclude_each_other(schemas, branches):
+                self._sheet.unenforced.add(keyword)
+            settled = chosen | {id(branches)}
+            rule = self._sheet.either(self.rule([*schemas, branch], depth - 1, settled) for branch in branches)
+        else:
+            rule = self._sheet.either(self._by_type(parts, depth - 1))
+        if name in self._recursive:
+            self._sheet.define(name, rule or "value")
+            self._sheet.unenforced.update([] if rule else ["$ref"])
+        self._rules[key] = rule
+        return rule
+
+    def _parts(self, schemas: Sequence[Any]) -> list[Keywords]:
+        parts: dict[int, Keywords] = {}
+        waiting = list(reversed(schemas))
+        while waiting:
+            self._sheet.spend(1)
+            if id(part := self._sheet.document.keywords(waiting.pop())) not in parts:
+                parts[id(part)] = part
+                waiting += reversed(part.get("allOf", ()))
+        return list(parts.values())
+
+    def _types(self, parts: list[Keywords]) -> list[str]:
+        kinds = list(TYPES)
+        for allowed in (part["type"] for part in parts if "type" in part):
+            kinds = [kind for kind in kinds if kind in allowed or (kind == "integer" and "number" in allowed)]
+        return kinds
+
+    def _listed(self, parts: list[Keywords]) -> dict[Hashable, Any] | None:
+        """The values that every `enum` allows, or None if there is no `enum`."""
+        listed = None
+        for values in (part["enum"] for part in parts if "enum" in part):
+            self._sheet.spend(len(values) // 16)
+            own = {_identity(value): value for value in values}
+            listed = own if listed is None else {key: value for key, value in own.items() if key in listed}
+        return listed
+
+    def _by_type(self, parts: list[Keywords], depth: int) -> list[str | None]:
+        sheet, kinds, listed = self._sheet, self._types(parts), self._listed(parts)
+
+        def values(*wanted: str) -> Any:
+            return None if listed is None else [value for value in listed.values() if _type_of(value) in wanted]
+
+        self._skip(parts, _NEVER_ENFORCED)
+        ways: list[str | None] = []
+        if "null" in kinds and values("null") != []:
+            ways.append('"null"')
+        if "boolean" in kinds:
+            ways += [_ANY["boolean"]] if listed is None else [f'"{str(flag).lower()}"' for flag in values("boolean")]
+        if "integer" in kinds:
+            ways.append(number_rule(sheet, parts, values("integer", "number"), whole="number" not in kinds))
+        if "string" in kinds and (body := string_body(sheet, parts, values("string"))):
+            ways.append(sheet.terminal(body))
+        for kind, write in (("array", self._array), ("object", self._object)):
+            if kind in kinds and listed is None:
+                ways.append(write(parts, depth))
+            elif kind in kinds:
+                ways += [write([*parts, _schema_of(value)], depth) for value in values(kind)]
+        return ways
+
+    def _skip(self, parts: list[Keywords], keywords: frozenset[str]) -> None:
+        self._sheet.unenforced.update(*(part.keys() & keywords for part in parts))
+
+    def _array(self, parts: list[Keywords], depth: int) -> str | None:
+        self._skip(parts, _NOT_IN_ARRAYS)
+        least, most = size_limits(parts, "Items")
+        if least >= OUT_OF_REACH:
+            self._sheet.unenforced.add("minItems")
+            least = 0
+        prefixes = [part.get("prefixItems", []) for part in parts]
+        further = [part.get("items", True) for part in parts]
+        items: list[str] = []  # a rule for each place; the last is also for all later ones
+        for place in range(max(map(len, prefixes)) + 1):
+            schemas = [own[place] if place < len(own) else rest for own, rest in zip(prefixes, further, strict=True)]
+            if place == most or (item := self.rule(schemas, depth)) is None:
+                most = place
+                break
+            items.append(item)
+        if most is not None and most < least:
+            return None
+        if not items:
+            return self._sheet.rule("OPEN_ARRAY CLOSE_ARRAY")
+        left = None if most is None else most - len(items)
+        body = "" if left == 0 else f"(COMMA {items[-1]}){counts(max(least - len(items), 0), left)}"
+        for place in reversed(range(len(items))):
+            body = f"{'COMMA ' if place else ''}{items[place]} {body}"
+            if place >= least:
+                body = self._sheet.rule(body) + "?"
+        return self._sheet.rule(f"OPEN_ARRAY {body} CLOSE_ARRAY")
+
+    def _object(self, parts: list[Keywords], depth: int) -> str | None:
+        self._skip(parts, NOT_IN_OBJECTS)
+
+        def rule_for(schemas: list[Any]) -> str | None:
+            rule = self.rule(schemas, depth)
+            if rule is None and self._sheet.document.lenient and len(schemas) == 1 and not forbids_all(schemas[0]):
+                # A slip of the tool's author, such as an enum of the wrong type, must not lose the argument.
+                self._sheet.unenforced.update(self._sheet.document.keywords(schemas[0]))
+                return "value"
+            return rule
+
+        return ObjectWriter(self._sheet, parts, rule_for, self._keys(parts)).rule()
+
+    def _keys(self, parts: list[Keywords]) -> str | None:
+        """The body of a terminal for the names that `propertyNames` allows."""
+        names = self._parts([part["propertyNames"] for part in parts if "propertyNames" in part])
+        if any(part.keys() & {*_CHOICES, *_NEVER_ENFORCED} for part in names):
+            self._sheet.unenforced.add("propertyNames")
+        listed = self._listed(names)
+        texts = None if listed is None else [name for name in listed.values() if isinstance(name, str)]
+        return string_body(self._sheet, names, texts) if "string" in self._types(names) else None
+
+    def _exclude_each_other(self, schemas: Sequence[Any], branches: list[Any]) -> bool:
+        """Whether `oneOf` is sure to mean the same as `anyOf`: by types, by values, or by one required property's."""
+        if len(branches) > MAX_COMPARED_BRANCHES:
+            return False
+        shapes = []
+        for branch in branches:
+            parts = self._parts([*schemas, branch])
+            required = {name for part in parts for name in part.get("required", ())}
+            members = (member for part in parts for member in part.get("properties", {}).items())
+            tags = {name: self._listed(self._parts([schema])) for name, schema in members if name in required}
+            listed = self._listed(parts)
+            kinds = set(self._types(parts)) if listed is None else set(map(_type_of, listed.values()))
+            shapes.append((kinds, listed, {name: values for name, values in tags.items() if values is not None}))
+        self._sheet.spend(len(shapes) ** 2 // 32)
+        for (kinds, listed, tags), (other_kinds, other_listed, other_tags) in combinations(shapes, 2):
+            shared = kinds & other_kinds
+            if not shared or (
+                listed is not None and other_listed is not None and listed.keys().isdisjoint(other_listed)
+            ):
+                continue
+            if shared != {"object"} or not any(
+                tags[n].keys().isdisjoint(other_tags[n]) for n in tags if n in other_tags
+            ):
+                return False
+        return True

@@ -1,0 +1,1 @@
+"""The machine as data: topology, placement and memory."""

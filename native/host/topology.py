@@ -1,0 +1,106 @@
+"""What this process may use of the machine, read once into a plain value."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from manyslot.native.host.cgroups import NO_LIMIT_BYTES, cgroup_folders, cpu_quota, memory_left
+from manyslot.native.host.system_files import read_fields, words
+
+# Cores of one kind differ by a few percent in their top clocks, and so in their capacities.
+EFFICIENT_BELOW = 0.8
+
+
+@dataclass(frozen=True)
+class Cpu:
+    number: int
+    core: int  # the lowest-numbered of its SMT siblings
+    l3_group: int = 0
+    node: int = 0  # where the pages that it touches land: the nearest node whose memory we may use
+    efficient: bool = False
+
+
+@dataclass(frozen=True)
+class Host:
+    cpus: tuple[Cpu, ...]
+    available_bytes: int
+    quota_cpus: float | None = None
+    confined: bool = False  # a cpuset or an affinity mask keeps us off some of the machine's CPUs
+
+    def within_quota(self, threads: int) -> int:
+        return threads if self.quota_cpus is None else max(1, min(threads, int(self.quota_cpus)))
+
+    @property
+    def most_threads(self) -> int:
+        return self.within_quota(len(self.cpus))
+
+
+def parse_list(text: str) -> list[int]:
+    """The kernel's notation for sets of CPUs and nodes, such as 0-3,8."""
+    spans = [span.split("-") for span in text.split(",") if span]
+    return [number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)]
+
+
+def format_list(numbers: Iterable[int]) -> str:
+    runs = groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in run] for _, run in runs]
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def read_list(path: Path) -> list[int]:
+    return parse_list("".join(words(path)))
+
+
+def read_host(root: Path = Path("/"), affinity: Iterable[int] | None = None) -> Host:
+    allowed = sorted(os.sched_getaffinity(0) if affinity is None else affinity)
+    cpus, nodes = root / "sys/devices/system/cpu", root / "sys/devices/system/node"
+    with_memory = read_list(nodes / "has_memory")
+    mems = parse_list(read_fields(root / "proc/self/status").get("Mems_allowed_list", ""))
+    usable_nodes = [node for node in with_memory if node in mems] or with_memory
+    homes, efficient = home_nodes(nodes, usable_nodes), efficiency_cpus(root, allowed)
+    groups = list(cgroup_folders(root))
+    limits = [int(read_fields(root / "proc/meminfo").get("MemAvailable", NO_LIMIT_BYTES >> 10)) << 10]
+    if usable_nodes != with_memory:
+        limits.append(sum(node_available_bytes(nodes / f"node{node}") for node in usable_nodes))
+    return Host(
+        tuple(Cpu(n, *core_and_l3_group(cpus, n), homes.get(n, 0), n in efficient) for n in allowed),
+        min([*limits, *map(memory_left, groups)]),
+        min(filter(None, map(cpu_quota, groups)), default=None),
+        confined=bool(set(read_list(cpus / "online")) - set(allowed)),
+    )
+
+
+def core_and_l3_group(cpus: Path, number: int) -> tuple[int, int]:
+    """Each is named after its lowest-numbered CPU."""
+    folder = cpus / f"cpu{number}"
+    l3 = [cache for cache in folder.glob("cache/index*") if words(cache / "level") == ["3"]]
+    sharers = read_list(l3[0] / "shared_cpu_list" if l3 else folder / "topology/core_siblings_list")
+    return min(read_list(folder / "topology/thread_siblings_list"), default=number), min(sharers, default=0)
+
+
+def home_nodes(nodes: Path, usable: list[int]) -> dict[int, int]:
+    """For each CPU, its own node if that is usable, else the nearest that is."""
+    online = read_list(nodes / "online")
+    homes: dict[int, int] = {}
+    for node in online:
+        distances = dict(zip(online, map(int, words(nodes / f"node{node}/distance")), strict=False))
+        # As in the kernel's own fallback order, a tie goes to a higher number.
+        ranked = sorted((other != node, distances.get(other, 0), other < node, other) for other in usable or online)
+        homes |= dict.fromkeys(read_list(nodes / f"node{node}/cpulist"), ranked[0][-1])
+    return homes
+
+
+def efficiency_cpus(root: Path, allowed: list[int]) -> set[int]:
+    """Intel lists them; Arm gives each CPU a capacity."""
+    if listed := read_list(root / "sys/devices/cpu_atom/cpus"):
+        return set(listed)
+    capacities = {n: int(c) for n in allowed for c in words(root / f"sys/devices/system/cpu/cpu{n}/cpu_capacity")}
+    largest = max(capacities.values(), default=0)
+    return {number for number, capacity in capacities.items() if capacity < EFFICIENT_BELOW * largest}
+
+
+def node_available_bytes(node: Path) -> int:
+    kibibytes = read_fields(node / "meminfo")
+    return sum(int(kibibytes.get(name, 0)) for name in ("MemFree", "Active(file)", "Inactive(file)")) << 10

@@ -1,0 +1,1 @@
+"""Paged attention, and the layout of its keys and values."""

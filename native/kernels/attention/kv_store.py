@@ -1,0 +1,117 @@
+"""Readies a token's queries and keys for its position, and writes its keys and values into its page."""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from manyslot.native.compiler.emitter import Emitter
+from manyslot.native.compiler.isa import Isa
+from manyslot.native.compiler.value import F32, I32, Value, vector
+from manyslot.native.kernels.attention.kv_layout import STRIP_TOKENS, KvLayout
+from manyslot.native.kernels.maths import float_of, inverse_rms
+from manyslot.native.kernels.portions import head_tile
+from manyslot.slots.runner import PAGE_TOKENS
+
+T = TypeVar("T")
+CHUNK_VALUES = 16
+CHUNK = vector(F32, CHUNK_VALUES)
+
+
+class StoreArguments(NamedTuple, Generic[T]):
+    queries: T
+    keys: T
+    values: T
+    stride: T
+    positions: T
+    pages: T
+    rotations: T
+    portions: T  # of this layer's KV heads
+    token_count_at: T
+    query_bias: T
+    key_bias: T
+    value_bias: T
+    query_norm: T
+    key_norm: T
+    epsilon_bits: T
+    scale_bits: T
+
+
+@dataclass(frozen=True)
+class StoreKv:
+    """One tile a token and KV head. Bias, norm and rotation work in place, and queries take on attention's scale."""
+
+    layout: KvLayout
+    partner_distance: int
+    has_biases: bool
+    has_norms: bool
+
+    def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
+        a: StoreArguments[Value] = e.fields(arguments, StoreArguments)
+        layout, vector_bytes = self.layout, 4 * self.layout.head_size
+        token, head, first_page, page_stride = head_tile(
+            e, a.portions, tile, e.load(a.token_count_at), layout.head_bytes
+        )
+        position = e.load(a.positions + token * 8)
+        rotation, row, head_at = a.rotations + position * (2 * vector_bytes), token * a.stride, head * vector_bytes
+
+        def ready(vector_at: Value, bias: Value, norm: Value, scale: Value | float) -> None:
+            self._add_bias(e, vector_at, bias)
+            self._normalise(e, isa, vector_at, norm, float_of(a.epsilon_bits))
+            self._rotate(e, isa, vector_at, rotation, scale)
+
+        with e.loop(head_at * layout.group, (head_at + vector_bytes) * layout.group, vector_bytes) as query_at:
+            ready(a.queries + row + query_at, a.query_bias + query_at, a.query_norm, float_of(a.scale_bits))
+        ready(a.keys + row + head_at, a.key_bias + head_at, a.key_norm, 1)
+        self._add_bias(e, a.values + row + head_at, a.value_bias + head_at)
+        page = first_page + e.load(a.pages + token * 8) * page_stride
+        strip = page + position % PAGE_TOKENS // STRIP_TOKENS * layout.strip_bytes
+        self._write(e, isa, a.keys + row + head_at, a.values + row + head_at, strip, position % STRIP_TOKENS)
+
+    def _add_bias(self, e: Emitter, vector_at: Value, bias: Value) -> None:
+        if self.has_biases:
+            with e.loop(0, 4 * self.layout.head_size, 4 * CHUNK_VALUES) as at:
+                e.store(vector_at + at, e.load(vector_at + at, CHUNK) + e.load(bias + at, CHUNK))
+
+    def _normalise(self, e: Emitter, isa: Isa, vector_at: Value, weights: Value, epsilon: Value) -> None:
+        if self.has_norms:
+            inverse = inverse_rms(e, isa, vector_at, e.constant(self.layout.head_size), CHUNK_VALUES, epsilon)
+            with e.loop(0, 4 * self.layout.head_size, 4 * CHUNK_VALUES) as at:
+                e.store(vector_at + at, e.load(vector_at + at, CHUNK) * inverse * e.load(weights + at, CHUNK))
+
+    def _rotate(self, e: Emitter, isa: Isa, vector_at: Value, rotation: Value, scale: Value | float) -> None:
+        size = self.layout.head_size
+        firsts = range(0, size, CHUNK_VALUES)
+        before = [e.load(vector_at + 4 * first, CHUNK) for first in firsts]
+        for first, x in zip(firsts, before, strict=True):
+            if self.partner_distance == 1:
+                partners = x.shuffle(lane ^ 1 for lane in range(CHUNK_VALUES))
+            else:
+                partners = self._across_halves(e, before, first)
+            cosines, sines = (e.load(rotation + 4 * at, CHUNK) for at in (first, size + first))
+            e.store(vector_at + 4 * first, isa.fma(partners, sines, x * cosines) * scale)
+
+    def _across_halves(self, e: Emitter, chunks: list[Value], first: int) -> Value:
+        """Past the dimensions that turn, the sines are 0 and any partner will do."""
+        distance = self.partner_distance
+        wanted = [own + distance if own < distance else own - distance for own in range(first, first + CHUNK_VALUES)]
+        partners = chunks[0].like(0)
+        for chunk in sorted({index // CHUNK_VALUES for index in wanted}):
+            is_here = e.constants([index // CHUNK_VALUES for index in wanted], I32).equals(chunk)
+            partners = chunks[chunk].shuffle(index % CHUNK_VALUES for index in wanted).where(is_here, partners)
+        return partners
+
+    def _write(self, e: Emitter, isa: Isa, key_at: Value, value_at: Value, strip: Value, within: Value) -> None:
+        layout, keys, values = self.layout, self.layout.keys, self.layout.values
+        with e.loop(0, layout.head_size // keys.values) as block:
+            codes, scale = keys.encode(isa, e.load(key_at + block * (4 * keys.values), vector(F32, keys.values)))
+            block_at, line_bytes = strip + block * (STRIP_TOKENS * keys.block_bytes), STRIP_TOKENS * keys.code_bytes
+            for dimension in range(keys.values):
+                e.store(block_at + within * keys.code_bytes + dimension * line_bytes, codes.lane(dimension))
+            if scale is not None:
+                e.store(block_at + keys.values * line_bytes + within * 2, scale)
+        with e.loop(0, layout.head_size // values.values) as block:
+            floats = e.load(value_at + block * (4 * values.values), vector(F32, values.values))
+            codes, scale = values.encode(isa, floats)
+            block_at = strip + layout.values_at + within * layout.value_bytes + block * values.block_bytes
+            e.store(block_at, codes)
+            if scale is not None:
+                e.store(block_at + values.values * values.code_bytes, scale)

@@ -1,0 +1,161 @@
+"""Paged attention. Segments are folded left to right, whether one worker or several computed them."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+from manyslot.native.compiler.emitter import Emitter
+from manyslot.native.compiler.isa import Isa
+from manyslot.native.compiler.value import F32, Value
+from manyslot.native.kernels.attention.kv_layout import PAGE_STRIPS, STRIP_TOKENS, KvLayout
+from manyslot.native.kernels.attention.segment import (
+    NO_SCORE,
+    QUERY_ROW_BYTES,
+    SEGMENT_STRIPS,
+    SEGMENT_TOKENS,
+    QueryRow,
+    emit_segment,
+    result_bytes,
+)
+from manyslot.native.kernels.maths import exp
+from manyslot.native.kernels.portions import head_tile
+from manyslot.slots.runner import PAGE_TOKENS
+
+T = TypeVar("T")
+FOLDS_ITS_OWN = -1
+
+
+class Job(NamedTuple, Generic[T]):
+    """Consecutive tokens within one page, over some of their segments. It has one tile a KV head."""
+
+    first_row: T
+    tokens: T
+    first_position: T
+    page_table: T  # where its pages start among the page tables
+    first_segment: T
+    end_segment: T
+    first_result: T  # where its tokens' results wait for `FoldSegments`, or FOLDS_ITS_OWN
+
+
+JOB_BYTES = 8 * len(Job._fields)
+
+
+class AttentionArguments(NamedTuple, Generic[T]):
+    jobs: T
+    job_count_at: T
+    page_tables_at: T  # holds their address
+    queries: T
+    query_stride: T
+    portions: T  # of this layer's KV heads
+    results: T
+    target: T
+    target_stride: T
+    window_tokens: T
+
+
+class Tile:
+    """A job's query rows for one KV head: token by token, then head by head within the group."""
+
+    def __init__(self, e: Emitter, isa: Isa, layout: KvLayout, arguments: Value, tile: Value) -> None:
+        self.e, self.isa, self.layout = e, isa, layout
+        self.a: AttentionArguments[Value] = e.fields(arguments, AttentionArguments)
+        jobs = e.load(self.a.job_count_at)
+        self.kv = head_tile(e, self.a.portions, tile.at_most(jobs * layout.heads - 1), jobs, layout.head_bytes)
+        self.job: Job[Value] = e.fields(self.a.jobs + self.kv.item * JOB_BYTES, Job)
+        self.rows: Value = self.job.tokens * layout.group
+
+    def place(self, row: Value, buffer: Value, stride: Value) -> Value:
+        head = self.kv.head * self.layout.group + row % self.layout.group
+        token: Value = self.job.first_row + row // self.layout.group
+        return buffer + token * stride + head * (4 * self.layout.head_size)
+
+    def waiting_result(self, row: Value, segment: Value) -> Value:
+        first_token = self.job.first_result + (segment - self.job.first_segment) * self.job.tokens
+        index = first_token * (self.layout.heads * self.layout.group) + self.kv.head * self.rows + row
+        return self.a.results + index * result_bytes(self.layout)
+
+    def list_strips(self, table: Value, segment: Value) -> None:
+        """Past the job's last position the last strip repeats, so that whole vectors can be read."""
+        last = (self.job.first_position + self.job.tokens - 1) // STRIP_TOKENS
+        pages = self.e.load(self.a.page_tables_at) + self.job.page_table * 8
+        with self.e.loop(0, SEGMENT_STRIPS) as index:
+            strip = (segment * SEGMENT_STRIPS + index).at_most(last)
+            page = self.kv.address + self.e.load(pages + strip // PAGE_STRIPS * 8) * self.kv.page_stride
+            self.e.store(table + index * 8, page + strip % PAGE_STRIPS * self.layout.strip_bytes)
+
+    def clear(self, total: Value) -> None:
+        with self.e.loop(0, result_bytes(self.layout), 4 * self.isa.lanes) as at:
+            self.e.store(total + at, self.e.constant(0, self.isa.floats))
+        self.e.store(total + 4 * self.layout.head_size, self.e.constant(NO_SCORE, F32))
+
+    def fold(self, total: Value, result: Value) -> None:
+        e, isa, size = self.e, self.isa, 4 * self.layout.head_size
+        before, new = e.load(total + size, F32), e.load(result + size, F32)
+        largest = before.at_least(new)
+        factors = exp(isa, before.splat(4).with_lane(1, new) - largest)
+        keep, add = factors.lane(0), factors.lane(1)
+        e.store(total + size, largest)
+        for at, kind in [(size + 4, F32), *((at, isa.floats) for at in range(0, size, 4 * isa.lanes))]:
+            e.store(total + at, isa.fma(e.load(result + at, kind), add, e.load(total + at, kind) * keep))
+
+    def finish(self, total: Value, row: Value) -> None:
+        e, size = self.e, 4 * self.layout.head_size
+        inverse = e.constant(1, F32) / e.load(total + (size + 4), F32)
+        target = self.place(row, self.a.target, self.a.target_stride)
+        for at in range(0, size, 4 * self.isa.lanes):
+            e.store(target + at, e.load(total + at, self.isa.floats) * inverse)
+
+
+@dataclass(frozen=True)
+class Attention:
+    layout: KvLayout
+    has_window: bool
+
+    def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
+        layout, size, most = self.layout, result_bytes(self.layout), isa.attention_rows
+        t, following = Tile(e, isa, layout, arguments, tile), Tile(e, isa, layout, arguments, tile + 1)
+        totals, results = e.stack(PAGE_TOKENS * layout.group * size), e.stack(most * size)
+        rows, strips = e.stack(most * QUERY_ROW_BYTES), e.stack(2 * 8 * SEGMENT_STRIPS)
+        folds, rounds = t.job.first_result.equals(FOLDS_ITS_OWN), (t.rows + (most - 1)) // most
+        with e.loop(0, t.rows.where(folds, 0)) as row:
+            t.clear(totals + row * size)
+        with e.loop(t.job.first_segment, t.job.end_segment) as segment:
+            t.list_strips(strips, segment)
+            with e.when(segment + 1 < t.job.end_segment):
+                t.list_strips(strips + 8 * SEGMENT_STRIPS, segment + 1)
+            with e.when(segment + 1 >= t.job.end_segment):
+                following.list_strips(strips + 8 * SEGMENT_STRIPS, following.job.first_segment)
+            first = e.variable(0)
+            with e.loop(0, rounds) as turn:
+                count = (t.rows - first.get()) // (rounds - turn)
+                with e.loop(0, count) as index:
+                    row = first.get() + index
+                    visible = t.job.first_position + row // layout.group + 1 - segment * SEGMENT_TOKENS
+                    result = (results + index * size).where(folds, t.waiting_result(row, segment))
+                    passed = (visible - t.a.window_tokens).at_least(0).at_most(SEGMENT_TOKENS)
+                    query = t.place(row, t.a.queries, t.a.query_stride)
+                    e.store_fields(
+                        rows + index * QUERY_ROW_BYTES, QueryRow(query, passed, visible.at_most(SEGMENT_TOKENS), result)
+                    )
+                for case in e.each_case(count, range(1, most + 1)):
+                    e.subroutine(f"rows{case}", partial(emit_segment, layout, isa, case, self.has_window), rows, strips)
+                with e.loop(0, count.where(folds, 0)) as index:
+                    t.fold(totals + (first.get() + index) * size, results + index * size)
+                first.set(first.get() + count)
+        with e.loop(0, t.rows.where(folds, 0)) as row:
+            t.finish(totals + row * size, row)
+
+
+@dataclass(frozen=True)
+class FoldSegments:
+    """Finishes the jobs whose segments were spread over the workers."""
+
+    layout: KvLayout
+
+    def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
+        t, total = Tile(e, isa, self.layout, arguments, tile), e.stack(result_bytes(self.layout))
+        with e.loop(0, t.rows) as row:
+            t.clear(total)
+            with e.loop(t.job.first_segment, t.job.end_segment) as segment:
+                t.fold(total, t.waiting_result(row, segment))
+            t.finish(total, row)

@@ -1,0 +1,148 @@
+"""Rows of floats, and the products and norms that every token's row goes through."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manyslot.native.compiler.emitter import CACHE_LINE_BYTES
+from manyslot.native.compiler.library import Kernel, Library
+from manyslot.native.host.memory import reserve
+from manyslot.native.kernels.encode import RUN_VALUES, Encode, EncodeArguments, Encoding, Source
+from manyslot.native.kernels.matmul.matmul import Product, ProductArguments
+from manyslot.native.kernels.rows import CopyRows, DecodeRows, LookUpArguments
+from manyslot.native.runtime.table import Count, Label, Numbers, Table
+from manyslot.native.runtime.weights import Matrix
+
+
+def row_stride(row_bytes: int) -> int:
+    """An odd number of cache lines, or the same column of every row could share one cache set."""
+    return (-(-row_bytes // CACHE_LINE_BYTES) | 1) * CACHE_LINE_BYTES
+
+
+def float_bits(number: float) -> int:
+    return int(np.float32(number).view(np.int32))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`each` rows of floats a token. A `source` other than "plain", and the scale, are applied as they are read."""
+
+    address: int
+    stride: int
+    width: int
+    count: Count
+    each: int = 1
+    source: Source = "plain"
+    norm_weights: int = 0
+    epsilon: float = 0.0
+    scale: float = 1.0
+
+    def normed(self, weights: NDArray[np.float32], epsilon: float) -> "Rows":
+        return replace(self, source="normed", norm_weights=weights.ctypes.data, epsilon=epsilon)
+
+    def gated(self, gate: Source) -> "Rows":
+        return replace(self, source=gate, width=self.width // 2)
+
+    def scaled(self, scale: float) -> "Rows":
+        return replace(self, scale=self.scale * scale)
+
+
+class Blocks:
+    def __init__(self, library: Library, most_tokens: int, widest_row: int, workers: int) -> None:
+        self.table, self.library, self.workers = Table(), library, workers
+        self._most_tokens, self._widest_row = most_tokens, widest_row
+        self._buffers: dict[tuple[str, int, int], NDArray[np.uint8]] = {}
+
+    def run(
+        self, label: Label, kernel: Kernel, arguments: Sequence[int], count: Count | int, each: int = 1
+    ) -> NDArray[np.int64]:
+        return self.table.add(label, self.library.address(kernel), arguments, count, each)
+
+    def rows(self, name: str, width: int, count: Count, each: int = 1) -> Rows:
+        """Layers share the buffer of a name."""
+        stride = row_stride(4 * width)
+        if (name, stride, each) not in self._buffers:
+            self._buffers[name, stride, each] = reserve(self._most_tokens * each * stride)
+        return Rows(self._buffers[name, stride, each].ctypes.data, stride, width, count, each)
+
+    def view(self, rows: Rows) -> NDArray[np.float32]:
+        buffer = next(buffer for buffer in self._buffers.values() if buffer.ctypes.data == rows.address)
+        return buffer.view(np.float32).reshape(-1, rows.stride // 4)[:, : rows.width]
+
+    def embed(self, stack: Sequence[Matrix], tokens: Numbers, scale: float = 1.0) -> Rows:
+        (matrix,) = stack
+        rows = self.rows("residual", matrix.columns, tokens.count)
+        arguments = LookUpArguments(
+            matrix.portions.ctypes.data, 0, tokens.address, rows.width, rows.address, rows.stride
+        )
+        self.run(Label.OTHER, DecodeRows(matrix.format), arguments, rows.count)
+        if scale != 1:
+            self._encode(rows.scaled(scale), Encoding(), rows)
+        return rows
+
+    def select(self, name: str, rows: Rows, indices: Numbers) -> Rows:
+        chosen = self.rows(name, rows.width, indices.count)
+        self.copy(rows, indices.address, chosen)
+        return chosen
+
+    def copy(self, rows: Rows, indices: int, target: Rows) -> None:
+        arguments = LookUpArguments(rows.address, rows.stride, indices, rows.width, target.address, target.stride)
+        self.run(Label.OTHER, CopyRows(), arguments, target.count, target.each)
+
+    def as_floats(self, name: str, rows: Rows) -> Rows:
+        floats = self.rows(name, rows.width, rows.count)
+        self._encode(rows, Encoding(), floats)
+        return floats
+
+    def add(self, residual: Rows, rows: Rows) -> None:
+        self._encode(rows, Encoding(), residual, adds=True)
+
+    def _encode(self, rows: Rows, encoding: Encoding, target: Rows, *, adds: bool = False) -> None:
+        arguments = EncodeArguments(
+            *(rows.address, rows.stride, rows.width, target.address, target.stride),
+            *(rows.norm_weights, float_bits(rows.epsilon), float_bits(rows.scale)),
+        )
+        label = Label.NORM if rows.source == "normed" else Label.ACTIVATION
+        self.run(label, Encode(rows.source, encoding, adds), arguments, rows.count, rows.each)
+
+    def activations(self, name: str, matrix: Matrix, count: Count, each: int) -> Rows:
+        """Room for rows as `matrix` multiplies them, measured in whole runs of floats so that they can be copied."""
+        encoding = Encoding.for_weights(matrix.format, self.library.isa)
+        widest, used = (
+            -(-encoding.row_bytes(values) // (4 * RUN_VALUES)) * RUN_VALUES
+            for values in (self._widest_row, matrix.columns)
+        )
+        # One stride for all widths, since each stride is another kernel to compile.
+        return replace(self.rows(name, widest, count, each), width=used)
+
+    def encoded_for(self, matrices: Sequence[Matrix], rows: Rows) -> Iterator[Rows]:
+        """Each lasts until the next."""
+        encoded = None
+        for matrix in matrices:
+            activations = self.activations("activations", matrix, rows.count, rows.each)
+            if (encoding := Encoding.for_weights(matrix.format, self.library.isa)) != encoded:
+                self._encode(rows, encoded := encoding, activations)
+            yield activations
+
+    def project(self, name: str, rows: Rows, matrices: Sequence[Matrix]) -> Rows:
+        """The matrices' outputs, side by side."""
+        target = self.rows(name, sum(matrix.rows for matrix in matrices), rows.count)
+        self.multiply(rows, matrices, target, adds=False)
+        return target
+
+    def multiply(
+        self, rows: Rows, matrices: Sequence[Matrix], target: Rows, *, adds: bool, times: Count | int = 1
+    ) -> NDArray[np.int64]:
+        """Returns the last product's arguments. `times` is 0 or 1."""
+        column = 0
+        for matrix, activations in zip(matrices, self.encoded_for(matrices, rows), strict=True):
+            place = target.address + 4 * column, target.stride
+            arguments = ProductArguments(
+                matrix.portions.ctypes.data, matrix.columns, activations.address, rows.count.address, *place, adds
+            )
+            kernel = Product(matrix.format, activations.stride)
+            stored = self.run(Label.PRODUCT, kernel, arguments, times, matrix.tiles)
+            column += matrix.rows
+        return stored

@@ -1,0 +1,1 @@
+"""The table of operations, its workers, and the memory that it names."""

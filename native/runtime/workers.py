@@ -1,0 +1,131 @@
+"""Persistent, pinned threads that run tables of operations without the GIL. The caller is worker 0."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manyslot.native.compiler.library import Library
+from manyslot.native.host.memory import reserve
+from manyslot.native.host.shares import Seat, l3_workers, node_workers, share, visiting_order
+from manyslot.native.kernels import worker_loop as loop
+from manyslot.native.kernels.rows import Touch
+from manyslot.native.runtime.table import Count, Label, Table
+
+log = logging.getLogger(__name__)
+WORKERS_A_TALLY = 8
+KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+
+def pin(thread_id: int, cpu: int | None) -> bool:
+    try:
+        if cpu is not None:
+            os.sched_setaffinity(thread_id, {cpu})
+    except OSError:
+        return False
+    return True
+
+
+def tallies_and_visits(seats: Sequence[Seat]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """A level of the tree that would count the same workers as the one above it is left out."""
+    l3_groups = l3_workers(seats)
+    leaves = [group[at : at + WORKERS_A_TALLY] for group in l3_groups for at in range(0, len(group), WORKERS_A_TALLY)]
+    groups = list(dict.fromkeys([range(len(seats)), *node_workers(seats), *l3_groups, *leaves]))
+    tallies = reserve(len(groups) * loop.APART_BYTES, huge_pages=False).view(np.int64).reshape(len(groups), -1)
+    innermost = [0] * len(seats)
+    for tally, group in zip(tallies, groups, strict=True):
+        tally[: len(loop.Tally._fields)] = loop.Tally(0, group.start, group.stop, innermost[group.start])
+        innermost[group.start : group.stop] = [tally.ctypes.data] * len(group)
+    owners = np.array([visiting_order(worker, seats) for worker in range(len(seats))], np.int64)
+    return tallies, np.stack(loop.Visit(owners, np.array(innermost, np.int64)[owners]), axis=-1)
+
+
+class Workers:
+    """One worker a seat. Only one thread may call in at a time."""
+
+    def __init__(self, library: Library, seats: Sequence[Seat]) -> None:
+        self.seats, self.count, self.busy_seconds = seats, len(seats), 0.0
+        self._library, self._nodes = library, node_workers(seats)
+        self._control = reserve(loop.FIRST_WORKER_AT + self.count * loop.WORKER_BYTES, huge_pages=False).view(np.int64)
+        tallies, visits = tallies_and_visits(seats)
+        self._control[loop.WORKERS_AT // 8], self._control[loop.VISITS_AT // 8] = self.count, visits.ctypes.data
+        self._address, self._profiled_seconds = self._control.ctypes.data, 0.0
+        self._loop = KERNEL(library.address(loop.WorkerLoop()))
+        self._single, self._single_tiles = np.zeros((3, len(loop.Operation._fields)), np.int64), Count()
+        self._single_address = self._single.ctypes.data
+        threads = [
+            threading.Thread(target=self._loop, args=(self._address, number, 0), name=f"worker {number}", daemon=True)
+            for number in range(1, self.count)
+        ]
+        for thread in threads:
+            thread.start()
+        caller = threading.get_native_id(), os.sched_getaffinity(0)
+        self.close = weakref.finalize(self, stop, self._control, self._loop, threads, caller, library, tallies, visits)
+        thread_ids = [0, *(thread.native_id or 0 for thread in threads)]
+        if not all([pin(thread_id, seat.cpu) for thread_id, seat in zip(thread_ids, seats, strict=True)]):
+            log.warning("Workers cannot be pinned to their CPUs here. They run unpinned, which may be slower.")
+
+    def run(self, table: Table) -> None:
+        self._run(table.address)
+
+    def run_tiles(self, kernel: int, arguments: NDArray[np.int64], tiles: int) -> None:
+        assert tiles <= loop.TILE_MASK
+        self._run_single(kernel, arguments, tiles)
+
+    def touch(self, regions: Sequence[NDArray[np.uint8]]) -> None:
+        """Commits one unused region a node from that node's own workers. Linux then puts it in that node's memory."""
+        bounds = [
+            (region.ctypes.data + (part := share(len(region), range(index, index + 1), len(node))).start, len(part))
+            for region, node in zip(regions, self._nodes, strict=True)
+            for index in range(len(node))
+        ]
+        tiles = self.count + loop.NO_STEALING * (len(self._nodes) > 1)  # on one node, any worker will do
+        self._run_single(self._library.address(Touch()), np.array(bounds, np.int64), tiles)
+
+    def _run_single(self, kernel: int, arguments: NDArray[np.int64], tiles: int) -> None:
+        self._single_tiles.set(tiles)
+        self._single[1] = loop.Operation(kernel, arguments.ctypes.data, self._single_tiles.address, 1, Label.OTHER)
+        self._run(self._single_address)
+
+    def _run(self, table_address: int) -> None:
+        began = time.perf_counter()
+        self._control[loop.OPERATION_AT // 8] = table_address
+        self._loop(self._address, 0, 0)
+        self.busy_seconds += time.perf_counter() - began
+
+    def pulse(self) -> bytes:
+        """Changes with every tile that a worker claims. Any thread may ask."""
+        return bytes(self._control)
+
+    def profile(self) -> dict[str, float]:
+        """The mean seconds that a worker spent under each label, and waiting within a run, since the last call."""
+        spent_ns = self._control[loop.FIRST_WORKER_AT // 8 :].reshape(self.count, -1)[:, -loop.LABELS :]
+        seconds = {label.name.lower(): float(spent_ns[:, label].mean()) / 1e9 for label in Label}
+        seconds["waiting"] = self.busy_seconds - self._profiled_seconds - sum(seconds.values())
+        spent_ns[:], self._profiled_seconds = 0, self.busy_seconds
+        return seconds
+
+
+def stop(
+    control: NDArray[np.int64],
+    run: Callable[[int, int, int], None],
+    threads: list[threading.Thread],
+    caller: tuple[int, set[int]],
+    *in_use: object,
+) -> None:
+    """`in_use` is code and memory that must outlive the threads."""
+    control[loop.STOP_AT // 8] = 1
+    empty = Table()
+    control[loop.OPERATION_AT // 8] = empty.address
+    run(control.ctypes.data, 0, 0)  # wakes the sleepers
+    for thread in threads:
+        thread.join()
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(*caller)

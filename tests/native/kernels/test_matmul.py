@@ -1,0 +1,105 @@
+"""Every weight format, on every instruction set that this CPU has, against gguf's reference decoder."""
+
+from functools import cache
+
+import gguf
+import numpy as np
+import pytest
+
+from manyslot.bench.random_model import random_matrix
+from manyslot.native.compiler.library import Library
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.host.shares import Seat
+from manyslot.native.kernels.matmul.formats import FORMATS, Quantised
+from manyslot.native.layers.dense import Blocks
+from manyslot.native.runtime.table import Count, Numbers
+from manyslot.native.runtime.weights import Weights
+from manyslot.native.runtime.workers import Workers
+from tests.support.guard_pages import guard_buffers
+from tests.support.instruction_sets import ISAS
+
+ROWS, COLUMNS, TOKENS = 75, 512, 27
+library = cache(Library)
+pytestmark = [
+    pytest.mark.parametrize("isa", ISAS),
+    pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name),
+]
+
+
+@pytest.fixture(autouse=True)
+def buffers_end_at_guard_pages(monkeypatch):
+    guard_buffers(monkeypatch, "end")
+
+
+class Bench:
+    """One matrix, loaded as a model's would be."""
+
+    def __init__(self, folder, isa, kind, content):
+        writer = gguf.GGUFWriter(folder / "matrix.gguf", "llama")
+        writer.add_tensor("matrix", content.view(np.uint8).reshape(ROWS, -1), raw_dtype=kind)
+        writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+        file = GgufFile(folder / "matrix.gguf")
+        self.workers, self.blocks = (
+            Workers(library(isa), [Seat(node=0), Seat(node=1)]),
+            Blocks(library(isa), ROWS, COLUMNS, workers=2),
+        )
+        self.weights = Weights(file, library(isa), self.workers)
+        self.matrix = self.weights.stack("matrix")
+        self.decoded = gguf.dequantize(content.view(np.uint8).reshape(ROWS, -1), kind)
+
+    def multiplier(self):
+        count = Count()
+        rows = self.blocks.rows("input", COLUMNS, count)
+        outputs = self.blocks.view(self.blocks.project("output", rows, self.matrix))
+
+        def multiply(activations):
+            outputs[:] = np.nan
+            self.blocks.view(rows)[: len(activations)] = activations
+            count.set(len(activations))
+            self.workers.run(self.blocks.table)
+            assert np.isnan(outputs[len(activations) :]).all()
+            return outputs[: len(activations), :ROWS].copy()
+
+        return multiply
+
+
+def random_content(kind):
+    return np.concatenate([*random_matrix(kind, ROWS * COLUMNS, 0.05, np.random.default_rng(kind))], axis=None)
+
+
+def assert_product(got, activations, decoded):
+    exact = activations.astype(np.float64) @ decoded.T.astype(np.float64)
+    assert (np.abs(got - exact) <= 2e-6 * np.abs(activations) @ np.abs(decoded.T) + 1e-9).all()
+
+
+def test_decoded_rows_equal_the_reference_decoder(tmp_path, isa, kind):
+    bench, order = Bench(tmp_path, isa, kind, random_content(kind)), np.random.default_rng(0).permutation(ROWS)
+    indices = Numbers(ROWS)
+    indices.set(order)
+    rows = bench.blocks.embed(bench.matrix, indices)
+    bench.workers.run(bench.blocks.table)
+    assert np.array_equal(bench.blocks.view(rows), bench.decoded[order])
+
+
+def test_a_product_is_right_and_has_the_same_bits_for_any_number_of_tokens(tmp_path, isa, kind):
+    bench, random = Bench(tmp_path, isa, kind, random_content(kind)), np.random.default_rng(1)
+    # Whole numbers of steps with one at the limit in every block: quantising these loses nothing.
+    steps = random.integers(-127, 128, (TOKENS, COLUMNS))
+    steps[:, 5::32] = 127
+    activations = (steps * random.uniform(0.01, 2, (TOKENS, COLUMNS // 256)).repeat(256, axis=1)).astype(np.float32)
+    multiply = bench.multiplier()
+    together = multiply(activations)
+    assert_product(together, activations, bench.decoded)
+    for count in range(1, TOKENS):
+        assert np.array_equal(multiply(activations[-count:]), together[-count:])
+
+
+@pytest.mark.parametrize("code_byte", [0x00, 0xFF, 0x80, 0x7F])
+def test_the_largest_codes_and_activations_do_not_overflow(tmp_path, isa, kind, code_byte):
+    weights, content = FORMATS[kind], random_content(kind).view(np.uint8)
+    if isinstance(weights, Quantised):
+        codes = np.ones(weights.block_bytes, bool)
+        codes[[at + half for at in weights.shorts for half in range(2)]] = False
+        content.reshape(-1, weights.block_bytes)[:, codes] = code_byte
+    bench, activations = Bench(tmp_path, isa, kind, content), np.float32([[1], [-1]]).repeat(COLUMNS, axis=1)
+    assert_product(bench.multiplier()(activations), activations, bench.decoded)

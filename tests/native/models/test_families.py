@@ -1,0 +1,255 @@
+"""Each family gives llama.cpp's logits, and would not without any one of its features."""
+
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from manyslot.bench.model_shapes import GRANITE, SHAPES, stretched
+from manyslot.bench.random_model import write_random_model
+from manyslot.native import runner as runner_module
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.host.topology import Host
+from manyslot.native.layers.rope import LONG_DIVISORS, SHORT_DIVISORS
+from manyslot.native.models.architecture_reader import read_architecture
+from manyslot.native.models.families import FAMILIES
+from manyslot.native.runtime.kv_pool import OVERHEAD_BYTES, pass_bytes
+from manyslot.native.settings import NativeSettings
+from manyslot.native.tokeniser.vocabulary import Vocabulary
+from manyslot.server.flags.config import Config
+from manyslot.server.model import selection
+from manyslot.slots.errors import StartupError
+from manyslot.slots.runner import PAGE_TOKENS, Span
+from tests.support.models import FAMILY_SHAPES, random_tokens
+from tests.support.references import kl_divergence, llama_cpp_logits
+from tests.support.runners import alone, open_runner
+
+# Past the tiny models' windows (75) and original contexts (128), and into a second segment of attention.
+TOKENS = random_tokens(400, 1000)
+# In nats. llama.cpp rounds GELU to f16, and with quantised weights the two round activations differently.
+MOST_DIVERGENCE = {"F16": 3e-6, "Q4_K_M": 5e-3}
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    @cache
+    def path_and_logits(shape, quant="F16"):
+        path = write_random_model(tmp_path_factory.mktemp("family") / "model.gguf", shape, quant)
+        return path, llama_cpp_logits(path, TOKENS)
+
+    return path_and_logits
+
+
+def divergence(path, expected, **settings):
+    with open_runner(path, **settings) as runner:
+        return kl_divergence(expected, alone(runner, TOKENS[: len(expected)]))
+
+
+def test_every_family_has_a_shape():
+    assert {SHAPES[shape].family for shape in FAMILY_SHAPES} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("quant", MOST_DIVERGENCE)
+@pytest.mark.parametrize("shape", FAMILY_SHAPES)
+def test_logits_agree_with_llama_cpp(reference, shape, quant):
+    assert divergence(*reference(shape, quant)) < MOST_DIVERGENCE[quant]
+
+
+def without(part="", **changes):
+    if not part:
+        return lambda model: replace(model, **changes)
+    change = (lambda scales, **new: scales._replace(**new)) if part == "scales" else replace
+    return lambda model: replace(model, **{part: change(getattr(model, part), **changes)})
+
+
+FEATURES = {
+    "qwen2 bias": without(qkv_bias=False),
+    "qwen2 halves": without("family", rotates_halves=False),
+    "qwen3 halves": without("family", rotates_halves=False),
+    "qwen3 norms": without("family", qk_norm=False),
+    "qwen3 YaRN": without("rope", scaling="linear"),
+    "qwen3 YaRN's ramp": without("rope", original_tokens=512),
+    "qwen3 YaRN's magnitude": without("rope", magnitude=1 / (1 + 0.1 * np.log(4))),
+    "qwen3moe halves": without("family", rotates_halves=False),
+    "qwen3moe norms": without("family", qk_norm=False),
+    "qwen3moe last choice": without(chosen_experts=3),
+    "mixtral last choice": without(chosen_experts=1),
+    "gemma3 halves": without("family", rotates_halves=False),
+    "gemma3 norms": without("family", qk_norm=False),
+    "gemma3 post norms": without("family", post_norms=False),
+    "gemma3 GELU": without("family", gate="silu"),
+    "gemma3 embedding scale": without("scales", embedding=1.0),
+    "gemma3 window": without(window_tokens=0),
+    "gemma3 window's last token": without(window_tokens=74),
+    "gemma3 window's RoPE": without(window_rope=None),
+    "gemma3 global layer": without(window_layers=(0, 1, 2)),
+    "gemma3 linear scaling": without("rope", frequency_scale=1.0),
+    "phi halves": without("family", rotates_halves=False),
+    "phi long factors": without("rope", divisors=SHORT_DIVISORS),
+    "phi magnitude": without("rope", magnitude=1.0),
+    "granite embedding scale": without("scales", embedding=1.0),
+    "granite attention scale": without("scales", attention=0.0),
+    "granite residual scale": without("scales", residual=1.0),
+    "granite logit scale": without("scales", logits=1.0),
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_without_a_feature_they_do_not(reference, feature, monkeypatch):
+    monkeypatch.setattr(runner_module, "read_architecture", lambda *given: FEATURES[feature](read_architecture(*given)))
+    assert divergence(*reference(f"tiny-{feature.split()[0]}")) > 10 * MOST_DIVERGENCE["F16"]
+
+
+def test_nor_with_the_whole_of_a_head_rotated(tmp_path, monkeypatch):
+    path = write_random_model(tmp_path / "model.gguf", replace(SHAPES["tiny-phi"], long_rope=False), "F16")
+    expected, whole = llama_cpp_logits(path, TOKENS[:100]), without("rope", dimensions=96)
+    assert divergence(path, expected) < MOST_DIVERGENCE["F16"]
+    monkeypatch.setattr(runner_module, "read_architecture", lambda *given: whole(read_architecture(*given)))
+    assert divergence(path, expected) > 10 * MOST_DIVERGENCE["F16"]
+
+
+def test_weights_larger_than_memory_are_left_to_llama_cpp(reference, monkeypatch):
+    file = GgufFile(reference("tiny-qwen3moe")[0])
+    assert selection.choose_engine(file, Config(gpu_layers="0")) is None
+    monkeypatch.setattr(selection, "read_host", lambda: Host((), OVERHEAD_BYTES + 1000))
+    assert "do not fit" in selection.choose_engine(file, Config(gpu_layers="0")).reason
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes", "settings"),
+    [
+        ("tiny-gemma3", {"layers": 62, "head_size": 64, "feed_forward_width": 32}, {}),  # the 27B's scale
+        ("tiny-gemma3", {"layers": 7}, {"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 300.0}),
+        ("tiny-gemma3", {}, stretched("yarn", 4.0) | {"attention.sliding_window": 3}),
+        ("tiny-gemma3", {}, {"attention.sliding_window": 0}),
+        ("tiny-phi", {}, {"attention.sliding_window": 20}),  # which llama.cpp ignores
+        ("tiny-mixtral", {"qkv_bias": True, "long_rope": True}, {"rope.scaling.type": "longrope"}),
+    ],
+)
+def test_rarer_settings_agree_too(tmp_path, shape, changes, settings):
+    shape = replace(SHAPES[shape], **changes, settings={**SHAPES[shape].settings, **settings})
+    path = write_random_model(tmp_path / "model.gguf", shape, "F16")
+    tokens = TOKENS[: 40 if shape.layers > 7 else 200]
+    assert divergence(path, llama_cpp_logits(path, tokens)) < 10 * MOST_DIVERGENCE["F16"]
+
+
+UNREAD_SETTINGS = {
+    **{"vision.block_count": 27, "vision.attention.layer_norm_epsilon": 1e-6, "mm.tokens_per_image": 256},
+    **{f"rope.scaling.yarn_{name}": 3.0 for name in ("beta_fast", "beta_slow", "ext_factor", "attn_factor")},
+    **{"rope.scaling.yarn_log_multiplier": 0.1, "rope.scaling.alpha": 9.0, "attn_logit_softcapping": 2.0},
+    **{"expert_gating_func": 2, "expert_weights_scale": 2.5, "attention.max_alibi_bias": 8.0},
+    **{"attention.clamp_kqv": 0.5, "attention.layer_norm_epsilon": 0.5, "from_the_future": "yes"},
+}
+
+
+@pytest.mark.parametrize("name", FAMILY_SHAPES)
+def test_keys_that_llama_cpp_ignores_for_a_family_are_ignored(tmp_path, name):
+    unread = UNREAD_SETTINGS | (GRANITE if name != "tiny-granite" else {})
+    unread |= {"final_logit_softcapping": 2.0} if name != "tiny-gemma3" else {}
+    shape = replace(SHAPES[name], settings=SHAPES[name].settings | unread)
+    path = write_random_model(tmp_path / "model.gguf", shape, "F16")
+    assert divergence(path, llama_cpp_logits(path, TOKENS[:140])) < MOST_DIVERGENCE["F16"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "divisors"),
+    [
+        ({}, LONG_DIVISORS),
+        ({"rope": {"original_tokens": 9000}}, LONG_DIVISORS),
+        ({"pool_tokens": 129}, LONG_DIVISORS),
+        ({"pool_tokens": 128}, SHORT_DIVISORS),
+        ({"pool_tokens": 4096, "sequence_tokens": 100}, SHORT_DIVISORS),
+    ],
+)
+def test_long_rope_follows_the_flags(reference, flags, divisors):
+    assert read_architecture(GgufFile(reference("tiny-phi")[0]), NativeSettings(**flags)).rope.divisors == divisors
+
+
+def test_long_rope_does_not_follow_free_memory(reference):
+    path, expected = reference("tiny-phi")
+    buffers = pass_bytes(read_architecture(GgufFile(path)), NativeSettings())
+    memory = OVERHEAD_BYTES + buffers + path.stat().st_size + (700 << 10)
+    with open_runner(path, pool_tokens=0, available_bytes=memory) as runner:
+        assert runner.pool_pages * PAGE_TOKENS <= 128
+        assert kl_divergence(expected[:60], alone(runner, TOKENS[:60])) < MOST_DIVERGENCE["F16"]
+
+
+def test_a_window_layer_needs_nothing_before_its_window(reference):
+    with open_runner(reference("tiny-gemma3")[0], workers=2) as runner:
+        expected = alone(runner, TOKENS)
+        for page in range((363 - 75 + 1) // PAGE_TOKENS):
+            layers = np.frombuffer(runner.read_page(page), np.uint8).reshape(3, -1).copy()
+            layers[list(runner.architecture.window_layers)] = 0xFF  # NaN
+            runner.write_page(page, layers.tobytes())
+        assert np.array_equal(runner.run([Span(0, 363, TOKENS[363:], range(13), 37)]).logits, expected[363:])
+
+
+def test_nan_reaches_no_neighbour_through_the_experts(reference):
+    with open_runner(reference("tiny-qwen3moe")[0]) as runner:
+        expected = alone(runner, TOKENS[:9])
+        runner.write_page(9, b"\xff" * runner.page_bytes)
+        logits = runner.run([Span(0, 5, [7], [9], 1), Span(1, 0, TOKENS[:9], [1], 9)]).logits
+        assert np.isnan(logits[0]).all() and np.array_equal(logits[1:], expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "key", "value", "cause"),
+    [
+        ("tiny-gemma3", "gemma3.final_logit_softcapping", 30.0, "softcapping"),
+        ("tiny-gemma3", "gemma3.attention.sliding_window_pattern", np.array([True]), "does not match its layers"),
+        ("tiny-granite", "granite.rope.scaling.finetuned", False, "has no RoPE"),
+        ("tiny-gemma3", "gemma3.attention.key_length_swa", 128, "key_length_swa"),
+        ("tiny-granite", "granite.deepstack_mapping", np.array([-1, 1]), "deepstack_mapping"),
+        ("tiny-granite", "granite.expert_count", 8, "expert_count"),
+        ("tiny-qwen3moe", "qwen3moe.expert_group_count", 4, "expert_group_count"),
+        ("tiny-qwen3moe", "qwen3moe.expert_used_count", 21, "chooses 21 of 20"),
+        ("tiny-qwen2", "qwen2.attention.value_length", 32, "different sizes"),
+        ("tiny-qwen2", "prism.hadamard.version", 1, "hadamard"),
+    ],
+)
+def test_a_setting_that_a_family_lacks_is_left_to_llama_cpp(reference, shape, key, value, cause):
+    file = GgufFile(reference(shape)[0])
+    file.metadata[key] = value
+    with pytest.raises(StartupError, match=f"The native engine cannot run.*{cause}"):
+        read_architecture(file)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "changes_kv"),
+    [
+        ("gemma3.rope.freq_base", 5e5, True),
+        ("gemma3.rope.freq_base_swa", 300.0, True),
+        ("gemma3.rope.scaling.factor", 2.0, True),
+        ("gemma3.attention.sliding_window", 9, True),
+        ("gemma3.attention.sliding_window_pattern", 3, True),
+        ("gemma3.attention.layer_norm_rms_epsilon", 0.1, True),
+        ("tokenizer.ggml.add_bos_token", True, False),
+    ],
+)
+def test_an_override_changes_the_fingerprint_if_it_changes_kv(reference, key, value, changes_kv):
+    def fingerprint_and_page(overrides):
+        file = GgufFile(reference("tiny-gemma3")[0])
+        file.metadata.update(overrides)
+        with closing(runner_module.NativeRunner(file, NativeSettings(64, threads=1))) as runner:
+            alone(runner, TOKENS[:PAGE_TOKENS])
+            return runner.fingerprint, runner.read_page(0)
+
+    before, after = fingerprint_and_page({}), fingerprint_and_page({key: value})
+    assert (before[0] != after[0], before[1] != after[1]) == (changes_kv, changes_kv)
+
+
+def test_the_file_is_not_needed_after_loading(reference, tmp_path):
+    path = write_random_model(tmp_path / "model.gguf", "tiny-phi", "F16")
+    with open_runner(path) as runner:
+        vocabulary = Vocabulary(path)
+        path.unlink()
+        assert kl_divergence(reference("tiny-phi")[1], alone(runner, TOKENS)) < MOST_DIVERGENCE["F16"]
+        assert runner.fingerprint
+    assert vocabulary.encode("\n" * 40_000, add_special=True, parse_special=True) == [ord("\n")] * 40_000
+
+
+def test_heads_that_q8_0_cannot_hold_are_refused(reference):
+    with pytest.raises(StartupError, match="heads of 80 values"):
+        open_runner(reference("tiny-qwen3")[0], value_type="q8_0")
