@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from manyslot.bench.limits import Rates
 
 if TYPE_CHECKING:
-    from manyslot.native.peaks import PeakMeter
+    from manyslot.bench.predict.peaks import PeakMeter
 
 
 class Gauge:
@@ -32,7 +32,7 @@ class Gauge:
 
 @cache
 def _meter(threads: int) -> "PeakMeter":
-    from manyslot.native.peaks import PeakMeter
+    from manyslot.bench.predict.peaks import PeakMeter
 
     return PeakMeter(threads)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from manyslot.bench.measures import LeastWork
+from manyslot.bench.load.measures import LeastWork
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.models.architecture_reader import read_architecture
 from manyslot.slots.errors import StartupError

@@ -13,24 +13,24 @@ from typing import Final
 
 import psutil
 
-from manyslot.bench import overhead, scenarios
-from manyslot.bench.client import Endpoint
-from manyslot.bench.drift import repeats
 from manyslot.bench.errors import BenchError
 from manyslot.bench.gauge import Gauge
 from manyslot.bench.limits import ModelCosts, Rates, cpu_name, read_layer_windows
+from manyslot.bench.load.client import Endpoint
+from manyslot.bench.load.drift import repeats
+from manyslot.bench.load.servers import MANYSLOT, Program
+from manyslot.bench.load.workload import Prompts, Workload, rounded_up
+from manyslot.bench.modes import overhead, scenarios
+from manyslot.bench.modes.probes import LOADS, measure_probes
+from manyslot.bench.modes.soak import CHECKS, soak
+from manyslot.bench.modes.speculation import TASKS, measure_speculation
+from manyslot.bench.modes.startup import measure_startup
+from manyslot.bench.modes.sweep import Sweep, Target
 from manyslot.bench.options import PEER_SETTINGS, parse
-from manyslot.bench.plot import check_can_plot, plot
-from manyslot.bench.probes import LOADS, measure_probes
-from manyslot.bench.progress import progress_bar
-from manyslot.bench.results import Finding, Results, Run, load, merge
-from manyslot.bench.servers import MANYSLOT, Program
-from manyslot.bench.soak import CHECKS, soak
-from manyslot.bench.speculation import TASKS, measure_speculation
-from manyslot.bench.startup import measure_startup
-from manyslot.bench.sweep import Sweep, Target
-from manyslot.bench.tables import describe_finding, print_results
-from manyslot.bench.workload import Prompts, Workload, rounded_up
+from manyslot.bench.reports.plot import check_can_plot, plot
+from manyslot.bench.reports.progress import progress_bar
+from manyslot.bench.reports.results import Finding, Results, Run, load, merge
+from manyslot.bench.reports.tables import describe_finding, print_results
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import place_workers
 from manyslot.native.host.topology import read_host
@@ -165,7 +165,7 @@ def run_scenarios(session: Session) -> None:
 
 
 def run_engine(session: Session) -> None:
-    from manyslot.bench.engine_steps import EngineBench, Plan  # loads the compiler
+    from manyslot.bench.modes.engine_steps import EngineBench, Plan  # loads the compiler
 
     options, results = session.options, session.results
     assert session.model

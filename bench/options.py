@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Final
 
-from manyslot.bench.scenarios import SCENARIOS
+from manyslot.bench.modes.scenarios import SCENARIOS
 from manyslot.native.settings import ISA_NAMES
 
 PEER_SETTINGS: Final = {"default": (), "no-repack": ("--no-repack",)}

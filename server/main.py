@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None, backend: str = ANY_BACKEND) -> NoRet
             signal.signal(number, lambda *_: _exit(0, cleanup))
         try:
             if arguments[:1] == ["plan"]:
-                from manyslot.server.plan import plan
+                from manyslot.bench.predict.main import plan
 
                 with _printing():
                     plan(arguments[1:])

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from manyslot.bench.main import main
-from manyslot.bench.results import load
+from manyslot.bench.reports.results import load
 from tests.bench import mock_server
 
 

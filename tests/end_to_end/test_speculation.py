@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from manyslot.bench.speculation import PASSAGE
+from manyslot.bench.modes.speculation import PASSAGE
 from tests.server.talk import complete, joined, speaking_to, stream
 from tests.support.server import running_server
 

@@ -1,0 +1,1 @@
+"""Starts servers, sends them requests and measures the replies."""

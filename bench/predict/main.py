@@ -1,0 +1,146 @@
+"""`manyslot plan`: prints what the server would do with these flags, without loading the weights."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from manyslot.bench.predict.burst import Stopwatch, predict_burst
+from manyslot.bench.predict.costs import step_seconds
+from manyslot.bench.predict.machine import Machine, described_machine, shipped_names, this_machine
+from manyslot.bench.predict.shape import Shape, read_shape
+from manyslot.bench.predict.tiles import SPEED_SPREAD, phases, simulate, uneven_speeds
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.files.keys import Unsupported
+from manyslot.native.host.placement import counted, describe
+from manyslot.native.host.topology import read_host
+from manyslot.native.runtime.kv_pool import pages_to_reserve
+from manyslot.server.flags.config import Config
+from manyslot.server.flags.parser import parse
+from manyslot.server.ipc.child import engine_settings
+from manyslot.server.model.backend import Backend
+from manyslot.server.model.native_settings import native_settings
+from manyslot.server.model.overrides import apply_overrides
+from manyslot.server.model.resolve import resolve_model
+from manyslot.server.model.selection import choose_engine
+from manyslot.slots.errors import StartupError
+
+MOST_USERS = 4096
+
+
+def _within(least: int, most: int, text: str) -> int:
+    if not (text.isdecimal() and least <= int(text) <= most):
+        raise argparse.ArgumentTypeError(f"takes whole numbers from {least} to {most:,}, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "manyslot plan",
+        "manyslot plan -m MODEL [the server's flags] [options]",
+        "Prints the placement, the memory budget and predicted speeds, without loading the weights.",
+        add_help=False,  # -h would swallow the server's -hf
+        allow_abbrev=False,
+    )
+    add, length = parser.add_argument, partial(_within, most=1 << 20)
+    add("--machine", metavar="FILE", help=f"a described machine instead of this one; or {', '.join(shipped_names())}")
+    add(
+        "--users",
+        type=lambda text: [_within(1, MOST_USERS, count) for count in text.split(",")],
+        default="1,3,10,30,100",
+        metavar="N,...",
+        help="users who arrive at once (%(default)s)",
+    )
+    add("--prompt-tokens", type=lambda text: length(1, text=text), default=32, metavar="N", help="each (%(default)s)")
+    add("--new-tokens", type=lambda text: length(2, text=text), default=96, metavar="N", help="each (%(default)s)")
+    add("--tiles", action="store_true", help="also count each phase's tiles, imbalance and remote tiles")
+    return parser
+
+
+def plan(arguments: Sequence[str]) -> None:
+    options, server_flags = _parser().parse_known_args(arguments)
+    config, warnings, _ = parse(server_flags, os.environ)
+    if config.help:
+        _parser().print_help()
+        return
+    logging.basicConfig(stream=sys.stdout, format="%(message)s")  # the budget is start-up's own line of log
+    logging.getLogger("manyslot.native.runtime.kv_pool").setLevel(logging.INFO)
+    for warning in warnings:
+        print(warning)
+    file = GgufFile(resolve_model(config.model, config.hf_repo, config.hf_file, config.hf_token, config.offline))
+    apply_overrides(file, config.overrides)
+    if not options.machine and (choice := choose_engine(file, config)):
+        from manyslot.server.model.llama_cpp_backend import lay_out
+
+        lay_out(file, config, choice, read_host(), print)
+        print("This is the layout on this machine. Speeds are predicted only for the native engine.")
+        return
+    settings = native_settings(config)
+    machine = described_machine(options.machine, settings) if options.machine else this_machine(settings)
+    try:
+        shape = read_shape(file, settings, machine.isa.tile_rows)
+    except Unsupported as lack:
+        raise StartupError(f"{lack}. Leave out --machine to see llama.cpp's layout on this one.") from None
+    model, peaks = shape.model, machine.peaks
+    print(f"Machine: {machine.description}.", *describe(machine.host, settings), sep="\n")
+    print(
+        f"Peaks: {peaks.int8_ops_per_second / 1e9:,.0f} int8 GOP/s with {machine.isa.name}, "
+        f"{peaks.bytes_per_second / 1e9:,.1f} GB/s."
+    )
+    pages = pages_to_reserve(model, settings, shape.weight_bytes, machine.host.available_bytes)
+    pass_tokens = settings.most_pass_tokens
+    costs = partial(step_seconds, shape=shape, machine=machine, pass_tokens=pass_tokens)
+    rows = []
+    for users in options.users:
+        stopwatch = Stopwatch(pages, costs)
+        engine = engine_settings(config, Backend(stopwatch, stopwatch, model.vocabulary, model.trained_context))
+        _check_room(options.prompt_tokens, options.new_tokens, engine.context_tokens, model.trained_context, config)
+        total, each, first, last = predict_burst(users, options.prompt_tokens, options.new_tokens, engine, stopwatch)
+        rows.append((str(users), f"{total:,.1f}", f"{each:,.1f}", f"{first:.3f}", f"{last:.3f}"))
+    _print_table(
+        f"A prediction, for users who arrive at once with {options.prompt_tokens:,} prompt tokens and get "
+        f"{options.new_tokens:,} new ones:",
+        ("users", "total tokens/s", "a user tokens/s", "median first token, s", "slowest first token, s"),
+        rows,
+    )
+    for users in options.users if options.tiles else ():
+        _print_tiles(shape, machine, min(users, config.slots, pass_tokens), options.prompt_tokens + options.new_tokens)
+
+
+def _check_room(prompt_tokens: int, new_tokens: int, context_tokens: int, trained_tokens: int, config: Config) -> None:
+    if (needed := prompt_tokens + new_tokens) <= context_tokens:
+        return
+    if needed > trained_tokens:
+        limit = f"The model's trained context is {trained_tokens:,} tokens"
+        cure = "Stretch it with --rope-scaling yarn and --rope-scale"
+    else:
+        limit = f"A request holds {context_tokens:,} tokens"
+        cure = "Raise --kv-unified-per-slot" if context_tokens == config.slot_tokens else "Raise -c"
+    raise StartupError(
+        f"{limit}, fewer than {prompt_tokens:,} + {new_tokens:,}. {cure}, or lower --prompt-tokens or --new-tokens."
+    )
+
+
+def _print_tiles(shape: Shape, machine: Machine, users: int, context_tokens: int) -> None:
+    seats, rows = machine.seats, []
+    for phase in phases(shape, seats, users, context_tokens):
+        row = [phase.name, str(phase.repeats), f"{len(phase.costs):,}"]
+        for speeds in ([1.0] * len(seats), uneven_speeds(len(seats))):
+            imbalance, remote = simulate(phase, seats, speeds)
+            row += [f"{imbalance:.2f}", "-" if phase.homes is None else str(remote)]
+        rows.append(row)
+    _print_table(
+        f"Tiles of a pass for {counted(users, 'user')} at {context_tokens:,} tokens, on "
+        f"{counted(len(seats), 'worker')}. Uneven: their speeds differ by up to {SPEED_SPREAD:.0%} each way.",
+        ("phase", "times", "tiles", "imbalance", "remote", "uneven imbalance", "uneven remote"),
+        rows,
+    )
+
+
+def _print_table(title: str, heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(heading, *rows, strict=True)]
+    print(f"\n{title}\n")
+    for row in (heading, ["-" * width for width in widths], *rows):
+        print("|", " | ".join(map(str.rjust, row, widths)), "|")

@@ -1,0 +1,1 @@
+"""Saves, compares and shows results."""

@@ -1,0 +1,140 @@
+"""`manyslot plan`: its machines, its costs and its count of tiles."""
+
+import ctypes
+import re
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from manyslot.bench.predict.burst import Stopwatch, predict_burst
+from manyslot.bench.predict.machine import SHIPPED, described_machine
+from manyslot.bench.predict.shape import read_shape
+from manyslot.bench.predict.tiles import Phase, phases, simulate
+from manyslot.bench.random_model import write_random_model
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.host.placement import place_workers
+from manyslot.native.host.shares import Seat, l3_workers
+from manyslot.native.runner import NativeRunner
+from manyslot.native.settings import NativeSettings
+from manyslot.slots.engine import EngineSettings
+from manyslot.slots.errors import StartupError
+from manyslot.slots.runner import Span
+from tests.support.server import FROM_THIS_CHECKOUT, running_server
+from tests.support.topologies import genoa
+
+TWO_NODES = [Seat(0, 0), Seat(0, 0), Seat(1, 1), Seat(1, 1)]
+
+
+def plan(*flags):
+    return subprocess.run([*FROM_THIS_CHECKOUT, "plan", *map(str, flags)], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("nps", "gb_per_second"), [(1, 6 * 50), (4, 2 * 92)])
+def test_the_shipped_genoa_is_placed_like_its_sysfs_tree(tmp_path, nps, gb_per_second):
+    machine = described_machine(f"genoa-48-nps{nps}", NativeSettings())
+    seats = place_workers(genoa(nps).read(tmp_path, range(48)), NativeSettings())
+    assert [(seat.node, seat.cpu) for seat in machine.seats] == [(seat.node, seat.cpu) for seat in seats]
+    assert l3_workers(machine.seats) == l3_workers(seats)
+    assert machine.peaks == (48 * 384e9, gb_per_second * 1e9)
+
+
+def test_smt_siblings_add_nothing_to_the_peaks():
+    whole, doubled = (described_machine("genoa-192-nps4", NativeSettings(threads=n)) for n in (-1, 384))
+    assert (len(whole.seats), len(doubled.seats), whole.peaks) == (192, 384, doubled.peaks)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("version = 1", "version = 2", "version must be 1"),
+        ("nodes = 2", "nodes = 2.5", "nodes must be a positive integer"),
+        ("nodes = 2", "", "'nodes' is missing"),
+        ("nodes = 2", "node = 2", "'node' is unknown"),
+        ("= 384", "= nan", "core_int8_gops must be"),
+        ('"0-47"', '"0-384"', "cpuset must be"),
+        ('"avx512-vnni"', '"amx"', "isa must be one of"),
+        ("version = 1", "version", "line 2"),
+    ],
+)
+def test_a_bad_description_is_refused(tmp_path, right, wrong, complaint):
+    (path := tmp_path / "machine.toml").write_text((SHIPPED / "genoa-48-nps1.toml").read_text().replace(right, wrong))
+    with pytest.raises(StartupError, match=complaint):
+        described_machine(str(path), NativeSettings())
+
+
+@pytest.mark.parametrize(
+    ("homes", "speeds", "expected"),
+    [
+        ([0] * 4 + [1] * 4, [1, 1, 1, 1], (1, 0)),
+        ([0] * 2 + [1] * 3, [1, 1, 1, 1], (2 * 4 / 5, 0)),  # the owner takes the odd tile
+        ([0] * 8 + [1] * 8, [3, 1, 2, 2], (1, 0)),  # a neighbour evens it out
+        ([0] * 8 + [1] * 8, [3, 3, 1, 1], (1, 4)),  # only the other node can
+    ],
+)
+def test_stealing_stays_on_a_node_while_that_has_work(homes, speeds, expected):
+    assert simulate(Phase("", 1, [1] * len(homes), homes), TWO_NODES, speeds) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("users", "context_tokens"), [(1, 100), (1, 600), (9, 600)])
+def test_tiles_are_counted_as_the_runner_makes_them(tmp_path, users, context_tokens):
+    file = GgufFile(write_random_model(tmp_path / "model.gguf", "tiny-llama-3.2"))
+    settings = NativeSettings(pool_tokens=1024, threads=2)
+    with closing(NativeRunner(file, settings)) as runner:
+        runner.run([Span(user, context_tokens - 1, [1], range(20), 1) for user in range(users)])
+        shape = read_shape(file, settings, runner.library.isa.tile_rows)
+        counted = {phase.name: len(phase.costs) for phase in phases(shape, runner.workers.seats, users, context_tokens)}
+        jobs = ctypes.c_int64.from_address(runner._inputs.attention[0].jobs.count.address).value
+        assert counted["attention"] == jobs * shape.layout.heads
+        assert sorted(product.tiles for product in shape.products.elements()) == sorted(
+            matrix.tiles for matrix in runner.weights.matrices
+        )
+
+
+def test_a_burst_waits_for_slots():
+    def burst(slots):
+        return predict_burst(4, 8, 5, EngineSettings(slots, 64, 10), Stopwatch(16, lambda plan: 1.0))
+
+    assert burst(slots=1) == (1, 1, 8.5, 16)
+    assert burst(slots=4).tokens_per_second > 3
+
+
+def test_a_plan_says_what_start_up_says(tiny_model):
+    def placement_and_budget(text):
+        return re.findall(r"Placement: .*|Node \d.*|HTTP and side.*|weights [\d,]+ MiB; KV pool.*", text)
+
+    flags = ("-m", tiny_model, "-t", 1, "-np", 2, "-ctk", "q8_0")
+    planned = plan(*flags)
+    with running_server(*flags) as server:
+        assert sorted(placement_and_budget(planned.stdout)) == sorted(placement_and_budget(server.log()))
+    assert "KV pool 16,384 tokens" in planned.stdout
+    assert re.findall(r"^\| +(\d+) \|", planned.stdout, re.MULTILINE) == ["1", "3", "10", "30", "100"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--machine", "nowhere"], "genoa-48-nps1"),
+        (["--machine", "genoa-48-nps1", "-c", 2**31 - 1], "The largest that fits"),
+        (["--machine", "genoa-48-nps1", "-c", 64], "Raise -c"),
+        (["--machine", "genoa-48-nps1", "--kv-unified-per-slot", 64], "Raise --kv-unified-per-slot"),
+        (["--machine", "genoa-48-nps1", "-c", 200_000, "--prompt-tokens", 150_000], "trained context is"),
+        (["--users", "1,0"], "whole numbers"),
+    ],
+)
+def test_a_plan_that_cannot_work_is_refused(tiny_model, flags, complaint):
+    refused = plan("-m", tiny_model, *flags)
+    assert refused.returncode
+    assert complaint in refused.stderr
+    assert "Traceback" not in refused.stderr
+
+
+def test_another_machine_is_planned_only_for_the_native_engine(tiny_model, tmp_path):
+    (path := tmp_path / "model.gguf").write_bytes(tiny_model.read_bytes().replace(b"llama", b"other"))
+    assert "architecture 'other'. Leave out --machine" in plan("-m", path, "--machine", "genoa-48-nps1").stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_machines_file_may_have_a_byte_order_mark(tmp_path, encoding):
+    (path := tmp_path / "mine.toml").write_text((SHIPPED / "genoa-48-nps1.toml").read_text(), encoding, newline="\r\n")
+    assert described_machine(str(path), NativeSettings()) == described_machine("genoa-48-nps1", NativeSettings())
