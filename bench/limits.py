@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from manyslot.bench.load.measures import LeastWork
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.models.architecture_reader import read_architecture
-from manyslot.slots.errors import StartupError
 
 KV_BYTES_PER_VALUE = 2  # f16, the default of both servers
 SAMPLE_BYTES = 1 << 16

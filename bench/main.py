@@ -31,11 +31,11 @@ from manyslot.bench.reports.plot import check_can_plot, plot
 from manyslot.bench.reports.progress import progress_bar
 from manyslot.bench.reports.results import Finding, Results, Run, load, merge
 from manyslot.bench.reports.tables import describe_finding, print_results
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import place_workers
 from manyslot.native.host.topology import read_host
 from manyslot.native.settings import NativeSettings
-from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import PAGE_TOKENS
 
 INTERRUPTED = 130

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from manyslot.native.compiler.library import host_features
+from manyslot.native.errors import StartupError
 from manyslot.native.tokeniser.llama_library import library_path, opened_library
 from manyslot.native.tokeniser.llama_log import transcribed
-from manyslot.slots.errors import StartupError
 
 GPU, INTEGRATED_GPU, TENSOR_SPLIT = 1, 2, 4  # of ggml_backend_dev_type
 X86_FEATURES: Final = {  # ggml's names, and LLVM's

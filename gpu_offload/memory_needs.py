@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from manyslot.gpu_offload.devices import TENSOR_SPLIT, c_function
 from manyslot.gpu_offload.model import Layout, Model
-from manyslot.slots.errors import StartupError
+from manyslot.native.errors import StartupError
 
 HOST, REPACKED = 0, -1  # the latter: weights that the CPU's kernels copy into a layout of their own
 BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"

@@ -13,6 +13,7 @@ from typing import Final, NoReturn
 
 import uvloop
 
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.api.app import create_app
 from manyslot.server.api.service import Service
@@ -27,7 +28,6 @@ from manyslot.server.ipc.lifeline import stalled_seconds
 from manyslot.server.ipc.process import STOP_SIGNALS, EngineProcess
 from manyslot.server.model.loading import LoadedModel, load_model
 from manyslot.server.systemd import Systemd
-from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import PAGE_TOKENS
 
 SHUTTING_DOWN: Final = "The server is shutting down."

@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 from typing import IO, Any, Final, TextIO
 
+from manyslot.native.errors import StartupError
 from manyslot.server.flags.config import Config
-from manyslot.slots.errors import StartupError
 
 MAX_WAITING_BYTES: Final = 1 << 20
 

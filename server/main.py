@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from manyslot import __version__
+from manyslot.native.errors import StartupError
 from manyslot.native.host.topology import Host, read_host
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.manual import help_text
@@ -22,7 +23,6 @@ from manyslot.server.ipc.process import ANY_BACKEND, STOP_SIGNALS, EngineProcess
 from manyslot.server.logs import open_log, write_last_lines
 from manyslot.server.model.processors import limit_library_threads, move_to_spare_cpus, unset_openmp_placement
 from manyslot.server.model.resolve import resolve_model
-from manyslot.slots.errors import StartupError
 
 if TYPE_CHECKING:
     from manyslot.native.files.gguf_file import GgufFile

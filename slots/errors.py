@@ -1,10 +1,6 @@
 """Errors whose message is written for the user: it names the cause and the cure."""
 
 
-class StartupError(Exception):
-    """The server cannot start. Printed as one line, with a non-zero exit."""
-
-
 class RunnerLost(BaseException):
     """The runner's device has failed. No `except Exception` may catch this: the engine's process must end."""
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from manyslot.bench.predict.peaks import READ_BYTES, Peaks, measure_peaks
 from manyslot.native.compiler.isa import FASTEST_FIRST, Isa
 from manyslot.native.compiler.library import Library
+from manyslot.native.errors import StartupError
 from manyslot.native.host.placement import place_workers
 from manyslot.native.host.shares import Seat, l3_workers, node_workers
 from manyslot.native.host.topology import Cpu, Host, parse_list, read_host
 from manyslot.native.settings import NativeSettings
-from manyslot.slots.errors import StartupError
 
 SHIPPED = Path(__file__).parent / "machines"
 ISAS = {isa.name: isa for isa in FASTEST_FIRST}

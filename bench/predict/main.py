@@ -12,6 +12,7 @@ from manyslot.bench.predict.costs import step_seconds
 from manyslot.bench.predict.machine import Machine, described_machine, shipped_names, this_machine
 from manyslot.bench.predict.shape import Shape, read_shape
 from manyslot.bench.predict.tiles import SPEED_SPREAD, phases, simulate, uneven_speeds
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.files.keys import Unsupported
 from manyslot.native.host.placement import counted, describe
@@ -25,7 +26,6 @@ from manyslot.server.model.native_settings import native_settings
 from manyslot.server.model.overrides import apply_overrides
 from manyslot.server.model.resolve import resolve_model
 from manyslot.server.model.selection import choose_engine
-from manyslot.slots.errors import StartupError
 
 MOST_USERS = 4096
 

@@ -15,7 +15,7 @@ from manyslot.native.compiler.cache import KernelCache
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import FASTEST_FIRST, Isa
 from manyslot.native.compiler.value import Value
-from manyslot.slots.errors import StartupError
+from manyslot.native.errors import StartupError
 
 AT_HWCAP = 16
 ARM_CAPABILITY_BITS = {"neon": 1, "dotprod": 20}

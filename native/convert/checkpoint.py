@@ -14,8 +14,8 @@ from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
 from manyslot.native.convert.llama_shape import Llama3Rope, LlamaShape
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_writer import CHUNK_WEIGHTS, PlannedTensor
-from manyslot.slots.errors import StartupError
 
 CONFIG_FILE: Final = "config.json"
 WEIGHTS_FILE: Final = "model.safetensors"

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from manyslot.native.errors import StartupError
 from manyslot.native.host.topology import read_host
 from manyslot.native.tokeniser.llama_library import opened_library
-from manyslot.slots.errors import StartupError
 
 TENSOR_COUNTER = re.compile(r"\[ *(\d+)/ *(\d+)\]")
 

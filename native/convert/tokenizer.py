@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple
 from gguf import GGUFWriter, SpecialVocab, TokenType
 
 from manyslot.native.convert.checkpoint import OTHER_CONVERTER, read_json, read_text
-from manyslot.slots.errors import StartupError
+from manyslot.native.errors import StartupError
 
 TOKENIZER_FILES: Final = (
     "tokenizer.json",

@@ -18,7 +18,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from numpy.typing import NDArray
 
-from manyslot.slots.errors import StartupError
+from manyslot.native.errors import StartupError
 
 SCALAR_CODES = {
     GGUFValueType.UINT8: "<B",

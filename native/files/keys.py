@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
-from manyslot.slots.errors import StartupError
 
 LARGEST_SIZE = 1 << 24
 ROTATED_WEIGHTS = "prism.hadamard.version"  # of any family: its matrices expect transformed inputs

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.slots.errors import StartupError
+from manyslot.native.errors import StartupError
 
 log = logging.getLogger(__name__)
 HUGE_PAGE_BYTES = 2 << 20

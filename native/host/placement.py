@@ -3,10 +3,10 @@
 import logging
 from collections import Counter
 
+from manyslot.native.errors import StartupError
 from manyslot.native.host.shares import Seat, l3_workers, node_workers
 from manyslot.native.host.topology import Cpu, Host, format_list
 from manyslot.native.settings import NativeSettings
-from manyslot.slots.errors import StartupError
 
 log = logging.getLogger(__name__)
 

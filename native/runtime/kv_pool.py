@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from manyslot.native.errors import StartupError
 from manyslot.native.host.memory import reserve
 from manyslot.native.host.shares import node_heads
 from manyslot.native.kernels.attention.kv_layout import CACHE_TYPES, KvLayout
@@ -19,7 +20,6 @@ from manyslot.native.models.architecture import Architecture
 from manyslot.native.runtime.attention_jobs import WAITING_RESULTS
 from manyslot.native.runtime.workers import Workers
 from manyslot.native.settings import NativeSettings
-from manyslot.slots.errors import StartupError
 from manyslot.slots.page_pool import pages_for
 from manyslot.slots.runner import PAGE_TOKENS
 

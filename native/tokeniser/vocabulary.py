@@ -10,11 +10,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
+from manyslot.native.errors import StartupError
 from manyslot.native.tokeniser.isolation import Crashed, TookTooLong, in_child, on_deep_stack
 from manyslot.native.tokeniser.llama_library import Override, llama_library, override_array
 from manyslot.native.tokeniser.llama_log import transcribed
 from manyslot.native.tokeniser.stretches import Stretches
-from manyslot.slots.errors import RequestError, StartupError
+from manyslot.slots.errors import RequestError
 
 NO_TOKENISER, SENTENCE_PIECE, WORD_PIECE, RWKV = 0, 1, 3, 5  # of llama_vocab_type
 UNKNOWN, CONTROL, USER_DEFINED, BYTE, STRIPS_BLANKS = 1, 8, 16, 32, 128 | 256  # of llama_token_attr

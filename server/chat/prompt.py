@@ -8,6 +8,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any, Final, Protocol
 
+from manyslot.native.errors import StartupError
 from manyslot.server.chat.budget import Budget
 from manyslot.server.chat.conventions import REASONING_FORMATS, THINKING_TAGS, CallStyle, ReplyShape, ThinkingTags
 from manyslot.server.chat.conversation import Conversation, Message, ToolChoice
@@ -18,7 +19,7 @@ from manyslot.server.chat.shield import Encoder, Shield, unused_mark
 from manyslot.server.chat.template import ChatTemplate
 from manyslot.server.chat.template_source import CHATML, template_sources
 from manyslot.server.json_size import count_values
-from manyslot.slots.errors import RequestError, StartupError
+from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, ThinkingBudget
 
 _ROLES: Final = frozenset({"system", "user", "assistant", "tool", "ipython"})

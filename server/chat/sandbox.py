@@ -18,8 +18,9 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
+from manyslot.native.errors import StartupError
 from manyslot.server.chat.budget import Budget, check_size, size_of
-from manyslot.slots.errors import RequestError, StartupError
+from manyslot.slots.errors import RequestError
 
 _MAX_WIDTH: Final = 10_000  # of padding, indentation and a number's digits
 _PADDING: Final = frozenset({"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"})

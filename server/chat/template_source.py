@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
 
+from manyslot.native.errors import StartupError
 from manyslot.server.chat.built_in import built_in_names
-from manyslot.slots.errors import StartupError
 
 # The library knows it too, but clients read Jinja from /props for it, as they do from llama-server.
 CHATML: Final = r"""{% for turn in messages %}

@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
+from manyslot.native.errors import StartupError
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.flag import Flag
 from manyslot.server.flags.foreign import PROMPT_NAMES, ForeignFlag, Treatment, foreign_flag
 from manyslot.server.flags.kinds import FALSEHOOD, FILE_TEXT, KEY_FILE, KEYS, SCALED_FILES, SWITCH, unescaped
 from manyslot.server.flags.settings_file import read_settings_file, settings_files
 from manyslot.server.flags.variables import OTHER_VARIABLES, OUR_PREFIX, unknown_variable, unwrapped
-from manyslot.slots.errors import StartupError
 
 FLAGS: Final[Mapping[str, Flag]] = {field.name: field.metadata["flag"] for field in dataclasses.fields(Config)}
 _FIELD_OF: Final = {name: field for field, flag in FLAGS.items() for name in flag.names + flag.off_names}

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Final
 
+from manyslot.native.errors import StartupError
 from manyslot.server.flags.kinds import FILE_TEXT
-from manyslot.slots.errors import StartupError
 
 SYSTEM_FOLDER: Final = "/etc"
 

@@ -8,8 +8,8 @@ import stat
 from contextlib import suppress
 from typing import Final
 
+from manyslot.native.errors import StartupError
 from manyslot.server.flags.config import Config
-from manyslot.slots.errors import StartupError
 
 BACKLOG: Final = 4096
 

@@ -13,9 +13,9 @@ from functools import partial
 import uvicorn
 from starlette.types import ASGIApp
 
+from manyslot.native.errors import StartupError
 from manyslot.server.flags.config import Config
 from manyslot.server.http.connection import Crowd, HttpConnection
-from manyslot.slots.errors import StartupError
 
 KEEP_ALIVE_S = 120  # longer than clients' and proxies' own, so that they never reuse a connection as it closes
 LAST_WRITES_S = 1

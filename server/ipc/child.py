@@ -12,6 +12,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
+from manyslot.native.errors import StartupError
 from manyslot.native.host.topology import read_host
 from manyslot.server.flags.config import Config
 from manyslot.server.ipc.frames import Ready, Unframer, frame
@@ -19,7 +20,6 @@ from manyslot.server.ipc.lifeline import Lifeline
 from manyslot.server.logs import configure_logging
 from manyslot.server.model.backend import Backend
 from manyslot.slots.engine import Engine, EngineSettings
-from manyslot.slots.errors import StartupError
 from manyslot.slots.events import Failed
 from manyslot.slots.request import Request
 from manyslot.slots.runner import PAGE_TOKENS

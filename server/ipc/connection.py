@@ -5,8 +5,8 @@ import logging
 import pickle
 from collections.abc import Callable
 
+from manyslot.native.errors import StartupError
 from manyslot.server.ipc.frames import Ready, Unframer, frame
-from manyslot.slots.errors import StartupError
 from manyslot.slots.messages import Command, Report
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from huggingface_hub import constants
 from manyslot.native.convert.checkpoint import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, read_shape, shard_names
 from manyslot.native.convert.conversion import QUANTS, already_converted, checked_quant, converted
 from manyslot.native.convert.tokenizer import TOKENIZER_FILES
+from manyslot.native.errors import StartupError
 from manyslot.server.model.gguf_names import choose_gguf, gguf_models, shards_of
 from manyslot.server.model.repository import HubError, NotOfferedError, Repository
-from manyslot.slots.errors import StartupError
 
 logger = logging.getLogger(__name__)
 

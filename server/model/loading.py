@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.api.options import Settings, read_settings
@@ -14,7 +15,7 @@ from manyslot.server.flags.parser import request_defaults
 from manyslot.server.http.fields import Fields
 from manyslot.server.model.facts import ModelFacts, read_facts
 from manyslot.server.model.overrides import apply_overrides
-from manyslot.slots.errors import RequestError, StartupError
+from manyslot.slots.errors import RequestError
 
 log = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.tokeniser.llama_library import Override
-from manyslot.slots.errors import StartupError
 
 
 def apply_overrides(file: GgufFile, overrides: Sequence[Override]) -> None:

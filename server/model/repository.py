@@ -12,8 +12,8 @@ import huggingface_hub
 from huggingface_hub import constants, errors, get_session, hf_raise_for_status
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from manyslot.native.errors import StartupError
 from manyslot.server.flags.variables import unwrapped
-from manyslot.slots.errors import StartupError
 
 HUB_NAME: Final = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 # HF_HUB_ETAG_TIMEOUT may allow a slow mirror longer, once it has shown that it answers at all.

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from manyslot.slots.errors import StartupError
+from manyslot.native.errors import StartupError
 
 
 def resolve_model(path: str | None, repo: str | None, file: str | None, token: str | None, offline: bool) -> Path:

@@ -12,6 +12,7 @@ from manyslot.gpu_offload.devices import (
     named_devices,
     why_no_gpu,
 )
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.files.keys import Unsupported
 from manyslot.native.host.topology import read_host
@@ -21,7 +22,6 @@ from manyslot.native.tokeniser.llama_library import opened_library
 from manyslot.server.flags.config import Config, LlamaCppFlags
 from manyslot.server.model import unheeded_flags
 from manyslot.server.model.offload_settings import gpu_layers
-from manyslot.slots.errors import StartupError
 
 log = logging.getLogger(__name__)
 ALWAYS_REPACKS = "The native engine always repacks the weights, which --no-repack forbids"

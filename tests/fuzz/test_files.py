@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 from manyslot.bench.random_model import write_random_model
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.models.architecture_reader import read_architecture
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import NativeSettings
 from manyslot.server.flags.config import Config
 from manyslot.server.model.facts import read_facts
-from manyslot.slots.errors import StartupError
 from manyslot.slots.events import Failed, Fault, SlotDone
 from manyslot.slots.runner import Span
 from tests.fuzz.damage import EDGES, damaged, naming, runs, seeds

@@ -8,10 +8,11 @@ from random import Random
 import gguf
 import pytest
 
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.native.tokeniser.vocabulary_check import check_vocabulary
-from manyslot.slots.errors import RequestError, StartupError
+from manyslot.slots.errors import RequestError
 from tests.fuzz.damage import damaged, naming, runs, seeds
 
 TEXT = "".join(map(chr, range(0x200))) + " ab <s> <|im_end|>\n🦩語"

@@ -18,10 +18,10 @@ from manyslot.bench.random_model import write_random_model
 from manyslot.gpu_offload.devices import find_devices
 from manyslot.gpu_offload.fitting import fit
 from manyslot.gpu_offload.settings import OffloadSettings
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.flags.parser import parse
 from manyslot.server.model.offload_settings import offload_settings
-from manyslot.slots.errors import StartupError
 from manyslot.slots.request import Pooling
 from tests.gpu_offload.harness import TOLERANCE, offload_driver, reference
 from tests.gpu_offload.scenarios import SCENARIOS, long_chat

@@ -13,13 +13,13 @@ from manyslot.bench.random_model import write_random_model
 from manyslot.gpu_offload.fitting import fit
 from manyslot.gpu_offload.memory_needs import HOST
 from manyslot.gpu_offload.model import Model
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.flags.parser import parse
 from manyslot.server.model.native_settings import native_settings
 from manyslot.server.model.offload_settings import offload_settings
 from manyslot.server.model.overrides import apply_overrides
 from manyslot.server.model.selection import choose_engine
-from manyslot.slots.errors import StartupError
 
 PLENTY = 1 << 36
 

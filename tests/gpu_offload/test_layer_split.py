@@ -9,8 +9,8 @@ from manyslot.bench.random_model import write_random_model
 from manyslot.gpu_offload.devices import find_devices
 from manyslot.gpu_offload.fitting import fit
 from manyslot.gpu_offload.settings import ALL_LAYERS, OffloadSettings
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
-from manyslot.slots.errors import StartupError
 from tests.gpu_offload.test_devices import rpc_server
 
 pytestmark = pytest.mark.slow

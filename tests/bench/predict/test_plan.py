@@ -12,13 +12,13 @@ from manyslot.bench.predict.machine import SHIPPED, described_machine
 from manyslot.bench.predict.shape import read_shape
 from manyslot.bench.predict.tiles import Phase, phases, simulate
 from manyslot.bench.random_model import write_random_model
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import place_workers
 from manyslot.native.host.shares import Seat, l3_workers
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import NativeSettings
 from manyslot.slots.engine import EngineSettings
-from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import Span
 from tests.support.server import FROM_THIS_CHECKOUT, running_server
 from tests.support.topologies import genoa

@@ -17,12 +17,12 @@ from manyslot.native.compiler.cache import KernelCache
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.library import Library, host_isas
 from manyslot.native.compiler.value import F32
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.kernels.rows import CopyRows
 from manyslot.native.runner import NativeRunner
 from manyslot.native.runtime.workers import KERNEL
 from manyslot.native.settings import ISA_NAMES, NativeSettings
-from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import Span
 
 

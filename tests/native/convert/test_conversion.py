@@ -12,8 +12,8 @@ from safetensors.numpy import load_file, save_file
 from manyslot.native.convert import checkpoint, conversion
 from manyslot.native.convert.conversion import FORMAT_VERSION, QUANTS, VERSION_KEY, converted
 from manyslot.native.convert.quantiser import quantise
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
-from manyslot.slots.errors import StartupError
 from tests.support.checkpoints import LLAMA3_SCALING, TEMPLATE, edit_json, write_checkpoint
 from tests.support.references import decoded, float_logits, kl_divergence, llama_cpp_logits
 

@@ -8,9 +8,9 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer
 
 from manyslot.native.convert.conversion import converted
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.tokeniser.vocabulary import Vocabulary
-from manyslot.slots.errors import StartupError
 from tests.support.checkpoints import LLAMA3_SPLIT, edit_json, write_checkpoint
 from tests.support.models import SMOLLM_REPO, english_text
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from manyslot.bench.random_model import write_random_model
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import BLOCK_SIZES, GgufFile, NewerKind
 from manyslot.native.files.keys import Unsupported
 from manyslot.native.models.architecture_reader import read_architecture
 from manyslot.native.tokeniser.llama_library import opened_library
-from manyslot.slots.errors import StartupError
 
 
 def test_it_reads_what_the_reference_reader_does(tiny_model):

@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 import pytest
 
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
-from manyslot.slots.errors import StartupError
 from tests.server.talk import complete, speaking_to
 from tests.support.models import random_tokens
 from tests.support.runners import alone, open_runner

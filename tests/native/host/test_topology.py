@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 from manyslot.bench.random_model import write_random_model
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import place_workers
 from manyslot.native.host.topology import Cpu, Host
 from manyslot.native.models.architecture_reader import read_architecture
 from manyslot.native.runtime.kv_pool import OVERHEAD_BYTES, pages_to_reserve, pass_bytes, pool_pages
 from manyslot.native.settings import NativeSettings
-from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import PAGE_TOKENS
 from tests.support.runners import open_runner
 

@@ -10,6 +10,7 @@ import pytest
 from manyslot.bench.model_shapes import GRANITE, SHAPES, stretched
 from manyslot.bench.random_model import write_random_model
 from manyslot.native import runner as runner_module
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.topology import Host
 from manyslot.native.layers.rope import LONG_DIVISORS, SHORT_DIVISORS
@@ -20,7 +21,6 @@ from manyslot.native.settings import NativeSettings
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.flags.config import Config
 from manyslot.server.model import selection
-from manyslot.slots.errors import StartupError
 from manyslot.slots.runner import PAGE_TOKENS, Span
 from tests.support.models import FAMILY_SHAPES, random_tokens
 from tests.support.references import kl_divergence, llama_cpp_logits

@@ -11,12 +11,13 @@ import llama_cpp
 import pytest
 
 from manyslot.bench.random_model import byte_spellings
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.tokeniser import stretches
 from manyslot.native.tokeniser import vocabulary as vocabulary_module
 from manyslot.native.tokeniser.vocabulary import ANY_STACK_CHARACTERS, IN_PROCESS_CHARACTERS, Vocabulary
 from manyslot.native.tokeniser.vocabulary_check import check_vocabulary
-from manyslot.slots.errors import RequestError, StartupError
+from manyslot.slots.errors import RequestError
 from tests.support.models import english_text
 
 # One value of tokenizer.ggml.pre for each of llama.cpp's ways to split words.

@@ -7,9 +7,10 @@ import gguf
 import llama_cpp
 import pytest
 
+from manyslot.native.errors import StartupError
 from manyslot.native.tokeniser.llama_library import ModelParams
 from manyslot.native.tokeniser.vocabulary import Vocabulary
-from manyslot.slots.errors import RequestError, StartupError
+from manyslot.slots.errors import RequestError
 
 TEXTS = ("", " ", "Hello, world!\n\n", "<|im_start|>user\n你好 🦩<|im_end|>", "a\0b", "1234567 " * 500)
 

@@ -1,10 +1,11 @@
 import jinja2
 import pytest
 
+from manyslot.native.errors import StartupError
 from manyslot.server.chat import budget
 from manyslot.server.chat.budget import Budget
 from manyslot.server.chat.sandbox import SandboxedTemplate
-from manyslot.slots.errors import RequestError, StartupError
+from manyslot.slots.errors import RequestError
 from tests.server.chat.histories import history, missing_from
 from tests.server.chat.toy_chat import prepare
 

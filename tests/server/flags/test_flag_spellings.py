@@ -6,10 +6,10 @@ import shlex
 
 import pytest
 
+from manyslot.native.errors import StartupError
 from manyslot.server.flags import settings_file
 from manyslot.server.flags.parser import parse, request_defaults
 from manyslot.server.flags.variables import unwrap_plain_variables
-from manyslot.slots.errors import StartupError
 
 
 def parsed(line="", **environment):

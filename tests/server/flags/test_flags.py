@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from manyslot.native.errors import StartupError
 from manyslot.server.flags.foreign import FOREIGN_FLAGS, Treatment
 from manyslot.server.flags.manual import help_text, markdown
 from manyslot.server.flags.parser import FLAGS, parse, request_defaults
-from manyslot.slots.errors import StartupError
 
 
 def config(line="", **environment):

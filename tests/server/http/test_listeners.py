@@ -5,9 +5,9 @@ import socket
 import httpx
 import pytest
 
+from manyslot.native.errors import StartupError
 from manyslot.server.flags.config import Config
 from manyslot.server.http.listeners import Listeners
-from manyslot.slots.errors import StartupError
 from tests.server.talk import complete, parrot_server
 
 

@@ -5,12 +5,12 @@ import shlex
 
 import pytest
 
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.chat.conversation import Conversation, Message
 from manyslot.server.chat.reply import read_whole
 from manyslot.server.flags.parser import parse
 from manyslot.server.model.loading import load_model
-from manyslot.slots.errors import StartupError
 from tests.server.chat.toy_chat import QUESTION, WEATHER, template_text
 
 
