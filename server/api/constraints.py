@@ -1,15 +1,14 @@
 """Brings llama.cpp's, OpenAI's and vLLM's ways of constraining an answer to one form, so that none is dropped."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 import orjson
 
+from manyslot.server.chat.grammar import schema_constraint
 from manyslot.server.http.fields import Fields
 from manyslot.server.json_size import count_values
-from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, GrammarKind
 
 if TYPE_CHECKING:
@@ -34,14 +33,6 @@ def read_constraint(body: Fields, vocabulary: "Vocabulary") -> Constraint | None
         constraint = schema_constraint(schema)
     is_lazy = constraint is not None and body.boolean("grammar_lazy", False)
     return _with_triggers(constraint, body, vocabulary) if constraint and is_lazy else constraint
-
-
-def schema_constraint(schema: Any) -> Constraint:
-    """The empty schema means any object."""
-    try:
-        return Constraint(GrammarKind.JSON_SCHEMA, json.dumps(schema or {"type": "object"}, separators=(",", ":")))
-    except RecursionError:
-        raise RequestError("The JSON Schema is nested too deeply. Move its inner parts to '$defs'.") from None
 
 
 def read_grammar(body: Fields) -> Constraint | None:

@@ -8,10 +8,10 @@ import orjson
 from fastapi import APIRouter, Request, Response
 
 from manyslot import __version__
-from manyslot.server.api.constraints import schema_constraint
 from manyslot.server.api.neutral import neutral_settings
 from manyslot.server.api.options import Settings, read_cache_salt
 from manyslot.server.api.service import Service, service_of
+from manyslot.server.chat.grammar import schema_constraint
 from manyslot.server.errors import ApiError, use_error_shape
 from manyslot.server.generation.generation import Generation
 from manyslot.server.generation.updates import Job, Piece, Result, Stop

@@ -11,7 +11,6 @@ MISTRAL_ID: Final = "[CALL_ID]"
 MISTRAL_ARGUMENTS: Final = "[ARGS]"
 MISTRAL_ID_LENGTH: Final = 9  # its templates refuse any other
 ARGUMENT_KEYS: Final = ("arguments", "parameters")  # models mix them up, so every style takes both
-REASONING_FORMATS: Final = ("auto", "none", "deepseek", "deepseek-legacy")
 
 
 class CallStyle(Enum):

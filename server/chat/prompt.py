@@ -10,14 +10,15 @@ from typing import Any, Final, Protocol
 
 from manyslot.native.errors import StartupError
 from manyslot.server.chat.budget import Budget
-from manyslot.server.chat.conventions import REASONING_FORMATS, THINKING_TAGS, CallStyle, ReplyShape, ThinkingTags
+from manyslot.server.chat.conventions import THINKING_TAGS, CallStyle, ReplyShape, ThinkingTags
 from manyslot.server.chat.conversation import Conversation, Message, ToolChoice
 from manyslot.server.chat.fitting import DroppedMessage, Fitting
-from manyslot.server.chat.reply_grammar import reply_constraint
+from manyslot.server.chat.grammar import reply_constraint
 from manyslot.server.chat.rewrites import joined
 from manyslot.server.chat.shield import Encoder, Shield, unused_mark
 from manyslot.server.chat.template import ChatTemplate
 from manyslot.server.chat.template_source import CHATML, template_sources
+from manyslot.server.flags.config import REASONING_FORMATS
 from manyslot.server.json_size import count_values
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, ThinkingBudget

@@ -6,7 +6,6 @@ from typing import Any
 from manyslot.gpu_offload.settings import LOAD_MODES, ROPE_SCALINGS
 from manyslot.native.settings import ISA_NAMES
 from manyslot.native.tokeniser.llama_library import Override
-from manyslot.server.chat.conventions import REASONING_FORMATS
 from manyslot.server.flags.flag import flag
 from manyslot.server.flags.kinds import (
     CPU_MASK,
@@ -40,6 +39,7 @@ from manyslot.server.flags.kinds import (
 )
 
 DEFAULT_SLOTS = 128
+REASONING_FORMATS = ("auto", "none", "deepseek", "deepseek-legacy")
 NGRAM_DRAFTS = "ngram-simple"
 _CACHE_TYPES = choice("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", shown="TYPE")
 _MOST = 2**31 - 1

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Final
 
 from manyslot.native.grammar.schema.characters import quoted, spellings, verbatim
-from manyslot.server.api.constraints import schema_constraint
 from manyslot.server.chat import conventions
 from manyslot.server.chat.conventions import CallStyle, ReplyShape
 from manyslot.server.chat.conversation import Conversation, ToolChoice
+from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, GrammarKind
 
 if TYPE_CHECKING:
@@ -21,6 +21,14 @@ _ASIDES: Final = {  # a member of a call's object beside the name and the argume
     CallStyle.LLAMA: f"{quoted('type')} COLON {quoted('function')}",
     CallStyle.MISTRAL_LIST: f'{quoted("id")} COLON /"{_CALL_ID}"/',
 }
+
+
+def schema_constraint(schema: Any) -> Constraint:
+    """The empty schema means any object."""
+    try:
+        return Constraint(GrammarKind.JSON_SCHEMA, json.dumps(schema or {"type": "object"}, separators=(",", ":")))
+    except RecursionError:
+        raise RequestError("The JSON Schema is nested too deeply. Move its inner parts to '$defs'.") from None
 
 
 def reply_constraint(
