@@ -12,7 +12,7 @@ from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.memory import lock, reserve
 from manyslot.native.host.placement import place_workers
 from manyslot.native.host.topology import Host, read_host
-from manyslot.native.kernels.matmul.matmul import ProductArguments
+from manyslot.native.kernels.matmul.matmul import MatmulArguments
 from manyslot.native.layers.dense import Blocks, Rows, row_stride
 from manyslot.native.layers.rotations import Rotations
 from manyslot.native.models.architecture_reader import read_architecture
@@ -26,7 +26,7 @@ from manyslot.native.settings import NativeSettings
 from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Outputs
 
 log = logging.getLogger(__name__)
-HEAD_TARGET = ProductArguments._fields.index("target")
+HEAD_TARGET = MatmulArguments._fields.index("target")
 
 
 class NativeRunner:

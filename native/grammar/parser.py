@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from manyslot.native.grammar.compiler import refusal
 from manyslot.native.grammar.constraints import compile_matcher
 from manyslot.native.grammar.triggers import Part, Triggers
-from manyslot.native.sampling.layout import BLOCK, NO_TOKEN
+from manyslot.native.sampling.layout import BUCKET, NO_TOKEN
 from manyslot.native.sampling.thinking import Tag
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.request import Constraint
@@ -27,7 +27,7 @@ class Parser:
             for token in self._end_tokens
             if f"<[{token}]>" in constraint.text or self._spelling(token).decode(errors="replace") in constraint.text
         }
-        self._mask: NDArray[np.uint8] = np.full(self._matcher.index.mask_bytes + BLOCK // 8, 255, np.uint8)
+        self._mask: NDArray[np.uint8] = np.full(self._matcher.index.mask_bytes + BUCKET // 8, 255, np.uint8)
         self._mask_is_whole = False
 
     @property

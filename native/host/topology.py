@@ -1,14 +1,12 @@
 """What this process may use of the machine, read once into a plain value."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from manyslot.native.host.cgroups import NO_LIMIT_BYTES, cgroup_folders, cpu_quota, memory_left
-from manyslot.native.host.system_files import read_fields, words
-
+NO_LIMIT_BYTES = 1 << 60
 # Cores of one kind differ by a few percent in their top clocks, and so in their capacities.
 EFFICIENT_BELOW = 0.8
 
@@ -47,6 +45,24 @@ def format_list(numbers: Iterable[int]) -> str:
     runs = groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
     spans = [[number for _, number in run] for _, run in runs]
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def lines(path: Path) -> list[str]:
+    """Empty where the kernel has no such file, or hides it."""
+    try:
+        return path.read_text(errors="replace").splitlines()
+    except OSError:
+        return []
+
+
+def words(path: Path) -> list[str]:
+    return " ".join(lines(path)).split()
+
+
+def read_fields(path: Path) -> dict[str, str]:
+    """Lines such as `Node 0 MemFree: 12 kB`, by the last word before the colon and the first after it."""
+    halves = ((name.split(), value.split()) for name, _, value in (line.partition(":") for line in lines(path)))
+    return {name[-1]: value[0] for name, value in halves if name and value}
 
 
 def read_list(path: Path) -> list[int]:
@@ -104,3 +120,37 @@ def efficiency_cpus(root: Path, allowed: list[int]) -> set[int]:
 def node_available_bytes(node: Path) -> int:
     kibibytes = read_fields(node / "meminfo")
     return sum(int(kibibytes.get(name, 0)) for name in ("MemFree", "Active(file)", "Inactive(file)")) << 10
+
+
+def cgroup_folders(root: Path) -> Iterator[Path]:
+    """Our groups and their visible ancestors, any of which may set a limit."""
+    memberships = [line.split(":", 2)[1:] for line in lines(root / "proc/self/cgroup") if line.count(":") >= 2]
+    for mount in map(str.split, lines(root / "proc/self/mountinfo")):
+        kind, options = mount[-3], mount[-1].split(",")
+        for controllers, path in memberships:
+            # Version 1 has a tree for each set of controllers; version 2 has one, and names none.
+            if (kind == "cgroup" and controllers.split(",")[0] in options) if controllers else kind == "cgroup2":
+                # A container is often shown only its own subtree, while the path is still the host's.
+                subtree, group = mount[3].replace("\\134", "\\"), PurePosixPath(path)
+                visible = group.is_relative_to(subtree) and ".." not in group.parts
+                inside = group.relative_to(subtree) if visible else PurePosixPath()
+                yield from (root / mount[4].lstrip("/") / level for level in (inside, *inside.parents))
+
+
+def cpu_quota(folder: Path) -> float | None:
+    match words(folder / "cpu.max") or words(folder / "cpu.cfs_quota_us") + words(folder / "cpu.cfs_period_us"):
+        case [quota, period] if quota.isdigit():
+            return int(quota) / int(period)
+    return None
+
+
+def memory_left(folder: Path) -> int:
+    statistics = words(folder / "memory.stat")
+    counts = dict(zip(statistics[::2], statistics[1::2], strict=False))
+    limits = [counts.get("hierarchical_memory_limit", "")]  # version 1 reports hidden ancestors' limits here
+    for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+        limits += words(folder / name)
+    # Cached file pages count against the limit too, but give way.
+    held = ("total_rss", "total_shmem") if "total_rss" in counts else ("anon", "shmem")
+    limit = min((int(limit) for limit in limits if limit.isdigit()), default=NO_LIMIT_BYTES)
+    return limit - sum(int(counts.get(name, 0)) for name in held)

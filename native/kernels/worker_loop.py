@@ -26,9 +26,9 @@ SLEEPERS_AT, BELL_AT, FIRST_WORKER_AT = (APART_BYTES * line for line in range(1,
 # A worker's record is its cursor, then the nanoseconds that it spent under each label.
 LABELS = APART_BYTES // 8
 WORKER_BYTES = 2 * APART_BYTES
-YIELD_NS, SPIN_NS = 50_000, 500_000
+SPIN_WITHOUT_YIELD_NS, SPIN_NS = 50_000, 500_000
 # A worker offers its core this often, between tiles. Preempted with a tile in hand, it would hold up all the others.
-TURN_NS, TILES_A_LOOK = 400_000, 8
+YIELD_INTERVAL_NS, TILES_PER_CLOCK_READ = 400_000, 8
 FUTEX_CALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221}
 FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE, CLOCK_MONOTONIC = 128, 129, 1
 
@@ -46,7 +46,7 @@ class Operation(NamedTuple, Generic[T]):
 OPERATION_BYTES = 8 * len(Operation._fields)
 
 
-class Tally(NamedTuple, Generic[T]):
+class Counter(NamedTuple, Generic[T]):
     """Counts the finished tiles of some workers' shares, whoever ran them."""
 
     done: T
@@ -59,7 +59,7 @@ class Visit(NamedTuple, Generic[T]):
     """Each worker has a list of these, one for every worker, in the order in which it drains their shares."""
 
     owner: T
-    tally: T
+    counter: T
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Worker:
         return self.e.load(time) * 1_000_000_000 + self.e.load(time + 8)
 
     def begin_turn(self) -> None:
-        self.turn_ends.set(self.now_ns() + TURN_NS)
+        self.turn_ends.set(self.now_ns() + YIELD_INTERVAL_NS)
 
     def offer_core(self) -> None:
         builder = self.e.builder
@@ -158,27 +158,27 @@ class Worker:
                 operation = self.operation()
                 e.call_address(operation.kernel, operation.arguments, first + claimed, self.number)
                 completed.set(completed.get() + 1)
-                with e.when((completed.get() % TILES_A_LOOK).equals(0)):
+                with e.when((completed.get() % TILES_PER_CLOCK_READ).equals(0)):
                     now.set(self.now_ns())
             leave_if(now.get() > self.turn_ends.get())
         with e.when(completed.get() > 0):
             now.set(self.now_ns())
             spent_at = self.record(self.number) + APART_BYTES + self.operation().label * 8
             e.store(spent_at, e.load(spent_at) + now.get() - began.get())
-            self.count_finished(phase, visit.tally, completed.get())
+            self.count_finished(phase, visit.counter, completed.get())
         return now.get() > self.turn_ends.get()
 
-    def count_finished(self, phase: Value, first_tally: Value, completed: Value) -> None:
-        e, tally_at, tiles = self.e, self.e.variable(first_tally), self.e.variable(completed)
+    def count_finished(self, phase: Value, first_counter: Value, completed: Value) -> None:
+        e, counter_at, tiles = self.e, self.e.variable(first_counter), self.e.variable(completed)
         with e.repeat() as leave_if:
-            done = self.change("add", tally_at.get(), tiles.get()) + tiles.get()
-            tally: Tally[Value] = e.fields(tally_at.get(), Tally)
-            leave_if(done < self.share_start(phase, tally.end_worker) - self.share_start(phase, tally.first_worker))
-            e.store(tally_at.get(), e.constant(0))
-            tally_at.set(tally.parent)
+            done = self.change("add", counter_at.get(), tiles.get()) + tiles.get()
+            counter: Counter[Value] = e.fields(counter_at.get(), Counter)
+            leave_if(done < self.share_start(phase, counter.end_worker) - self.share_start(phase, counter.first_worker))
+            e.store(counter_at.get(), e.constant(0))
+            counter_at.set(counter.parent)
             tiles.set(done)
-            leave_if(tally.parent.equals(0))
-        with e.when(tally_at.get().equals(0)):
+            leave_if(counter.parent.equals(0))
+        with e.when(counter_at.get().equals(0)):
             self.start_next_phase()
 
     def operation(self) -> Operation[Value]:
@@ -206,7 +206,7 @@ class Worker:
         with e.repeat() as leave_if:
             leave_if(self.read(self.control + PHASE_AT) > phase)
             waited = self.now_ns() - began
-            with e.when(waited > YIELD_NS):
+            with e.when(waited > SPIN_WITHOUT_YIELD_NS):
                 self.offer_core()
             leave_if(waited > SPIN_NS)
         with e.when(self.read(self.control + PHASE_AT).equals(phase)):

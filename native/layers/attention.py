@@ -53,8 +53,8 @@ def attend(b: Blocks, qkv: Rows, layer: AttentionLayer, pool: KvPool, inputs: Pa
     b.run(Label.KV_STORE, store, stored, qkv.count, layout.heads)
     for kernel, jobs in ((Attention(layout, layer.window_tokens > 0), work.jobs), (FoldSegments(layout), work.folds)):
         arguments = AttentionArguments(
-            jobs=jobs.address,
-            job_count_at=jobs.count.address,
+            chunks=jobs.address,
+            chunk_count_at=jobs.count.address,
             page_tables_at=inputs.page_tables_at.address,
             queries=qkv.address,
             query_stride=qkv.stride,

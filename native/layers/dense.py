@@ -10,7 +10,7 @@ from manyslot.native.compiler.emitter import CACHE_LINE_BYTES
 from manyslot.native.compiler.library import Kernel, Library
 from manyslot.native.host.memory import reserve
 from manyslot.native.kernels.encode import RUN_VALUES, Encode, EncodeArguments, Encoding, Source
-from manyslot.native.kernels.matmul.matmul import Product, ProductArguments
+from manyslot.native.kernels.matmul.matmul import Matmul, MatmulArguments
 from manyslot.native.kernels.rows import CopyRows, DecodeRows, LookUpArguments
 from manyslot.native.runtime.table import Count, Label, Numbers, Table
 from manyslot.native.runtime.weights import Matrix
@@ -139,10 +139,10 @@ class Blocks:
         column = 0
         for matrix, activations in zip(matrices, self.encoded_for(matrices, rows), strict=True):
             place = target.address + 4 * column, target.stride
-            arguments = ProductArguments(
+            arguments = MatmulArguments(
                 matrix.portions.ctypes.data, matrix.columns, activations.address, rows.count.address, *place, adds
             )
-            kernel = Product(matrix.format, activations.stride)
+            kernel = Matmul(matrix.format, activations.stride)
             stored = self.run(Label.PRODUCT, kernel, arguments, times, matrix.tiles)
             column += matrix.rows
         return stored

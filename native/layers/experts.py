@@ -3,17 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from manyslot.native.kernels.encode import Source
-from manyslot.native.kernels.experts import (
-    CHOICE_BYTES,
-    ChooseExperts,
+from manyslot.native.kernels.matmul.matmul import Matmul
+from manyslot.native.kernels.moe import (
+    ROUTE_BYTES,
     Group,
-    GroupChoices,
-    GroupProduct,
-    GroupProductArguments,
+    GroupedMatmul,
+    GroupedMatmulArguments,
+    GroupRoutes,
     MixExperts,
+    RouteTokens,
     Routing,
 )
-from manyslot.native.kernels.matmul.matmul import Product
 from manyslot.native.layers.dense import Blocks, Rows
 from manyslot.native.runtime.table import Count, Label, Numbers
 from manyslot.native.runtime.weights import Experts
@@ -30,12 +30,12 @@ def add_experts(
     down: Sequence[Experts],
 ) -> None:
     tokens, experts = normed.count, len(down[0].matrices)
-    choices = b.rows("choices", chosen * CHOICE_BYTES // 4, tokens)
+    routes = b.rows("routes", chosen * ROUTE_BYTES // 4, tokens)
     token_of_row = b.rows("token of row", 2, tokens, chosen).address
     groups = b.table.keep(Numbers(experts * len(Group._fields)))
     outputs = b.rows("expert outputs", residual.width, tokens, chosen)
     routing = Routing(
-        *(tokens.address, scores.address, scores.stride, choices.address, choices.stride),
+        *(tokens.address, scores.address, scores.stride, routes.address, routes.stride),
         *(token_of_row, groups.address, groups.count.address),
         *(outputs.address, outputs.stride, residual.address, residual.stride, residual.width),
     )
@@ -47,8 +47,8 @@ def add_experts(
             b.copy(activations, token_of_row, copies)
             yield copies
 
-    b.run(Label.OTHER, ChooseExperts(experts, chosen), routing, tokens)
-    b.run(Label.OTHER, GroupChoices(experts, chosen), routing, 1)
+    b.run(Label.OTHER, RouteTokens(experts, chosen), routing, tokens)
+    b.run(Label.OTHER, GroupRoutes(experts, chosen), routing, 1)
     hidden = b.rows("expert gate and up", sum(part.matrices[0].rows for part in gate_and_up), tokens, chosen)
     multiply(b, grouped(), gate_and_up, hidden, groups.address, groups.count)
     gated = b.encoded_for([part.matrices[0] for part in down], hidden.gated(gate))
@@ -62,8 +62,8 @@ def multiply(
     column = 0
     for part, activations in zip(parts, inputs, strict=True):
         matrix = part.matrices[0]
-        arguments = GroupProductArguments(
-            product=b.library.address(Product(matrix.format, activations.stride)),
+        arguments = GroupedMatmulArguments(
+            matmul=b.library.address(Matmul(matrix.format, activations.stride)),
             groups=groups,
             group_count_at=group_count.address,
             portions=part.portions.ctypes.data,
@@ -76,5 +76,5 @@ def multiply(
             target=target.address + 4 * column,
             target_stride=target.stride,
         )
-        b.run(Label.PRODUCT, GroupProduct(), arguments, group_count, matrix.tiles)
+        b.run(Label.PRODUCT, GroupedMatmul(), arguments, group_count, matrix.tiles)
         column += matrix.rows

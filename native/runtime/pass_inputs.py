@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from manyslot.native.host.memory import reserve
 from manyslot.native.kernels.attention.kv_layout import KvLayout
-from manyslot.native.kernels.attention.paged import FOLDS_ITS_OWN, Job
+from manyslot.native.kernels.attention.paged import FOLDS_ITS_OWN, QueryChunk
 from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS, result_bytes
 from manyslot.native.runtime.attention_jobs import WAITING_RESULTS, AttentionJobs
 from manyslot.native.runtime.table import Count, Numbers
@@ -62,7 +62,7 @@ class PassInputs:
         outputs: list[int] = []
         logit_rows: list[int] = []
         hidden_rows: list[int] = []
-        jobs: list[Job[int]] = []
+        jobs: list[QueryChunk[int]] = []
         for _, position, span_tokens, pages, logit_count, wants_hidden in spans:
             end, row, table = position + len(span_tokens), len(tokens), len(page_tables)
             if end > len(pages) * PAGE_TOKENS or position < 0:
@@ -77,7 +77,7 @@ class PassInputs:
             while position < end:
                 count = min(end - position, PAGE_TOKENS - position % PAGE_TOKENS)
                 token_pages += [pages[position // PAGE_TOKENS]] * count
-                jobs.append(Job(row, count, position, table, 0, position // SEGMENT_TOKENS + 1, FOLDS_ITS_OWN))
+                jobs.append(QueryChunk(row, count, position, table, 0, position // SEGMENT_TOKENS + 1, FOLDS_ITS_OWN))
                 row, position = row + count, position + count
         self.reached_pages = max(page_tables) + 1
         if min(*tokens, *page_tables) < 0 or max(tokens) >= self._vocabulary or self.reached_pages > self._pool_pages:

@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +21,19 @@ from manyslot.native.kernels.rows import Touch
 from manyslot.native.runtime.table import Count, Label, Table
 
 log = logging.getLogger(__name__)
-WORKERS_A_TALLY = 8
+LEAF_WORKERS = 8  # that share a counter of finished tiles
 KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+
+class TileRunner(Protocol):
+    """The sampler needs only this much of `Workers`."""
+
+    @property
+    def count(self) -> int:
+        """How many workers there are."""
+
+    def run_tiles(self, kernel: int, arguments: NDArray[np.int64], tiles: int) -> None:
+        """Calls `void kernel(int64 *arguments, int64 tile, int64 worker)` once per tile, and waits for all of them."""
 
 
 def pin(thread_id: int, cpu: int | None) -> bool:
@@ -33,28 +45,28 @@ def pin(thread_id: int, cpu: int | None) -> bool:
     return True
 
 
-def tallies_and_visits(seats: Sequence[Seat]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def counters_and_visits(seats: Sequence[Seat]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """A level of the tree that would count the same workers as the one above it is left out."""
     l3_groups = l3_workers(seats)
-    leaves = [group[at : at + WORKERS_A_TALLY] for group in l3_groups for at in range(0, len(group), WORKERS_A_TALLY)]
+    leaves = [group[at : at + LEAF_WORKERS] for group in l3_groups for at in range(0, len(group), LEAF_WORKERS)]
     groups = list(dict.fromkeys([range(len(seats)), *node_workers(seats), *l3_groups, *leaves]))
-    tallies = reserve(len(groups) * loop.APART_BYTES, huge_pages=False).view(np.int64).reshape(len(groups), -1)
+    counters = reserve(len(groups) * loop.APART_BYTES, huge_pages=False).view(np.int64).reshape(len(groups), -1)
     innermost = [0] * len(seats)
-    for tally, group in zip(tallies, groups, strict=True):
-        tally[: len(loop.Tally._fields)] = loop.Tally(0, group.start, group.stop, innermost[group.start])
-        innermost[group.start : group.stop] = [tally.ctypes.data] * len(group)
+    for counter, group in zip(counters, groups, strict=True):
+        counter[: len(loop.Counter._fields)] = loop.Counter(0, group.start, group.stop, innermost[group.start])
+        innermost[group.start : group.stop] = [counter.ctypes.data] * len(group)
     owners = np.array([visiting_order(worker, seats) for worker in range(len(seats))], np.int64)
-    return tallies, np.stack(loop.Visit(owners, np.array(innermost, np.int64)[owners]), axis=-1)
+    return counters, np.stack(loop.Visit(owners, np.array(innermost, np.int64)[owners]), axis=-1)
 
 
 class Workers:
-    """One worker a seat. Only one thread may call in at a time."""
+    """Each seat gets one worker. Only one thread may call in at a time."""
 
     def __init__(self, library: Library, seats: Sequence[Seat]) -> None:
         self.seats, self.count, self.busy_seconds = seats, len(seats), 0.0
         self._library, self._nodes = library, node_workers(seats)
         self._control = reserve(loop.FIRST_WORKER_AT + self.count * loop.WORKER_BYTES, huge_pages=False).view(np.int64)
-        tallies, visits = tallies_and_visits(seats)
+        counters, visits = counters_and_visits(seats)
         self._control[loop.WORKERS_AT // 8], self._control[loop.VISITS_AT // 8] = self.count, visits.ctypes.data
         self._address, self._profiled_seconds = self._control.ctypes.data, 0.0
         self._loop = KERNEL(library.address(loop.WorkerLoop()))
@@ -67,7 +79,7 @@ class Workers:
         for thread in threads:
             thread.start()
         caller = threading.get_native_id(), os.sched_getaffinity(0)
-        self.close = weakref.finalize(self, stop, self._control, self._loop, threads, caller, library, tallies, visits)
+        self.close = weakref.finalize(self, stop, self._control, self._loop, threads, caller, library, counters, visits)
         thread_ids = [0, *(thread.native_id or 0 for thread in threads)]
         if not all([pin(thread_id, seat.cpu) for thread_id, seat in zip(thread_ids, seats, strict=True)]):
             log.warning("Workers cannot be pinned to their CPUs here. They run unpinned, which may be slower.")
@@ -80,7 +92,7 @@ class Workers:
         self._run_single(kernel, arguments, tiles)
 
     def touch(self, regions: Sequence[NDArray[np.uint8]]) -> None:
-        """Commits one unused region a node from that node's own workers. Linux then puts it in that node's memory."""
+        """Commits one unused region per node from that node's own workers. Linux then puts it in that node's memory."""
         bounds = [
             (region.ctypes.data + (part := share(len(region), range(index, index + 1), len(node))).start, len(part))
             for region, node in zip(regions, self._nodes, strict=True)

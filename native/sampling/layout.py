@@ -2,7 +2,7 @@
 
 import numpy as np
 
-BLOCK = 64  # logits under one maximum; a block's comparison with a threshold is one 64-bit mask
+BUCKET = 64  # logits under one maximum; a bucket's comparison with a threshold is one 64-bit mask
 
 # The kernel's arguments. One address of a STATE follows for each row, or 0 to leave the row out.
 LOGITS, ROW_BYTES, VOCABULARY_SIZE, SCRATCH, RESULTS, STATES = range(6)
@@ -19,8 +19,8 @@ NO_TOKEN = -1
 GREEDY_TEMPERATURE = 1e-20  # dividing by less would saturate the logits, and so tie them
 
 # Copied from `Sampling` under the same names.
-WHOLE_SETTINGS = ("min_keep", "top_k", "repeat_last_n", "dry_allowed_length", "dry_penalty_last_n")
-REAL_SETTINGS = (
+WHOLE_OPTIONS = ("min_keep", "top_k", "repeat_last_n", "dry_allowed_length", "dry_penalty_last_n")
+REAL_OPTIONS = (
     *("repeat_penalty", "frequency_penalty", "presence_penalty", "dry_multiplier", "dry_base", "top_n_sigma"),
     *("typical_p", "top_p", "min_p", "xtc_probability", "xtc_threshold", "temperature", "dynatemp_range"),
     *("dynatemp_exponent", "adaptive_target", "adaptive_decay", "mirostat_tau", "mirostat_eta"),
@@ -28,8 +28,8 @@ REAL_SETTINGS = (
 
 STATE = np.dtype(
     [
-        *((name, np.int64) for name in WHOLE_SETTINGS),
-        *((name, np.float64) for name in REAL_SETTINGS),
+        *((name, np.int64) for name in WHOLE_OPTIONS),
+        *((name, np.float64) for name in REAL_OPTIONS),
         ("seed", np.uint64),
         ("chain", np.int64),  # address
         ("draw", np.int64),
@@ -68,6 +68,6 @@ STATE = np.dtype(
     align=True,
 )
 
-# A worker's scratch is this many lanes, each of 8 bytes a token. Only the pages that a chain touches are committed.
-SCRATCH_LANES = 7
-LANE_SPARE_TOKENS = 1024  # covers a last partial block, and the sort's histogram when the vocabulary is tiny
+# A worker's scratch is this many arrays of 8 bytes per token. Only the pages that a chain touches are committed.
+SCRATCH_ARRAYS = 7
+ARRAY_SPARE_TOKENS = 1024  # covers a last partial bucket, and the sort's histogram when the vocabulary is tiny

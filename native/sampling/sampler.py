@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.native.runtime.kernel_call import TileRunner
+from manyslot.native.runtime.workers import TileRunner
 from manyslot.native.sampling import layout
 from manyslot.native.sampling.guide import Guide
 from manyslot.native.sampling.object_code import host_code
@@ -108,7 +108,7 @@ class NativeSampler:
     def _make_room(self, rows: int, row_tokens: int) -> None:
         if row_tokens != self._row_tokens:
             # Not numpy's allocator, which asks for huge pages: most of this is never touched.
-            scratch_bytes = self._workers.count * layout.SCRATCH_LANES * 8 * (row_tokens + layout.LANE_SPARE_TOKENS)
+            scratch_bytes = self._workers.count * layout.SCRATCH_ARRAYS * 8 * (row_tokens + layout.ARRAY_SPARE_TOKENS)
             self._scratch = np.frombuffer(mmap.mmap(-1, scratch_bytes, flags=mmap.MAP_PRIVATE), np.uint8)
             self._row_tokens = row_tokens
         self._results, self._arguments = np.zeros(rows, np.int64), np.zeros(layout.STATES + rows, np.int64)

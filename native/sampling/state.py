@@ -59,9 +59,9 @@ def _bounded(name: str, count: int) -> int:
 
 def _settings(sampling: Sampling) -> tuple[float, ...]:
     """A STATE with only the settings filled in."""
-    whole = [_bounded(name, getattr(sampling, name)) for name in layout.WHOLE_SETTINGS]
-    real = [getattr(sampling, name) for name in layout.REAL_SETTINGS]
-    for name, value in zip(layout.REAL_SETTINGS, real, strict=True):
+    whole = [_bounded(name, getattr(sampling, name)) for name in layout.WHOLE_OPTIONS]
+    real = [getattr(sampling, name) for name in layout.REAL_OPTIONS]
+    for name, value in zip(layout.REAL_OPTIONS, real, strict=True):
         if not math.isfinite(value):
             raise RequestError(f"Field '{name}': {value} is not a finite number.")
     return (*whole, *real, *[0] * (len(layout.STATE.descr) - len(whole) - len(real)))

@@ -25,8 +25,8 @@ T = TypeVar("T")
 FOLDS_ITS_OWN = -1
 
 
-class Job(NamedTuple, Generic[T]):
-    """Consecutive tokens within one page, over some of their segments. It has one tile a KV head."""
+class QueryChunk(NamedTuple, Generic[T]):
+    """Consecutive tokens within one page, over some of their segments. It has one tile per KV head."""
 
     first_row: T
     tokens: T
@@ -37,12 +37,12 @@ class Job(NamedTuple, Generic[T]):
     first_result: T  # where its tokens' results wait for `FoldSegments`, or FOLDS_ITS_OWN
 
 
-JOB_BYTES = 8 * len(Job._fields)
+CHUNK_BYTES = 8 * len(QueryChunk._fields)
 
 
 class AttentionArguments(NamedTuple, Generic[T]):
-    jobs: T
-    job_count_at: T
+    chunks: T
+    chunk_count_at: T
     page_tables_at: T  # holds their address
     queries: T
     query_stride: T
@@ -54,30 +54,30 @@ class AttentionArguments(NamedTuple, Generic[T]):
 
 
 class Tile:
-    """A job's query rows for one KV head: token by token, then head by head within the group."""
+    """A chunk's query rows for one KV head: token by token, then head by head within the group."""
 
     def __init__(self, e: Emitter, isa: Isa, layout: KvLayout, arguments: Value, tile: Value) -> None:
         self.e, self.isa, self.layout = e, isa, layout
         self.a: AttentionArguments[Value] = e.fields(arguments, AttentionArguments)
-        jobs = e.load(self.a.job_count_at)
-        self.kv = head_tile(e, self.a.portions, tile.at_most(jobs * layout.heads - 1), jobs, layout.head_bytes)
-        self.job: Job[Value] = e.fields(self.a.jobs + self.kv.item * JOB_BYTES, Job)
-        self.rows: Value = self.job.tokens * layout.group
+        chunks = e.load(self.a.chunk_count_at)
+        self.kv = head_tile(e, self.a.portions, tile.at_most(chunks * layout.heads - 1), chunks, layout.head_bytes)
+        self.chunk: QueryChunk[Value] = e.fields(self.a.chunks + self.kv.item * CHUNK_BYTES, QueryChunk)
+        self.rows: Value = self.chunk.tokens * layout.group
 
     def place(self, row: Value, buffer: Value, stride: Value) -> Value:
         head = self.kv.head * self.layout.group + row % self.layout.group
-        token: Value = self.job.first_row + row // self.layout.group
+        token: Value = self.chunk.first_row + row // self.layout.group
         return buffer + token * stride + head * (4 * self.layout.head_size)
 
     def waiting_result(self, row: Value, segment: Value) -> Value:
-        first_token = self.job.first_result + (segment - self.job.first_segment) * self.job.tokens
+        first_token = self.chunk.first_result + (segment - self.chunk.first_segment) * self.chunk.tokens
         index = first_token * (self.layout.heads * self.layout.group) + self.kv.head * self.rows + row
         return self.a.results + index * result_bytes(self.layout)
 
     def list_strips(self, table: Value, segment: Value) -> None:
-        """Past the job's last position the last strip repeats, so that whole vectors can be read."""
-        last = (self.job.first_position + self.job.tokens - 1) // STRIP_TOKENS
-        pages = self.e.load(self.a.page_tables_at) + self.job.page_table * 8
+        """Past the chunk's last position the last strip repeats, so that whole vectors can be read."""
+        last = (self.chunk.first_position + self.chunk.tokens - 1) // STRIP_TOKENS
+        pages = self.e.load(self.a.page_tables_at) + self.chunk.page_table * 8
         with self.e.loop(0, SEGMENT_STRIPS) as index:
             strip = (segment * SEGMENT_STRIPS + index).at_most(last)
             page = self.kv.address + self.e.load(pages + strip // PAGE_STRIPS * 8) * self.kv.page_stride
@@ -116,21 +116,21 @@ class Attention:
         t, following = Tile(e, isa, layout, arguments, tile), Tile(e, isa, layout, arguments, tile + 1)
         totals, results = e.stack(PAGE_TOKENS * layout.group * size), e.stack(most * size)
         rows, strips = e.stack(most * QUERY_ROW_BYTES), e.stack(2 * 8 * SEGMENT_STRIPS)
-        folds, rounds = t.job.first_result.equals(FOLDS_ITS_OWN), (t.rows + (most - 1)) // most
+        folds, rounds = t.chunk.first_result.equals(FOLDS_ITS_OWN), (t.rows + (most - 1)) // most
         with e.loop(0, t.rows.where(folds, 0)) as row:
             t.clear(totals + row * size)
-        with e.loop(t.job.first_segment, t.job.end_segment) as segment:
+        with e.loop(t.chunk.first_segment, t.chunk.end_segment) as segment:
             t.list_strips(strips, segment)
-            with e.when(segment + 1 < t.job.end_segment):
+            with e.when(segment + 1 < t.chunk.end_segment):
                 t.list_strips(strips + 8 * SEGMENT_STRIPS, segment + 1)
-            with e.when(segment + 1 >= t.job.end_segment):
-                following.list_strips(strips + 8 * SEGMENT_STRIPS, following.job.first_segment)
+            with e.when(segment + 1 >= t.chunk.end_segment):
+                following.list_strips(strips + 8 * SEGMENT_STRIPS, following.chunk.first_segment)
             first = e.variable(0)
             with e.loop(0, rounds) as turn:
                 count = (t.rows - first.get()) // (rounds - turn)
                 with e.loop(0, count) as index:
                     row = first.get() + index
-                    visible = t.job.first_position + row // layout.group + 1 - segment * SEGMENT_TOKENS
+                    visible = t.chunk.first_position + row // layout.group + 1 - segment * SEGMENT_TOKENS
                     result = (results + index * size).where(folds, t.waiting_result(row, segment))
                     passed = (visible - t.a.window_tokens).at_least(0).at_most(SEGMENT_TOKENS)
                     query = t.place(row, t.a.queries, t.a.query_stride)
@@ -148,7 +148,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class FoldSegments:
-    """Finishes the jobs whose segments were spread over the workers."""
+    """Finishes the chunks whose segments were spread over the workers."""
 
     layout: KvLayout
 
@@ -156,6 +156,6 @@ class FoldSegments:
         t, total = Tile(e, isa, self.layout, arguments, tile), e.stack(result_bytes(self.layout))
         with e.loop(0, t.rows) as row:
             t.clear(total)
-            with e.loop(t.job.first_segment, t.job.end_segment) as segment:
+            with e.loop(t.chunk.first_segment, t.chunk.end_segment) as segment:
                 t.fold(total, t.waiting_result(row, segment))
             t.finish(total, row)

@@ -23,7 +23,7 @@ FEWEST_ROUNDS_TO_UNPACK = 4
 MOST_COLUMNS_TO_UNPACK = 16384  # more would leave the second-level cache
 
 
-class ProductArguments(NamedTuple, Generic[T]):
+class MatmulArguments(NamedTuple, Generic[T]):
     portions: T
     columns: T
     activations: T
@@ -34,12 +34,12 @@ class ProductArguments(NamedTuple, Generic[T]):
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     weights: Format
     activation_stride: int  # a constant, so that one register addresses every token
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
-        a: ProductArguments[Value] = e.fields(arguments, ProductArguments)
+        a: MatmulArguments[Value] = e.fields(arguments, MatmulArguments)
         weights, tokens = self.weights, e.load(a.token_count_at)
         blocks = a.columns // weights.block_values
         is_quantised = isinstance(weights, Quantised)
@@ -77,7 +77,7 @@ class Product:
         self, isa: Isa, tokens: int, striping: Striping, is_unpacked: bool, e: Emitter, *parameters: Value
     ) -> None:
         arguments, activations, target, stripe, rest, stripe_ahead, rest_ahead, distance, pace = parameters
-        a: ProductArguments[Value] = e.fields(arguments, ProductArguments)
+        a: MatmulArguments[Value] = e.fields(arguments, MatmulArguments)
         weights, encoding = self.weights, Encoding.for_weights(self.weights, isa)
         blocks_a_step, laps = (1, weights.laps) if isinstance(weights, Quantised) else (FLOAT_STEP_VALUES, 1)
         packed, fewest_rounds = weights.striping(isa), FEWEST_ROUNDS_TO_UNPACK if is_unpacked else 1

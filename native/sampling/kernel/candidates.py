@@ -1,7 +1,7 @@
 """The tokens still in the running, in one of two forms.
 
-At first they are the whole row, with the maximum of each block beside it: a few logits can be changed cheaply, and
-the best can be found by looking into a few blocks. The first step that cuts them down leaves a list, best first.
+At first they are the whole row, with the maximum of each bucket beside it: a few logits can be changed cheaply, and
+the best can be found by looking into a few buckets. The first stage that cuts them down leaves a list, best first.
 Functions take and return the list's length, or WHOLE_ROW. A banned token is minus infinity in the row, and in no list.
 """
 
@@ -16,17 +16,17 @@ from manyslot.native.sampling.kernel.primitives import (
     Float64s,
     Int32s,
     Int64s,
-    block_at,
-    block_is_finite,
-    block_mass,
-    block_peak,
+    bucket_at,
+    bucket_is_finite,
+    bucket_mass,
+    bucket_peak,
     compiled,
     entry_of,
     lanes_at_least,
     logit_of,
     lowest_bit,
 )
-from manyslot.native.sampling.layout import BLOCK
+from manyslot.native.sampling.layout import BUCKET
 
 WHOLE_ROW = -1
 LOWEST = float(np.finfo(np.float32).min)
@@ -36,19 +36,19 @@ INSERTION_SORT_ENTRIES = 96
 
 class Workspace(NamedTuple):
     size: int
-    blocks: int
-    row: Float32s  # in whole blocks
-    peaks: Float32s  # one a block
+    buckets: int
+    row: Float32s  # in whole buckets
+    peaks: Float32s  # one a bucket
     entries: Int64s  # the list
     spare: Int64s
     ranks: Int64s
-    weights: Float64s  # exp(logit - top) of each entry, or of each block
-    tallies: Int32s  # one a token, all zero between uses
+    weights: Float64s  # exp(logit - top) of each entry, or of each bucket
+    counts: Int32s  # one a token, all zero between uses
 
 
 @compiled
 def settled(logit: float) -> np.float32:
-    """Extreme settings saturate, so that the chain makes no infinity or NaN of its own."""
+    """Extreme options saturate, so that the chain makes no infinity or NaN of its own."""
     if logit > LOGIT_LIMIT:
         return np.float32(LOGIT_LIMIT)
     return np.float32(logit if logit > -LOGIT_LIMIT else -LOGIT_LIMIT)
@@ -56,21 +56,21 @@ def settled(logit: float) -> np.float32:
 
 @compiled
 def scan(work: Workspace) -> bool:
-    """The one pass over the row. Finds each block's peak, and says whether every logit is finite."""
+    """The one pass over the row. Finds each bucket's peak, and says whether every logit is finite."""
     finite = True
-    for block in range(work.blocks):
-        work.peaks[block] = block_peak(work.row, block)
-        finite &= block_is_finite(work.row, block)
+    for bucket in range(work.buckets):
+        work.peaks[bucket] = bucket_peak(work.row, bucket)
+        finite &= bucket_is_finite(work.row, bucket)
     return finite
 
 
 @compiled
 def set_logit(work: Workspace, token: int, logit: np.float32) -> None:
-    block = token // BLOCK
-    peak_moves = logit > work.peaks[block] or work.row[token] == work.peaks[block]
+    bucket = token // BUCKET
+    peak_moves = logit > work.peaks[bucket] or work.row[token] == work.peaks[bucket]
     work.row[token] = logit
     if peak_moves:
-        work.peaks[block] = block_peak(work.row, block)
+        work.peaks[bucket] = bucket_peak(work.row, bucket)
 
 
 @compiled
@@ -78,9 +78,9 @@ def top_logit(work: Workspace, count: int) -> float:
     if count != WHOLE_ROW:
         return float(logit_of(work.entries[0]))
     top = np.float32(-math.inf)
-    for block in range(work.blocks):
-        if work.peaks[block] > top:
-            top = work.peaks[block]
+    for bucket in range(work.buckets):
+        if work.peaks[bucket] > top:
+            top = work.peaks[bucket]
     return float(top)
 
 
@@ -89,9 +89,9 @@ def weigh(work: Workspace, count: int, top: float) -> float:
     """Fills `weights` and returns their sum."""
     total = 0.0
     if count == WHOLE_ROW:
-        for block in range(work.blocks):
-            work.weights[block] = block_mass(block_at(work.row, block), top)
-            total += work.weights[block]
+        for bucket in range(work.buckets):
+            work.weights[bucket] = bucket_mass(bucket_at(work.row, bucket), top)
+            total += work.weights[bucket]
     for index in range(count):
         work.weights[index] = exp(logit_of(work.entries[index]) - top)
     for index in range(count):  # apart, so that the loop above becomes vector code
@@ -107,7 +107,7 @@ def _digit(entry: int, shift: int) -> int:
 
 @compiled
 def sort(work: Workspace, entries: Int64s, count: int) -> None:
-    """Best first, ties in their order. Uses `spare` and `tallies`."""
+    """Best first, ties in their order. Uses `spare` and `counts`."""
     if count <= INSERTION_SORT_ENTRIES:
         for index in range(1, count):
             entry, place = entries[index], index
@@ -116,7 +116,7 @@ def sort(work: Workspace, entries: Int64s, count: int) -> None:
                 place -= 1
             entries[place] = entry
         return
-    source, target, places = entries, work.spare, work.tallies
+    source, target, places = entries, work.spare, work.counts
     for shift in range(32, 64, 8):
         for index in range(count):
             places[_digit(source[index], shift)] += 1
@@ -141,11 +141,11 @@ def keep_from(work: Workspace, count: int, lowest: float) -> int:
         while kept < count and logit_of(work.entries[kept]) >= threshold:
             kept += 1
         return kept
-    for block in range(work.blocks):
-        if work.peaks[block] >= threshold:
-            lanes = lanes_at_least(block_at(work.row, block), threshold)
+    for bucket in range(work.buckets):
+        if work.peaks[bucket] >= threshold:
+            lanes = lanes_at_least(bucket_at(work.row, bucket), threshold)
             while lanes:
-                token = block * BLOCK + lowest_bit(lanes)
+                token = bucket * BUCKET + lowest_bit(lanes)
                 work.entries[kept] = entry_of(work.row[token], token)
                 kept += 1
                 lanes &= lanes - 1
@@ -159,8 +159,8 @@ def _nth_peak(work: Workspace, rank: int) -> float:
     heap = work.weights
     for index in range(rank):
         heap[index] = -math.inf
-    for block in range(work.blocks):
-        peak = work.peaks[block]
+    for bucket in range(work.buckets):
+        peak = work.peaks[bucket]
         if peak > heap[0]:
             parent, child = 0, 1
             while child < rank:
@@ -178,8 +178,8 @@ def _nth_peak(work: Workspace, rank: int) -> float:
 def keep_best(work: Workspace, count: int, wanted: int) -> int:
     """Lists the `wanted` best candidates, or all if there are fewer. `wanted` is positive. Overwrites `weights`."""
     if count == WHOLE_ROW:
-        # So many blocks reach the `wanted`th highest peak, so nothing below it is among the best.
-        count = keep_from(work, count, _nth_peak(work, wanted) if wanted <= work.blocks else -math.inf)
+        # So many buckets reach the `wanted`th highest peak, so nothing below it is among the best.
+        count = keep_from(work, count, _nth_peak(work, wanted) if wanted <= work.buckets else -math.inf)
     return min(count, wanted)
 
 

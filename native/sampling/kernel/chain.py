@@ -1,4 +1,4 @@
-"""The steps of llama.cpp's chain that cut the candidates down or reshape them. Each leaves at least one."""
+"""The stages of llama.cpp's chain that cut the candidates down or reshape them. Each leaves at least one."""
 
 import math
 
@@ -107,7 +107,7 @@ def _top_p(work: Workspace, count: int, state: State) -> int:
                 return index + 1
         if listed < guess:
             return listed
-        guess = 8 * guess if 8 * guess <= work.blocks else work.size + 1
+        guess = 8 * guess if 8 * guess <= work.buckets else work.size + 1
 
 
 @compiled
@@ -167,28 +167,28 @@ def _shortlist(work: Workspace, state: State) -> None:
 
 @compiled
 def run_chain(work: Workspace, state: State) -> int:
-    steps = bytes_at(state.chain)
+    stages = bytes_at(state.chain)
     count, index = WHOLE_ROW, 0
-    while steps[index] == layout.PENALTIES or steps[index] == layout.DRY:
-        penalise(work, count, state, steps[index])
+    while stages[index] == layout.PENALTIES or stages[index] == layout.DRY:
+        penalise(work, count, state, stages[index])
         index += 1
     if state.shortlist_wanted:
         _shortlist(work, state)
-    while steps[index]:
-        step = steps[index]
-        if step == layout.PENALTIES or step == layout.DRY:
-            penalise(work, count, state, step)
-        elif step == layout.TOP_N_SIGMA:
+    while stages[index]:
+        stage = stages[index]
+        if stage == layout.PENALTIES or stage == layout.DRY:
+            penalise(work, count, state, stage)
+        elif stage == layout.TOP_N_SIGMA:
             count = _top_n_sigma(work, count, state)
-        elif step == layout.TOP_K or step == layout.GREEDY:
-            count = keep_best(work, count, state.top_k if step == layout.TOP_K else 1)
-        elif step == layout.TYPICAL:
+        elif stage == layout.TOP_K or stage == layout.GREEDY:
+            count = keep_best(work, count, state.top_k if stage == layout.TOP_K else 1)
+        elif stage == layout.TYPICAL:
             count = _typical(work, count, state)
-        elif step == layout.TOP_P:
+        elif stage == layout.TOP_P:
             count = _top_p(work, count, state)
-        elif step == layout.MIN_P:
+        elif stage == layout.MIN_P:
             count = _min_p(work, count, state)
-        elif step == layout.XTC:
+        elif stage == layout.XTC:
             count = _xtc(work, count, state)
         else:
             count = _temperature(work, count, state)

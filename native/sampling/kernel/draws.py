@@ -55,7 +55,7 @@ def _favour_the_target(work: Workspace, count: int, state: State) -> int:
 
 
 @compiled
-def shape_draw(work: Workspace, count: int, state: State) -> int:
+def prepare_draw(work: Workspace, count: int, state: State) -> int:
     if state.draw == layout.MIROSTAT_1:
         return _mirostat_1(work, count, state)
     if state.draw == layout.MIROSTAT_2:
@@ -81,13 +81,13 @@ def _index_at(work: Workspace, count: int, mass: float) -> tuple[int, float]:
 @compiled
 def draw_entry(work: Workspace, count: int, state: State, top: float, total: float) -> int:
     """Needs the candidates weighed."""
-    mass = chance(state, -state.redraws) * total  # a step's purpose is its letter, which is positive
-    index, within = _index_at(work, work.blocks if count == WHOLE_ROW else count, mass)
+    mass = chance(state, -state.redraws) * total  # a stage's purpose is its letter, which is positive
+    index, within = _index_at(work, work.buckets if count == WHOLE_ROW else count, mass)
     if count != WHOLE_ROW:
         return int(work.entries[index])
-    for lane in range(layout.BLOCK):
-        work.weights[lane] = exp(work.row[index * layout.BLOCK + lane] - top)
-    token = index * layout.BLOCK + _index_at(work, layout.BLOCK, within)[0]
+    for lane in range(layout.BUCKET):
+        work.weights[lane] = exp(work.row[index * layout.BUCKET + lane] - top)
+    token = index * layout.BUCKET + _index_at(work, layout.BUCKET, within)[0]
     return int(entry_of(work.row[token], token))
 
 

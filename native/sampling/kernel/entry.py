@@ -18,7 +18,7 @@ from manyslot.native.sampling.kernel.candidates import (
     weigh,
 )
 from manyslot.native.sampling.kernel.chain import run_chain
-from manyslot.native.sampling.kernel.draws import draw_entry, feedback_after, shape_draw
+from manyslot.native.sampling.kernel.draws import draw_entry, feedback_after, prepare_draw
 from manyslot.native.sampling.kernel.maths import exp, log
 from manyslot.native.sampling.kernel.primitives import (
     OPTIONS,
@@ -52,26 +52,26 @@ def _accept_proposal(state: State) -> None:
 
 @compiled
 def _lay_out(logits: Float32s, size: int, scratch: int, worker: int, copies: bool) -> Workspace:
-    lane_bytes = 8 * (size + layout.LANE_SPARE_TOKENS)
-    first = scratch + worker * layout.SCRATCH_LANES * lane_bytes
-    blocks = (size + layout.BLOCK - 1) // layout.BLOCK
+    array_bytes = 8 * (size + layout.ARRAY_SPARE_TOKENS)
+    first = scratch + worker * layout.SCRATCH_ARRAYS * array_bytes
+    buckets = (size + layout.BUCKET - 1) // layout.BUCKET
     row = logits
-    if copies or size % layout.BLOCK:
+    if copies or size % layout.BUCKET:
         row = float32s_at(first)
         for token in range(size):
             row[token] = logits[token]
-        for token in range(size, blocks * layout.BLOCK):
+        for token in range(size, buckets * layout.BUCKET):
             row[token] = 0  # finite for the scan, and banned after it
     return Workspace(
         size,
-        blocks,
+        buckets,
         row,
-        float32s_at(first + lane_bytes),
-        int64s_at(first + 2 * lane_bytes),
-        int64s_at(first + 3 * lane_bytes),
-        int64s_at(first + 4 * lane_bytes),
-        float64s_at(first + 5 * lane_bytes),
-        int32s_at(first + 6 * lane_bytes),
+        float32s_at(first + array_bytes),
+        int64s_at(first + 2 * array_bytes),
+        int64s_at(first + 3 * array_bytes),
+        int64s_at(first + 4 * array_bytes),
+        float64s_at(first + 5 * array_bytes),
+        int32s_at(first + 6 * array_bytes),
     )
 
 
@@ -103,7 +103,7 @@ def _ban_stops(work: Workspace, state: State) -> None:
 @compiled
 def _apply_mask(work: Workspace, state: State) -> None:
     allowed = bytes_at(state.mask)
-    for first in range(0, work.blocks * layout.BLOCK, 8):
+    for first in range(0, work.buckets * layout.BUCKET, 8):
         bits = allowed[first // 8]
         for lane in range(8):
             work.row[first + lane] = work.row[first + lane] if (bits >> lane) & 1 else np.float32(-math.inf)
@@ -137,7 +137,7 @@ def _choose(work: Workspace, state: State) -> int:
         return layout.NOTHING_LEFT
     if state.position < state.first_stop_position:
         _ban_stops(work, state)
-    count = shape_draw(work, run_chain(work, state), state)
+    count = prepare_draw(work, run_chain(work, state), state)
     top = top_logit(work, count)
     total = weigh(work, count, top)
     entry = draw_entry(work, count, state, top, total)
@@ -154,7 +154,7 @@ def _choose(work: Workspace, state: State) -> int:
 def _sample(work: Workspace, state: State, logits: Float32s) -> int:
     if not scan(work):
         return layout.NOT_FINITE
-    for token in range(work.size, work.blocks * layout.BLOCK):
+    for token in range(work.size, work.buckets * layout.BUCKET):
         set_logit(work, token, np.float32(-math.inf))
     if state.mask:
         _apply_mask(work, state)

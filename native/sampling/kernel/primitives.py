@@ -1,6 +1,6 @@
-"""What numba lacks: raw pointers, bit casts, and vector code for one block of logits.
+"""What numba lacks: raw pointers, bit casts, and vector code for one bucket of logits.
 
-A block is one 64-lane vector, which LLVM splits into whatever registers the CPU has.
+A bucket is one 64-lane vector, which LLVM splits into whatever registers the CPU has.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from manyslot.native.sampling.layout import BLOCK, STATE
+from manyslot.native.sampling.layout import BUCKET, STATE
 
 Int32s = Annotated[Any, types.CPointer(types.int32)]
 Int64s = Annotated[Any, types.CPointer(types.int64)]
@@ -23,7 +23,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-FLOATS, INTEGERS = ir.VectorType(F32, BLOCK), ir.VectorType(I32, BLOCK)
+FLOATS, INTEGERS = ir.VectorType(F32, BUCKET), ir.VectorType(I32, BUCKET)
 FLOAT_POINTER = types.CPointer(types.float32)
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 LOWEST_EXPONENT = -87.0  # below it, exp leaves float32's normal range
@@ -108,18 +108,18 @@ def lowest_bit(builder: Any, mask: Any) -> Any:
     return builder.cttz(mask, ir.IntType(1)(0))
 
 
-def _load(builder: Any, row: Any, block: Any) -> Any:
-    first = builder.gep(row, [builder.mul(block, I64(BLOCK))])
+def _load(builder: Any, row: Any, bucket: Any) -> Any:
+    first = builder.gep(row, [builder.mul(bucket, I64(BUCKET))])
     return builder.load(builder.bitcast(first, FLOATS.as_pointer()), align=4, typ=FLOATS)
 
 
 def _splat(builder: Any, value: Any) -> Any:
     single = builder.insert_element(FLOATS(ir.Undefined), value, I32(0))
-    return builder.shuffle_vector(single, single, INTEGERS([0] * BLOCK))
+    return builder.shuffle_vector(single, single, INTEGERS([0] * BUCKET))
 
 
 def _constant(value: float) -> Any:
-    return FLOATS([F32(value)] * BLOCK)
+    return FLOATS([F32(value)] * BUCKET)
 
 
 def _fold(builder: Any, vector: Any, join: Callable[[Any, Any], Any]) -> Any:
@@ -134,31 +134,31 @@ def _larger(builder: Any, first: Any, second: Any) -> Any:
 
 
 @primitive(types.float32(FLOAT_POINTER, types.int64))
-def block_peak(builder: Any, row: Any, block: Any) -> Any:
-    return _fold(builder, _load(builder, row, block), lambda low, high: _larger(builder, low, high))
+def bucket_peak(builder: Any, row: Any, bucket: Any) -> Any:
+    return _fold(builder, _load(builder, row, bucket), lambda low, high: _larger(builder, low, high))
 
 
 @primitive(types.boolean(FLOAT_POINTER, types.int64))
-def block_is_finite(builder: Any, row: Any, block: Any) -> Any:
-    logits = _load(builder, row, block)
+def bucket_is_finite(builder: Any, row: Any, bucket: Any) -> Any:
+    logits = _load(builder, row, bucket)
     zeros = builder.fsub(logits, logits)  # NaN for an infinity too
     return builder.icmp_unsigned("==", builder.bitcast(builder.fcmp_unordered("uno", zeros, zeros), I64), I64(0))
 
 
 @primitive(FLOAT_POINTER(FLOAT_POINTER, types.int64))
-def block_at(builder: Any, row: Any, block: Any) -> Any:
-    return builder.gep(row, [builder.mul(block, I64(BLOCK))])
+def bucket_at(builder: Any, row: Any, bucket: Any) -> Any:
+    return builder.gep(row, [builder.mul(bucket, I64(BUCKET))])
 
 
 @primitive(types.int64(FLOAT_POINTER, types.float32))
-def lanes_at_least(builder: Any, block: Any, threshold: Any) -> Any:
-    return builder.bitcast(builder.fcmp_ordered(">=", _load(builder, block, I64(0)), _splat(builder, threshold)), I64)
+def lanes_at_least(builder: Any, bucket: Any, threshold: Any) -> Any:
+    return builder.bitcast(builder.fcmp_ordered(">=", _load(builder, bucket, I64(0)), _splat(builder, threshold)), I64)
 
 
 @primitive(types.float32(FLOAT_POINTER, types.float32))
-def block_mass(builder: Any, block: Any, top: Any) -> Any:
+def bucket_mass(builder: Any, bucket: Any, top: Any) -> Any:
     """The sum of exp(logit - top), as 2^n * 2^f. Nothing is fused, and all 64 lanes fold alike on every CPU."""
-    depth = builder.fsub(_load(builder, block, I64(0)), _splat(builder, top))
+    depth = builder.fsub(_load(builder, bucket, I64(0)), _splat(builder, top))
     x = builder.fmul(depth, _constant(1 / LN_2))
     rounder = _constant(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
     shifted = builder.fadd(x, rounder)
@@ -166,7 +166,7 @@ def block_mass(builder: Any, block: Any, top: Any) -> Any:
     series = _constant(POWER_OF_TWO_SERIES[-1])
     for coefficient in reversed(POWER_OF_TWO_SERIES[:-1]):
         series = builder.fadd(builder.fmul(series, f), _constant(coefficient))
-    exponent = builder.shl(builder.bitcast(shifted, INTEGERS), INTEGERS([23] * BLOCK))
+    exponent = builder.shl(builder.bitcast(shifted, INTEGERS), INTEGERS([23] * BUCKET))
     power_of_e = builder.bitcast(builder.add(builder.bitcast(series, INTEGERS), exponent), FLOATS)
     in_range = builder.fcmp_ordered(">", depth, _constant(LOWEST_EXPONENT))
     return _fold(builder, builder.select(in_range, power_of_e, _constant(0)), builder.fadd)

@@ -1,4 +1,4 @@
-"""The steps that lower the logits of tokens in the recent history: the penalties, and DRY."""
+"""The stages that lower the logits of tokens in the recent history: the penalties, and DRY."""
 
 import math
 
@@ -30,15 +30,15 @@ def _token_ago(state: State, distance: int) -> int:
 
 
 @compiled
-def _tally_occurrences(work: Workspace, state: State, span: int) -> None:
+def _count_occurrences(work: Workspace, state: State, span: int) -> None:
     for distance in range(span):
         token = _token_ago(state, distance)
         if token < work.size:
-            work.tallies[token] += 1
+            work.counts[token] += 1
 
 
 @compiled
-def _tally_repeats(work: Workspace, state: State, span: int) -> None:
+def _count_repeats(work: Workspace, state: State, span: int) -> None:
     """For each token, one more than the length of the longest repeat that it would extend.
 
     This is the Z algorithm on the history read backwards: `matched[d]` is how far the text that ends `d` tokens ago
@@ -57,34 +57,34 @@ def _tally_repeats(work: Workspace, state: State, span: int) -> None:
         length = min(length, state.dry_reach)
         follower = history[last - distance + 1]  # negative for a breaker, which is never penalised
         if length >= state.dry_allowed_length and 0 <= follower < work.size:
-            work.tallies[follower] = max(work.tallies[follower], length + 1)
+            work.counts[follower] = max(work.counts[follower], length + 1)
 
 
 @compiled
-def _penalised(state: State, step: int, logit: np.float32, tally: int) -> np.float32:
-    if step == PENALTIES:
+def _penalised(state: State, stage: int, logit: np.float32, seen: int) -> np.float32:
+    if stage == PENALTIES:
         scaled = logit / state.repeat_penalty if logit > 0 else logit * state.repeat_penalty
-        return settled(scaled - tally * state.frequency_penalty - state.presence_penalty)
-    exponent = min((tally - 1 - state.dry_allowed_length) * log(state.dry_base), LARGEST_EXPONENT)
+        return settled(scaled - seen * state.frequency_penalty - state.presence_penalty)
+    exponent = min((seen - 1 - state.dry_allowed_length) * log(state.dry_base), LARGEST_EXPONENT)
     return settled(logit - state.dry_multiplier * exp(exponent))
 
 
 @compiled
-def penalise(work: Workspace, count: int, state: State, step: int) -> None:
-    span = min(state.history_tokens, state.repeat_last_n if step == PENALTIES else state.dry_penalty_last_n)
-    if step == PENALTIES:
-        _tally_occurrences(work, state, span)
+def penalise(work: Workspace, count: int, state: State, stage: int) -> None:
+    span = min(state.history_tokens, state.repeat_last_n if stage == PENALTIES else state.dry_penalty_last_n)
+    if stage == PENALTIES:
+        _count_occurrences(work, state, span)
     elif span > state.dry_allowed_length:
-        _tally_repeats(work, state, span)
+        _count_repeats(work, state, span)
     for index in range(count):
         token = token_of(work.entries[index])
-        if work.tallies[token]:
-            logit = _penalised(state, step, logit_of(work.entries[index]), work.tallies[token])
+        if work.counts[token]:
+            logit = _penalised(state, stage, logit_of(work.entries[index]), work.counts[token])
             work.entries[index] = entry_of(logit, token)
     for distance in range(span):
         token = _token_ago(state, distance)
-        if token < work.size and work.tallies[token]:
+        if token < work.size and work.counts[token]:
             if count == WHOLE_ROW and work.row[token] > -math.inf:
-                set_logit(work, token, _penalised(state, step, work.row[token], work.tallies[token]))
-            work.tallies[token] = 0
+                set_logit(work, token, _penalised(state, stage, work.row[token], work.counts[token]))
+            work.counts[token] = 0
     sort(work, work.entries, count)

@@ -8,7 +8,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from manyslot.native.sampling.layout import REAL_SETTINGS
+from manyslot.native.sampling.layout import REAL_OPTIONS
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import ThinkingBudget
 from tests.native.sampling.harness import NEUTRAL, draw, draw_rows, open_request, random_logits
@@ -96,7 +96,7 @@ def test_a_logit_that_is_not_finite_fails_its_request_alone(sampler, poison, siz
 def test_extreme_settings_still_give_a_token_and_finite_probabilities(sampler, seed):
     random = Random(seed)
     extremes = (0.0, 1.0, -1.0, 1e-45, 1e-15, 0.5, 1e38, -1e38, 1e308, -1e308)
-    settings = {name: random.choice(extremes) for name in random.sample(REAL_SETTINGS, 6) if name != "dry_multiplier"}
+    settings = {name: random.choice(extremes) for name in random.sample(REAL_OPTIONS, 6) if name != "dry_multiplier"}
     settings |= {"chain": "".join(random.choices("eskypmxta", k=9)), "mirostat": random.choice((0, 0, 0, 1, 2))}
     settings |= {"top_k": random.choice((0, 1, 2**40)), "min_keep": random.choice((0, 2**40))}
     bias = ((0, -math.inf), (0, math.inf), (1, random.choice((*extremes, math.inf))), (10**9, 1.0), (-1, 1.0))

@@ -1,4 +1,4 @@
-"""Routes tokens to experts and back. A token's choices, and the order of their sum, depend on that token alone."""
+"""Routes tokens to experts and back. A token's routes, and the order of their sum, depend on that token alone."""
 
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -8,11 +8,11 @@ from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I32, Value
 from manyslot.native.kernels.encode import RUN, RUN_VALUES
 from manyslot.native.kernels.maths import exp
-from manyslot.native.kernels.matmul.matmul import ProductArguments
+from manyslot.native.kernels.matmul.matmul import MatmulArguments
 
 T = TypeVar("T")
-# A choice is an expert, the row that it gets once rows are grouped, and a weight.
-EXPERT_AT, ROW_AT, WEIGHT_AT, CHOICE_BYTES = 0, 8, 16, 24
+# A route is an expert, the row that it gets once rows are grouped, and a weight.
+EXPERT_AT, ROW_AT, WEIGHT_AT, ROUTE_BYTES = 0, 8, 16, 24
 TAKEN = -(2**31)
 
 
@@ -20,8 +20,8 @@ class Routing(NamedTuple, Generic[T]):
     token_count_at: T
     scores: T
     score_stride: T
-    choices: T
-    choice_stride: T
+    routes: T
+    route_stride: T
     token_of_row: T
     groups: T
     group_count_at: T
@@ -44,7 +44,7 @@ GROUP_BYTES = 8 * len(Group._fields)
 
 
 @dataclass(frozen=True)
-class ChooseExperts:
+class RouteTokens:
     """One tile a token: its best scores, weighted by their softmax."""
 
     experts: int
@@ -52,32 +52,32 @@ class ChooseExperts:
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: Routing[Value] = e.fields(arguments, Routing)
-        scores, choices = a.scores + tile * a.score_stride, a.choices + tile * a.choice_stride
-        ranks, choices_end = e.stack(4 * self.experts), choices + self.chosen * CHOICE_BYTES
+        scores, routes = a.scores + tile * a.score_stride, a.routes + tile * a.route_stride
+        ranks, routes_end = e.stack(4 * self.experts), routes + self.chosen * ROUTE_BYTES
         # Integers in the order of the floats, so that even NaN scores give distinct experts that exist.
         with e.loop(0, 4 * self.experts, 4) as at:
             bits = e.load(scores + at, I32)
             e.store(ranks + at, (bits ^ (bits.shift_signed(31) & 0x7FFFFFFF)).at_least(TAKEN + 1))
         total = e.variable(e.constant(0, F32))
-        with e.loop(choices, choices_end, CHOICE_BYTES) as choice:
+        with e.loop(routes, routes_end, ROUTE_BYTES) as route:
             best, best_rank = e.variable(0), e.variable(e.constant(TAKEN, I32))
             with e.loop(0, self.experts) as expert:
                 rank = e.load(ranks + expert * 4, I32)
                 best.set(expert.where(rank > best_rank.get(), best.get()))
                 best_rank.set(best_rank.get().at_least(rank))
             e.store(ranks + best.get() * 4, e.constant(TAKEN, I32))
-            e.store(choice + EXPERT_AT, best.get())
-            score, top = (e.load(scores + e.load(at + EXPERT_AT) * 4, F32) for at in (choice, choices))
+            e.store(route + EXPERT_AT, best.get())
+            score, top = (e.load(scores + e.load(at + EXPERT_AT) * 4, F32) for at in (route, routes))
             weight = exp(isa, (score - top).splat(4)).lane(0)
-            e.store(choice + WEIGHT_AT, weight)
+            e.store(route + WEIGHT_AT, weight)
             total.set(total.get() + weight)
-        with e.loop(choices + WEIGHT_AT, choices_end, CHOICE_BYTES) as weight_at:
+        with e.loop(routes + WEIGHT_AT, routes_end, ROUTE_BYTES) as weight_at:
             e.store(weight_at, e.load(weight_at, F32) / total.get())
 
 
 @dataclass(frozen=True)
-class GroupChoices:
-    """One tile: a counting sort of all tokens' choices by expert."""
+class GroupRoutes:
+    """One tile: a counting sort of all tokens' routes by expert."""
 
     experts: int
     chosen: int
@@ -87,12 +87,12 @@ class GroupChoices:
         tokens, counters = e.load(a.token_count_at), e.stack(8 * self.experts)
 
         def count(token: Value, index: Value) -> tuple[Value, Value]:
-            """The choice, and what its expert's counter was."""
-            choice = a.choices + token * a.choice_stride + index * CHOICE_BYTES
-            counter = counters + e.load(choice + EXPERT_AT) * 8
+            """The route, and what its expert's counter was."""
+            route = a.routes + token * a.route_stride + index * ROUTE_BYTES
+            counter = counters + e.load(route + EXPERT_AT) * 8
             before = e.load(counter)
             e.store(counter, before + 1)
-            return choice, before
+            return route, before
 
         with e.loop(0, self.experts) as expert:
             e.store(counters + expert * 8, e.constant(0))
@@ -108,13 +108,13 @@ class GroupChoices:
                 first_row.set(first_row.get() + rows)
         e.store(a.group_count_at, groups.get())
         with e.loop(0, tokens) as token, e.loop(0, self.chosen) as index:
-            choice, row = count(token, index)
-            e.store(choice + ROW_AT, row)
+            route, row = count(token, index)
+            e.store(route + ROW_AT, row)
             e.store(a.token_of_row + row * 8, token)
 
 
-class GroupProductArguments(NamedTuple, Generic[T]):
-    product: T  # the kernel
+class GroupedMatmulArguments(NamedTuple, Generic[T]):
+    matmul: T  # the kernel
     groups: T
     group_count_at: T
     portions: T  # of expert 0
@@ -129,18 +129,18 @@ class GroupProductArguments(NamedTuple, Generic[T]):
 
 
 @dataclass(frozen=True)
-class GroupProduct:
+class GroupedMatmul:
     """A worker's share is the same slice of every group's matrix: even however uneven the groups, and on its node."""
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
-        a: GroupProductArguments[Value] = e.fields(arguments, GroupProductArguments)
+        a: GroupedMatmulArguments[Value] = e.fields(arguments, GroupedMatmulArguments)
         groups = e.load(a.group_count_at)
         owner = ((tile // groups + 1) * a.workers - 1) // a.tiles
         first, end = a.tiles * owner // a.workers, a.tiles * (owner + 1) // a.workers
         within = tile - first * groups
         group_at = a.groups + within // (end - first) * GROUP_BYTES
         group: Group[Value] = e.fields(group_at, Group)
-        product = ProductArguments(
+        matmul = MatmulArguments(
             portions=a.portions + group.expert * a.portions_stride,
             columns=a.columns,
             activations=a.activations + group.first_row * a.activation_stride,
@@ -149,8 +149,8 @@ class GroupProduct:
             target_stride=a.target_stride,
             adds_to_target=e.constant(0),
         )
-        e.store_fields(product_at := e.stack(8 * len(product)), product)
-        e.call_address(a.product, product_at, first + within % (end - first), e.parameters[2])
+        e.store_fields(matmul_at := e.stack(8 * len(matmul)), matmul)
+        e.call_address(a.matmul, matmul_at, first + within % (end - first), e.parameters[2])
 
 
 @dataclass(frozen=True)
@@ -161,8 +161,8 @@ class MixExperts:
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: Routing[Value] = e.fields(arguments, Routing)
-        choices, residual = a.choices + tile * a.choice_stride, a.residual + tile * a.residual_stride
-        with e.loop(choices, choices + self.chosen * CHOICE_BYTES, CHOICE_BYTES) as choice:
-            output, weight = a.outputs + e.load(choice + ROW_AT) * a.output_stride, e.load(choice + WEIGHT_AT, F32)
+        routes, residual = a.routes + tile * a.route_stride, a.residual + tile * a.residual_stride
+        with e.loop(routes, routes + self.chosen * ROUTE_BYTES, ROUTE_BYTES) as route:
+            output, weight = a.outputs + e.load(route + ROW_AT) * a.output_stride, e.load(route + WEIGHT_AT, F32)
             with e.loop(0, a.width * 4, 4 * RUN_VALUES) as at:
                 e.store(residual + at, isa.fma(e.load(output + at, RUN), weight, e.load(residual + at, RUN)))
