@@ -154,7 +154,7 @@ def _open_model(config: Config, host: Host, engine: EngineProcess) -> "GgufFile"
     path = resolve_model(config.model, config.hf_repo, config.hf_file, config.hf_token, config.offline)
 
     from manyslot.native.files.gguf_file import GgufFile
-    from manyslot.native.tokeniser.vocabulary_check import check_vocabulary
+    from manyslot.server.model.vocabulary_check import check_vocabulary
 
     file = GgufFile(path)
     check_vocabulary(file)  # before either process gives it to llama.cpp

@@ -20,12 +20,11 @@ from manyslot.native.host.topology import read_host
 from manyslot.native.runtime.kv_pool import pages_to_reserve
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.parser import parse
-from manyslot.server.ipc.child import engine_settings
-from manyslot.server.model.backend import Backend
-from manyslot.server.model.native_settings import native_settings
-from manyslot.server.model.overrides import apply_overrides
+from manyslot.server.model.backend import Backend, engine_settings
+from manyslot.server.model.facts import apply_overrides
+from manyslot.server.model.native_backend import native_settings
 from manyslot.server.model.resolve import resolve_model
-from manyslot.server.model.selection import choose_engine
+from manyslot.server.model.selection import choose_backend
 
 MOST_USERS = 4096
 
@@ -71,10 +70,10 @@ def plan(arguments: Sequence[str]) -> None:
         print(warning)
     file = GgufFile(resolve_model(config.model, config.hf_repo, config.hf_file, config.hf_token, config.offline))
     apply_overrides(file, config.overrides)
-    if not options.machine and (choice := choose_engine(file, config)):
+    if not options.machine and (selected := choose_backend(file, config)):
         from manyslot.server.model.llama_cpp_backend import lay_out
 
-        lay_out(file, config, choice, read_host(), print)
+        lay_out(file, config, *selected, read_host(), print)
         print("This is the layout on this machine. Speeds are predicted only for the native engine.")
         return
     settings = native_settings(config)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from manyslot.gpu_offload.settings import LOAD_MODES, ROPE_SCALINGS
+from manyslot.gpu_offload.settings import ALL_LAYERS, LOAD_MODES, ROPE_SCALINGS
 from manyslot.native.settings import ISA_NAMES
 from manyslot.native.tokeniser.llama_library import Override
 from manyslot.server.flags.flag import flag
@@ -134,6 +134,11 @@ class CapacityFlags:
     def drafts(self) -> bool:
         return set(self.spec_types) != {"none"}
 
+    def request_limits(self, pool_tokens: int) -> list[int]:
+        """Lists the limits that the flags put on one request's tokens, in a pool of this size."""
+        limits = [self.slot_tokens] if self.slot_tokens else []
+        return limits if self.kv_unified else [*limits, pool_tokens // self.slots]
+
 
 @dataclass(frozen=True)
 class ProcessorFlags:
@@ -153,7 +158,7 @@ class ProcessorFlags:
 class GpuFlags:
     """Engines and GPUs"""
 
-    engine: str = flag("--engine", choice("auto", "native", "llama.cpp"), "auto",
+    backend: str = flag("--engine", choice("auto", "native", "llama.cpp"), "auto",
         "auto is the native engine, unless a GPU, the model or a flag needs llama.cpp.", env="$MANYSLOT_ENGINE")
     gpu_layers: str = flag("-ngl --gpu-layers --n-gpu-layers", LAYERS, "auto",
         "Layers on the GPUs, with their KV; the output head is the first. auto is as many as fit.", env="N_GPU_LAYERS")
@@ -183,6 +188,13 @@ class GpuFlags:
         "llama.cpp's flash attention. Alone, -fa is on. No effect on the native engine.", env="FLASH_ATTN")
     kv_offload: bool = flag("-kvo --kv-offload", SWITCH, True,
         "Whether a GPU holds its layers' KV.", env="KV_OFFLOAD", off="-nkvo --no-kv-offload")
+
+    @property
+    def offloaded_layers(self) -> int | None:
+        """None is as many as fit. As in llama-server, -1 is auto and any lower count is all."""
+        if self.gpu_layers in ("auto", "-1"):
+            return None
+        return ALL_LAYERS if self.gpu_layers == "all" else max(ALL_LAYERS, min(int(self.gpu_layers), 1 << 20))
 
 
 @dataclass(frozen=True)

@@ -172,7 +172,10 @@ def _in_one_form(config: Config) -> Config:
     changes: dict[str, Any] = {
         "api_prefix": prefix and f"/{prefix}",
         "pass_tokens": min(config.pass_tokens, config.batch_tokens),
+        "pool_tokens": config.pool_tokens or config.slots * (config.slot_tokens or 0),
     }
+    if config.rope_context_scale:
+        changes["rope_frequency_scale"] = 1 / config.rope_context_scale
     if config.hf_url:
         changes["hf_repo"], changes["hf_file"] = config.hf_url
     if (preserves := config.preserves_reasoning) is not None:

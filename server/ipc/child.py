@@ -9,20 +9,17 @@ import select
 import socket
 import sys
 from collections import deque
-from dataclasses import replace
 from typing import Any
 
 from manyslot.native.errors import StartupError
 from manyslot.native.host.topology import read_host
-from manyslot.server.flags.config import Config
 from manyslot.server.ipc.frames import Ready, Unframer, frame
 from manyslot.server.ipc.lifeline import Lifeline
 from manyslot.server.logs import configure_logging
-from manyslot.server.model.backend import Backend
-from manyslot.slots.engine import Engine, EngineSettings
+from manyslot.server.model.backend import Backend, engine_settings
+from manyslot.slots.engine import Engine
 from manyslot.slots.events import Failed
 from manyslot.slots.request import Request
-from manyslot.slots.runner import PAGE_TOKENS
 
 
 class Link:
@@ -53,23 +50,6 @@ class Link:
         self._socket.sendall(frame(message))
 
 
-def engine_settings(config: Config, backend: Backend) -> EngineSettings:
-    pool_tokens = backend.runner.pool_pages * PAGE_TOKENS
-    pool_tokens = min(pool_tokens, config.pool_tokens or pool_tokens)
-    share = pool_tokens if config.kv_unified else pool_tokens // config.slots
-    context_tokens = min(share, backend.trained_tokens, config.slot_tokens or share)
-    if context_tokens < 2:
-        raise StartupError(f"A request would have room for {context_tokens} tokens. Raise -c, or lower -np.")
-    settings = EngineSettings(config.slots, context_tokens, backend.vocabulary_size, config.batch_tokens)
-    budget_ms = config.step_budget_ms or settings.step_budget_ms
-    return replace(
-        settings,
-        step_budget_ms=budget_ms,
-        most_running=backend.most_running,
-        drafts=config.drafts and backend.checks_drafts,
-    )
-
-
 def _warm_up(engine: Engine) -> None:
     engine.accept(Request(id=0, tokens=(0,), max_new_tokens=1, cache_prompt=False))
     while engine.busy:
@@ -95,7 +75,7 @@ def _start(link: Link, lifeline: Lifeline) -> Engine:
     pool_pages = backend.runner.pool_pages
     spare_bytes = read_host().available_bytes - pool_pages * backend.runner.page_bytes
     slots = settings.running_slots
-    link.send(Ready(settings.context_tokens, pool_pages, backend.engine, settings.drafts, slots, spare_bytes))
+    link.send(Ready(settings.context_tokens, pool_pages, backend.description, settings.drafts, slots, spare_bytes))
     return engine
 
 

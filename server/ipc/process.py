@@ -17,7 +17,7 @@ from manyslot.server.ipc.frames import Launch, frame
 from manyslot.server.logs import relay
 
 STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT)
-ANY_BACKEND: Final = "manyslot.server.model.any_backend:load"
+ANY_BACKEND: Final = "manyslot.server.model.selection:load"
 _EXIT_LIMIT_S: Final = 10
 _PR_SET_PDEATHSIG: Final = 1
 

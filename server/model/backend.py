@@ -1,13 +1,19 @@
-"""What computes for the engine.
+"""A back end is what computes for the engine: our own kernels, or llama.cpp's. This module has what they share.
 
 The server names a back end as `module:function`. Only the engine's process imports it, and calls
 `function(model_path, config)` for a `Backend`. So a benchmark or a test can serve over a runner of its own.
 """
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from manyslot.slots.runner import Runner, Sampler
+from manyslot.native.errors import StartupError
+from manyslot.native.tokeniser.vocabulary import Vocabulary
+from manyslot.server.flags.config import Config
+from manyslot.slots.engine import EngineSettings
+from manyslot.slots.runner import PAGE_TOKENS, Runner, Sampler
 
 
 class Backend(NamedTuple):
@@ -16,6 +22,53 @@ class Backend(NamedTuple):
     vocabulary_size: int
     trained_tokens: int
     most_running: int | None = None
-    engine: Mapping[str, Any] = {"name": "native"}  # for /props
+    description: Mapping[str, Any] = {"name": "native"}  # the `engine` of /props
     checks_drafts: bool = False  # whether a token's logits are the same however many tokens follow it
     pulse: Callable[[], bytes] = bytes  # changes while a step makes progress, since one may take minutes
+
+
+def engine_settings(config: Config, backend: Backend) -> EngineSettings:
+    """Sizes a request's context, now that the back end has sized its pool."""
+    reserved_tokens = backend.runner.pool_pages * PAGE_TOKENS  # -c, rounded up to whole pages
+    pool_tokens = min(reserved_tokens, config.pool_tokens or reserved_tokens)
+    context_tokens = min(pool_tokens, backend.trained_tokens, *config.request_limits(pool_tokens))
+    if context_tokens < 2:
+        raise StartupError(f"A request would have room for {context_tokens} tokens. Raise -c, or lower -np.")
+    return EngineSettings(
+        config.slots,
+        context_tokens,
+        backend.vocabulary_size,
+        config.batch_tokens,
+        step_budget_ms=config.step_budget_ms or EngineSettings.step_budget_ms,
+        most_running=backend.most_running,
+        drafts=config.drafts and backend.checks_drafts,
+    )
+
+
+def rope_overrides(config: Config) -> dict[str, Any]:
+    """Gives the fields of `Rope` that the flags replace. As in llama.cpp, 0 or a negative value keeps the model's."""
+    nonzero = {
+        "base": config.rope_base,
+        "frequency_scale": config.rope_frequency_scale,
+        "scaling": config.rope_scaling,
+        "original_tokens": config.yarn_original_tokens,
+    }
+    nonnegative = {
+        "yarn_extrapolation": config.yarn_extrapolation,
+        "yarn_attention": config.yarn_attention,
+        "yarn_fast_turns": config.yarn_beta_fast,
+        "yarn_slow_turns": config.yarn_beta_slow,
+    }
+    given = {name: value for name, value in nonzero.items() if value}
+    return given | {name: value for name, value in nonnegative.items() if value is not None and value >= 0}
+
+
+def start_loading_vocabulary(path: Path, config: Config) -> Future[Vocabulary]:
+    """Reads the sampler's vocabulary beside the weights: the file may be gone when a grammar first needs it.
+
+    Call this before the workers start, or its thread inherits worker 0's one CPU.
+    """
+    thread = ThreadPoolExecutor(1, "vocabulary")
+    loading = thread.submit(Vocabulary, path, config.overrides)
+    thread.shutdown(wait=False)
+    return loading

@@ -1,15 +1,17 @@
-"""What the HTTP side knows about the model."""
+"""What the server knows of the model, from the keys of its file and the flags that replace them."""
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
 
 from gguf import LlamaFileType
 
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.tokeniser.llama_library import Override
 from manyslot.server.flags.config import Config
 from manyslot.slots.request import Pooling
 
@@ -41,6 +43,18 @@ class ModelFacts:
         """The sampling that the model's makers recommend, as the body that would ask for it."""
         found = {field: self.metadata.get(f"general.sampling.{key}") for key, field in _SAMPLING_KEYS.items()}
         return {field: value.split(";") if isinstance(value, str) else value for field, value in found.items()}
+
+
+def apply_overrides(file: GgufFile, overrides: Sequence[Override]) -> None:
+    """Applies --override-kv to our copy of the keys, and refuses what llama.cpp would pass over in its own."""
+    for key, value in dict(overrides).items():
+        stored = file.metadata.get(key, value)
+        if not isinstance(stored, int | float | str):
+            raise StartupError(f"--override-kv cannot replace {key}, which is a list in this file. Start without it.")
+        if type(stored) is not type(value):
+            kind, given = type(stored).__name__, type(value).__name__
+            raise StartupError(f"--override-kv {key}: expected {kind} but got {given}. Write {key}={kind}:VALUE.")
+    file.metadata = {**file.metadata, **dict(overrides)}
 
 
 def read_facts(file: GgufFile, config: Config) -> ModelFacts:

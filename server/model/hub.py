@@ -1,8 +1,11 @@
 """Fetches a model from the Hugging Face hub: a GGUF file as it is, or a checkpoint to convert."""
 
 import logging
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Final
 
 from huggingface_hub import constants
 
@@ -10,10 +13,15 @@ from manyslot.native.convert.checkpoint import CONFIG_FILE, INDEX_FILE, WEIGHTS_
 from manyslot.native.convert.conversion import QUANTS, already_converted, checked_quant, converted
 from manyslot.native.convert.tokenizer import TOKENIZER_FILES
 from manyslot.native.errors import StartupError
-from manyslot.server.model.gguf_names import choose_gguf, gguf_models, shards_of
 from manyslot.server.model.repository import HubError, NotOfferedError, Repository
 
-logger = logging.getLogger(__name__)
+PREFERRED_QUANTS: Final = ("Q4_K_M", "Q8_0")
+SHARD: Final = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+# Projectors, importance matrices and draft heads. Case matters: `Qwen-MTP-Q8_0.gguf` is a whole model.
+COMPANIONS: Final = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")
+
+
+log = logging.getLogger(__name__)
 
 
 def fetch_model(name_and_quant: str, file: str | None, token: str | None, offline: bool) -> Path:
@@ -30,7 +38,7 @@ def fetch_model(name_and_quant: str, file: str | None, token: str | None, offlin
         return _fetch_gguf(repository, file) if file else _from_hub(repository, quant)
     except StartupError as failure:
         if cached := _from_cache(repository, quant, file, may_convert=isinstance(failure, HubError)):
-            logger.warning("serving %s, which was downloaded earlier. %s", cached.name, failure)
+            log.warning("serving %s, which was downloaded earlier. %s", cached.name, failure)
             return cached
         raise
 
@@ -104,7 +112,7 @@ def _from_cache(repository: Repository, quant: str, file: str | None, may_conver
 
 
 def _cached_ggufs(repository: Repository) -> dict[str, Path]:
-    """By name, each from the newest snapshot that has all its shards."""
+    """Gives the cached models by name, each from the newest snapshot that has all its shards."""
     models = {
         file: folder / file
         for folder in reversed(repository.snapshots())
@@ -124,3 +132,29 @@ def _has_checkpoint(folder: Path) -> bool:
     except StartupError:
         return False
     return all((folder / file).is_file() for file in (CONFIG_FILE, *weights))
+
+
+def gguf_models(listing: Iterable[str]) -> list[str]:
+    """Lists the whole models in the listing's order. A split model is represented by its first shard."""
+    return [
+        file
+        for file in listing
+        if file.endswith(".gguf")
+        and not any(word in file.rpartition("/")[2] for word in COMPANIONS)
+        and shards_of(file)[0] == file
+    ]
+
+
+def choose_gguf(models: list[str], quant: str) -> str | None:
+    """Chooses by the pinned llama.cpp's rules."""
+    # A whole word: F16 is not BF16, and Q4_0 is not Q4_0_8_8.
+    patterns = [rf"(^|[/.-]){re.escape(wanted)}[.-]" for wanted in ([quant] if quant else PREFERRED_QUANTS)]
+    # Where llama.cpp would give up, a quant may also follow an underscore, or name a folder.
+    patterns.append(rf"(^|[/._-]){re.escape(quant)}[/.-]" if quant else "")
+    return next((model for pattern in patterns for model in models if re.search(pattern, model, re.IGNORECASE)), None)
+
+
+def shards_of(file: str) -> list[str]:
+    if not (shard := SHARD.search(file)) or int(shard[2]) < 2:
+        return [file]
+    return [SHARD.sub(f"-{number:05}-of-{shard[2]}.gguf", file) for number in range(1, int(shard[2]) + 1)]

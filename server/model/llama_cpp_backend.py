@@ -1,14 +1,17 @@
-"""The back end of llama.cpp's kernels, under our own sampler."""
+"""Builds the back end of llama.cpp's kernels, under our own sampler, from the flags."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Final
 
 from manyslot.gpu_offload.amx_probe import may_repack
+from manyslot.gpu_offload.devices import Device
 from manyslot.gpu_offload.fitting import fit
 from manyslot.gpu_offload.layer_split import Fit
 from manyslot.gpu_offload.model import Model
 from manyslot.gpu_offload.runner import LlamaCppRunner
+from manyslot.gpu_offload.settings import OffloadSettings
 from manyslot.native.compiler.library import Library
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import describe, place_workers
@@ -18,45 +21,55 @@ from manyslot.native.layers.rope import context_under_yarn
 from manyslot.native.runtime.workers import Workers
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.server.flags.config import Config
-from manyslot.server.model.backend import Backend
-from manyslot.server.model.native_settings import native_settings
-from manyslot.server.model.offload_settings import offload_settings
-from manyslot.server.model.sampler_vocabulary import start_loading_vocabulary
-from manyslot.server.model.selection import LlamaCpp
+from manyslot.server.model.backend import Backend, rope_overrides, start_loading_vocabulary
+from manyslot.server.model.processors import worker_settings
+
+_ROPE_PARAMETERS: Final = {  # the fields of `Rope`, with their names in llama_context_params
+    "base": "rope_freq_base",
+    "frequency_scale": "rope_freq_scale",
+    "original_tokens": "yarn_orig_ctx",
+    "yarn_extrapolation": "yarn_ext_factor",
+    "yarn_attention": "yarn_attn_factor",
+    "yarn_fast_turns": "yarn_beta_fast",
+    "yarn_slow_turns": "yarn_beta_slow",
+}
 
 log = logging.getLogger(__name__)
 
 
-def lay_out(file: GgufFile, config: Config, choice: LlamaCpp, host: Host, say: Callable[[str], None]) -> Fit:
-    say(f"Engine: llama.cpp ({choice.reason}). Its answers may vary with the load.")
-    fitted = fit(file, offload_settings(file, config), choice.devices, host.available_bytes)
-    if choice.devices and not fitted.layout.devices:
-        log.warning("0 LAYERS ARE OFFLOADED: none fits in the free memory of %s.", ", ".join(map(str, choice.devices)))
+def lay_out(
+    file: GgufFile, config: Config, reason: str, devices: Sequence[Device], host: Host, say: Callable[[str], None]
+) -> Fit:
+    """Decides where the weights and the KV go, and says so. It reads no weight."""
+    say(f"Engine: llama.cpp ({reason}). Its answers may vary with the load.")
+    fitted = fit(file, offload_settings(file, config), devices, host.available_bytes)
+    if devices and not fitted.layout.devices:
+        log.warning("0 LAYERS ARE OFFLOADED: none fits in the free memory of %s.", ", ".join(map(str, devices)))
     if "mlock" in fitted.settings.load_mode and (unlocked_mib := -(-fitted.repacked_bytes >> 20)):
         log.warning("llama.cpp does not lock the %s MiB that it repacks. --no-repack locks all.", f"{unlocked_mib:,}")
-    for line in (*describe(host, native_settings(config)), f"KV pool: {fitted.layout.pool_tokens:,} tokens."):
+    for line in (*describe(host, worker_settings(config)), f"KV pool: {fitted.layout.pool_tokens:,} tokens."):
         say(line)
     for line in fitted.describe():
         say(f"  {line}")
     return fitted
 
 
-def load(file: GgufFile, config: Config, choice: LlamaCpp) -> Backend:
+def load(file: GgufFile, config: Config, reason: str, devices: Sequence[Device]) -> Backend:
     path, host = file.path, read_host()
-    fitted = lay_out(file, config, choice, host, lambda line: log.info("%s", line))
-    vocabulary = start_loading_vocabulary(file, config)
+    fitted = lay_out(file, config, reason, devices, host, lambda line: log.info("%s", line))
+    vocabulary = start_loading_vocabulary(file.path, config)
     model = Model(path, replace(fitted.settings, repacks=fitted.settings.repacks and may_repack()), fitted.layout)
     if model.most_running < config.slots:
         level = logging.WARNING if config.parallel > 0 else logging.INFO
         log.log(level, "%d requests run at once on this model, and further ones wait.", model.most_running)
-    seats = sorted(place_workers(host, native_settings(config)), key=lambda seat: seat.cpu or 0)
+    seats = sorted(place_workers(host, worker_settings(config)), key=lambda seat: seat.cpu or 0)
     runner = LlamaCppRunner(model, seats)
     # ggml pins its caller to the last CPU, and our worker 0 is that same thread.
     workers = Workers(Library(config.isa), [Seat(cpu=seat.cpu) for seat in (seats[-1], *seats[:-1])])
     sampler = NativeSampler(workers, vocabulary.result())
-    engine = {"name": "llama.cpp", "layer_devices": model.layer_devices}
+    description = {"name": "llama.cpp", "layer_devices": model.layer_devices}
     sizes = model.vocabulary_size, _longest_context(model, file), model.most_running
-    return Backend(runner, sampler, *sizes, engine, pulse=runner.pulse)
+    return Backend(runner, sampler, *sizes, description, pulse=runner.pulse)
 
 
 def _longest_context(model: Model, file: GgufFile) -> int:
@@ -69,3 +82,51 @@ def _longest_context(model: Model, file: GgufFile) -> int:
     in_file = file.metadata.get(file.own_key("rope.scaling.original_context_length"))
     original_tokens = rope.get("yarn_orig_ctx") or in_file or model.trained_tokens
     return context_under_yarn(model.trained_tokens, original_tokens, rope["rope_freq_scale"])
+
+
+def offload_settings(file: GgufFile, config: Config) -> OffloadSettings:
+    rope = rope_overrides(config)
+    # As on the native back end, --rope-scale takes the file's way of scaling, and beats a file that says "none".
+    own_scaling = str(file.metadata.get(file.own_key("rope.scaling.type")))
+    scaling = {"none": "linear", "yarn": "yarn"}.get(own_scaling) if "frequency_scale" in rope else None
+    return OffloadSettings(
+        layers=config.offloaded_layers,
+        split_mode="tensor" if config.split_mode == "tensor" else "layer",  # `none` has left only one device
+        tensor_split=() if config.split_mode == "none" else config.tensor_split,
+        tensor_places=_tensor_places(file, config),
+        # Fitting may leave a device out, and a tensor that is sent to it would then have no back end.
+        fits=config.fit and all(place == "CPU" for _, place in config.tensor_places),
+        margins_mib=config.fit_target_mib,
+        kv_offload=config.kv_offload,
+        flash_attention=config.flash_attention,
+        pool_tokens=config.pool_tokens,
+        slots=config.parallel if config.parallel > 0 else None,
+        batch_tokens=config.batch_tokens,
+        pass_tokens=config.pass_tokens,
+        key_type=config.key_type,
+        value_type=config.value_type,
+        load_mode=_load_mode(config),
+        repacks=config.repack,
+        embeddings=config.embeddings,
+        adapters=config.adapters,
+        overrides=config.overrides,
+        rope_scaling=config.rope_scaling or scaling,
+        rope={parameter: rope[name] for name, parameter in _ROPE_PARAMETERS.items() if name in rope},
+    )
+
+
+def _tensor_places(file: GgufFile, config: Config) -> tuple[tuple[str, str], ...]:
+    layers = file.metadata.get(file.own_key("block_count"))
+    layers = layers if isinstance(layers, int) and layers <= len(file.tensors) else 0  # else llama.cpp refuses the file
+    first_layers = {
+        r"ffn_(gate|up|gate_up|down)_(ch)?exps": layers if config.cpu_experts else config.cpu_expert_layers,
+        r"ffn_(gate|up|down)\.": config.cpu_dense_layers,
+    }
+    numbers = {names: "|".join(map(str, range(min(count, layers)))) for names, count in first_layers.items() if count}
+    return (*config.tensor_places, *((rf"blk\.({each})\.{names}", "CPU") for names, each in numbers.items()))
+
+
+def _load_mode(config: Config) -> str:
+    if config.mlock:
+        return "mmap+mlock" if config.mmap else "mlock"
+    return "none" if config.load_mode == "auto" and not config.mmap else config.load_mode

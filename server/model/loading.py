@@ -13,8 +13,7 @@ from manyslot.server.errors import ApiError
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.parser import request_defaults
 from manyslot.server.http.fields import Fields
-from manyslot.server.model.facts import ModelFacts, read_facts
-from manyslot.server.model.overrides import apply_overrides
+from manyslot.server.model.facts import ModelFacts, apply_overrides, read_facts
 from manyslot.slots.errors import RequestError
 
 log = logging.getLogger(__name__)

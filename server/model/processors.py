@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from manyslot.native.host.placement import spare_cpus
 from manyslot.native.host.topology import Host
+from manyslot.native.settings import NativeSettings
 from manyslot.server.flags.config import Config
-from manyslot.server.model.native_settings import native_settings
 
 # numpy's libraries would start a thread a core, and those would spin beside our workers.
 SINGLE_THREADED = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
@@ -39,9 +39,15 @@ def limit_library_threads(host: Host) -> None:
                 os.environ[variable] = str(host.most_threads)
 
 
+def worker_settings(config: Config) -> NativeSettings:
+    """Holds only the flags that place the workers, which both back ends obey."""
+    cpus = (config.cpu_mask or frozenset()) | (config.cpu_range or frozenset())
+    return NativeSettings(threads=config.threads or -1, cpus=cpus or None, numa=config.numa)
+
+
 def move_to_spare_cpus(host: Host, config: Config) -> None:
-    """Every thread of this process. Later threads inherit the mask, and the engine's side threads copy it."""
-    if spare := spare_cpus(host, native_settings(config)):
+    """Moves every thread of this process. Later threads inherit the mask, and the engine's side threads copy it."""
+    if spare := spare_cpus(host, worker_settings(config)):
         with suppress(OSError):  # where pinning is refused, the workers say so
             for thread in os.listdir("/proc/self/task"):
                 with suppress(ProcessLookupError):

@@ -20,7 +20,7 @@ HUB_NAME: Final = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 FIRST_ANSWER_SECONDS: Final = 15
 LISTING: Final = "the listing"
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class HubError(StartupError):
@@ -46,7 +46,7 @@ class Repository:
         self._timeout_s = min(constants.HF_HUB_ETAG_TIMEOUT, FIRST_ANSWER_SECONDS)
 
     def snapshots(self) -> list[Path]:
-        """The cached commits of the main branch, newest first. Each holds only the files fetched at it."""
+        """Lists the cached commits of the main branch, newest first. Each holds only the files fetched at it."""
         home = self._cache / f"models--{self.name.replace('/', '--')}"
         commits = {}
         for ref in (home / "refs").rglob("*"):
@@ -57,7 +57,7 @@ class Repository:
         return sorted(folders, key=lambda path: (path.name == main, path.stat().st_mtime_ns), reverse=True)
 
     def list_files(self) -> list[str]:
-        """Not the client's `list_repo_files`, which has no time-out and sleeps through a rate limit."""
+        """Asks directly: the client's `list_repo_files` has no time-out and sleeps through a rate limit."""
         url: str | None = f"{self._endpoint}/api/models/{self.name}/tree/main?recursive=true"
         files: list[str] = []
         try:
@@ -80,7 +80,7 @@ class Repository:
             huggingface_hub.get_hf_file_metadata(url, self._token, self._timeout_s, endpoint=self._endpoint)
             self._timeout_s = constants.HF_HUB_ETAG_TIMEOUT
             if file.endswith((".gguf", ".safetensors")) and not any((old / file).exists() for old in self.snapshots()):
-                logger.info("downloading %s from %s", file, self.name)
+                log.info("downloading %s from %s", file, self.name)
             path = huggingface_hub.hf_hub_download(
                 self.name, file, token=self._token, endpoint=self._endpoint, cache_dir=self._cache
             )

@@ -1,8 +1,10 @@
-"""Which engine serves a model: ours, unless a GPU, the model or a flag needs llama.cpp."""
+"""Chooses the back end: the native one, unless a GPU, the model or a flag needs llama.cpp."""
 
 import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
-from typing import NamedTuple
+from pathlib import Path
+from typing import Final, NamedTuple
 
 from manyslot.gpu_offload.devices import (
     Device,
@@ -20,11 +22,19 @@ from manyslot.native.models.architecture_reader import read_architecture
 from manyslot.native.runtime.kv_pool import weights_fit
 from manyslot.native.tokeniser.llama_library import opened_library
 from manyslot.server.flags.config import Config, LlamaCppFlags
-from manyslot.server.model import unheeded_flags
-from manyslot.server.model.offload_settings import gpu_layers
+from manyslot.server.flags.parser import FLAGS
+from manyslot.server.model import native_backend
+from manyslot.server.model.backend import Backend
+from manyslot.server.model.facts import apply_overrides
+
+ALWAYS_REPACKS: Final = "The native engine always repacks the weights, which --no-repack forbids"
+_DEFAULTS: Final = Config()
+_FOR_GPUS: Final = (
+    *("split_mode", "tensor_split", "main_gpu", "kv_offload", "fit", "fit_target_mib"),
+    *("tensor_places", "cpu_experts", "cpu_expert_layers", "cpu_dense_layers"),
+)
 
 log = logging.getLogger(__name__)
-ALWAYS_REPACKS = "The native engine always repacks the weights, which --no-repack forbids"
 
 
 class LlamaCpp(NamedTuple):
@@ -32,18 +42,34 @@ class LlamaCpp(NamedTuple):
     devices: list[Device]
 
 
-def choose_engine(file: GgufFile, config: Config) -> LlamaCpp | None:
-    """None is the native engine. The file's metadata must already hold the overrides."""
-    choice = _choose(file, config)
-    for warning in unheeded_flags.on_llama_cpp(config, choice.devices) if choice else unheeded_flags.on_native(config):
+def load(path: Path, config: Config) -> Backend:
+    """Builds the back end that suits the model, the flags and the machine."""
+    file = GgufFile(path)
+    for key in dict(config.overrides).keys() - file.metadata.keys():
+        log.warning("--override-kv adds %r, which the file lacks. If it has no effect, check its spelling.", key)
+    apply_overrides(file, config.overrides)
+    if (selected := choose_backend(file, config)) is None:
+        return native_backend.load(file, config)
+    from manyslot.server.model import llama_cpp_backend  # brings in all of llama-cpp-python
+
+    return llama_cpp_backend.load(file, config, *selected)
+
+
+def choose_backend(file: GgufFile, config: Config) -> LlamaCpp | None:
+    """Returns None for the native back end, and warns of the flags that the chosen one cannot obey as given.
+
+    The file's keys must already hold the overrides.
+    """
+    selected = _choose(file, config)
+    for warning in _unheeded_by_llama_cpp(config, selected.devices) if selected else _unheeded_natively(config):
         log.warning("%s", warning)
-    if choice:
+    if selected:
         opened_library()  # before the caller imports llama_cpp, which would take any ggml on LD_LIBRARY_PATH
-    return choice
+    return selected
 
 
 def _choose(file: GgufFile, config: Config) -> LlamaCpp | None:
-    if config.engine == "native":
+    if config.backend == "native":
         if _asks_for_gpu(config):
             log.warning("NO LAYER IS OFFLOADED: --engine native runs on the CPU alone.")
         if obstacle := _native_obstacle(file, config) or (not config.repack and ALWAYS_REPACKS):
@@ -51,7 +77,7 @@ def _choose(file: GgufFile, config: Config) -> LlamaCpp | None:
         return None
     if devices := _devices(config):
         return LlamaCpp(f"it can use {', '.join(device.name for device in devices)}", devices)
-    if reason := "--engine asks for it" if config.engine == "llama.cpp" else _native_obstacle(file, config):
+    if reason := "--engine asks for it" if config.backend == "llama.cpp" else _native_obstacle(file, config):
         return LlamaCpp(reason, [])
     if not weights_fit(file.weight_bytes, read_host().available_bytes):
         return LlamaCpp("the weights do not fit in the available memory, and it can leave them in their file", [])
@@ -63,11 +89,13 @@ def _choose(file: GgufFile, config: Config) -> LlamaCpp | None:
 
 def _refuses_gpu(config: Config) -> bool:
     has_no_main_gpu = config.split_mode == "none" and config.main_gpu < 0
-    return gpu_layers(config) == 0 or config.devices == ("none",) or has_no_main_gpu
+    return config.offloaded_layers == 0 or config.devices == ("none",) or has_no_main_gpu
 
 
 def _asks_for_gpu(config: Config) -> bool:
-    return not _refuses_gpu(config) and (gpu_layers(config) is not None or bool(config.devices + config.rpc_servers))
+    return not _refuses_gpu(config) and (
+        config.offloaded_layers is not None or bool(config.devices + config.rpc_servers)
+    )
 
 
 def _devices(config: Config) -> list[Device]:
@@ -88,8 +116,8 @@ def _devices(config: Config) -> list[Device]:
 
 def _native_obstacle(file: GgufFile, config: Config) -> str | None:
     for field in fields(LlamaCppFlags):
-        if getattr(config, field.name) != field.default:
-            return f"The native engine lacks {field.metadata['flag'].names[-1]}"
+        if _is_set(config, field.name):
+            return f"The native engine lacks {_name(field.name)}"
     try:
         read_architecture(file)
     except Unsupported as lack:
@@ -99,3 +127,52 @@ def _native_obstacle(file: GgufFile, config: Config) -> str | None:
             raise
         raise StartupError(f"With --override-kv, which may be the cause: {defect}") from None
     return None
+
+
+def _unheeded_natively(config: Config) -> Iterator[str]:
+    cure = "--engine llama.cpp obeys it."
+    for field in ("key_type", "value_type"):
+        if (kind := getattr(config, field)) != (taken := native_backend.native_cache_type(kind)):
+            yield f"{_name(field)} {kind} becomes {taken}: the native engine has only f16 and q8_0. {cure}"
+    if config.flash_attention == "off":
+        yield f"--flash-attn off is ignored: the native engine has one way of computing attention. {cure}"
+    if config.load_mode in ("mmap", "mmap+mlock", "dio"):
+        yield f"--load-mode {config.load_mode}: the native engine reads the weights into its own memory. {cure}"
+    yield from _unheeded_without_gpus(config)
+
+
+def _unheeded_by_llama_cpp(config: Config, devices: Sequence[Device]) -> Iterator[str]:
+    if _is_set(config, "isa"):
+        yield "--isa does not reach llama.cpp's kernels, which are chosen when it is built."
+    if config.numa == "distribute":
+        yield "--numa distribute spreads llama.cpp's threads over the nodes, but not its memory."
+    if config.drafts and _is_set(config, "spec_types"):
+        yield "--spec-type is ignored: llama.cpp's engine drafts no tokens."
+    yield from _unheeded_with_gpus(config, len(devices)) if devices else _unheeded_without_gpus(config)
+
+
+def _unheeded_with_gpus(config: Config, devices: int) -> Iterator[str]:
+    if config.split_mode == "row":
+        yield (
+            "--split-mode row becomes layer: this llama.cpp cannot split by row on CUDA, ROCm, Vulkan or RPC. "
+            "--split-mode tensor makes the GPUs share each layer."
+        )
+    if config.main_gpu and config.split_mode != "none":
+        yield "--main-gpu is ignored: it counts only with --split-mode none."
+    for field in ("tensor_split", "fit_target_mib"):
+        if len(getattr(config, field)) > devices:
+            yield f"{_name(field)} has more values than there are GPUs in use ({devices}). The last are ignored."
+
+
+def _unheeded_without_gpus(config: Config) -> Iterator[str]:
+    if names := [_name(field) for field in _FOR_GPUS if _is_set(config, field)]:
+        yield f"Ignored, since no GPU is in use: {', '.join(names)}."
+
+
+def _name(field: str) -> str:
+    flag = FLAGS[field]
+    return (flag.off_names or flag.names)[-1]
+
+
+def _is_set(config: Config, field: str) -> bool:
+    return bool(getattr(config, field) != getattr(_DEFAULTS, field))

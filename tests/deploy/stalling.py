@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from manyslot.server.model import any_backend
+from manyslot.server.model import selection
 
 
 def load(path, config):
-    backend, folder = any_backend.load(path, config), Path(os.environ["STALL_FOLDER"])
+    backend, folder = selection.load(path, config), Path(os.environ["STALL_FOLDER"])
     run = backend.runner.run
 
     def stall(plan):

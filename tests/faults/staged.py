@@ -43,11 +43,11 @@ def is_deep(plan):
 
 
 def load(path, config):
-    from manyslot.server.model import any_backend, native_backend
+    from manyslot.server.model import native_backend, selection
 
     refuse_pinning_if_asked()
     native_backend.read_host = partial(read_host, Path(os.environ.get("STAGED_ROOT", "/")))
-    backend = any_backend.load(path, config)
+    backend = selection.load(path, config)
     if pause := os.environ.get("STAGED_PAUSE"):
         backend.runner.run = paused_by(Path(pause), backend.runner.run, is_deep)
     if pause := os.environ.get("STAGED_SLOW_DISK"):

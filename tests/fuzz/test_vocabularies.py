@@ -11,7 +11,7 @@ import pytest
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.tokeniser.vocabulary import Vocabulary
-from manyslot.native.tokeniser.vocabulary_check import check_vocabulary
+from manyslot.server.model.vocabulary_check import check_vocabulary
 from manyslot.slots.errors import RequestError
 from tests.fuzz.damage import damaged, naming, runs, seeds
 

@@ -8,7 +8,7 @@ import llama_cpp
 
 from manyslot.gpu_offload import amx_probe, model
 from manyslot.native.tokeniser.llama_library import llama_library
-from manyslot.server.model import any_backend
+from manyslot.server.model import selection
 
 SERVER = (sys.executable, "-c", f"from manyslot.server.main import main; main(backend='{__name__}:load')")
 DYING_PROBE = (sys.executable, "-c", "import signal; signal.raise_signal(signal.SIGILL)")
@@ -25,4 +25,4 @@ def load(path, config):
     model.llama_library = lambda: SimpleNamespace(default_params=library.default_params, load_model=load_model)
     llama_cpp.llama_print_system_info = lambda: b"AMX_INT8 = 1"
     amx_probe.PROBE = DYING_PROBE
-    return any_backend.load(path, config)
+    return selection.load(path, config)

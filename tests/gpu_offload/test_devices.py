@@ -21,7 +21,7 @@ from manyslot.gpu_offload.settings import OffloadSettings
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.flags.parser import parse
-from manyslot.server.model.offload_settings import offload_settings
+from manyslot.server.model.llama_cpp_backend import offload_settings
 from manyslot.slots.request import Pooling
 from tests.gpu_offload.harness import TOLERANCE, offload_driver, reference
 from tests.gpu_offload.scenarios import SCENARIOS, long_chat

@@ -16,10 +16,10 @@ from manyslot.gpu_offload.model import Model
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.flags.parser import parse
-from manyslot.server.model.native_settings import native_settings
-from manyslot.server.model.offload_settings import offload_settings
-from manyslot.server.model.overrides import apply_overrides
-from manyslot.server.model.selection import choose_engine
+from manyslot.server.model.facts import apply_overrides
+from manyslot.server.model.llama_cpp_backend import offload_settings
+from manyslot.server.model.native_backend import native_settings
+from manyslot.server.model.selection import choose_backend
 
 PLENTY = 1 << 36
 
@@ -51,10 +51,10 @@ def test_llama_cpp_obeys_a_cache_type_and_the_native_engine_takes_the_nearer(tin
     half, whole = (fitted(tiny_model, f"{flags} -c {tokens}").needs[HOST].kv_bytes for tokens in (256, 512))
     shape = SHAPES["tiny"]
     assert (whole - half) / 256 == 2 * shape.layers * shape.kv_heads * shape.head_size * bytes_a_value(kind)
-    assert choose_engine(GgufFile(tiny_model), config_of(f"{flags} --engine llama.cpp")) and not caplog.text
+    assert choose_backend(GgufFile(tiny_model), config_of(f"{flags} --engine llama.cpp")) and not caplog.text
 
     nearer, settings = "f16" if bytes_a_value(kind) >= 2 else "q8_0", native_settings(config_of(flags))
-    assert choose_engine(GgufFile(tiny_model), config_of(flags)) is None
+    assert choose_backend(GgufFile(tiny_model), config_of(flags)) is None
     assert settings.key_type == settings.value_type == nearer
     assert all((f"--cache-type-{side} {kind} becomes {nearer}" in caplog.text) == (kind != nearer) for side in "kv")
 
@@ -73,7 +73,7 @@ def test_llama_cpp_obeys_a_cache_type_and_the_native_engine_takes_the_nearer(tin
     ],
 )
 def test_a_flag_that_the_engine_cannot_obey_is_named(tiny_model, flags, warning, caplog):
-    choose_engine(GgufFile(tiny_model), config_of(flags))
+    choose_backend(GgufFile(tiny_model), config_of(flags))
     assert [warning in record.message for record in caplog.records if record.levelname == "WARNING"] == [True]
 
 
@@ -81,7 +81,7 @@ def test_overrides_stay_on_the_native_engine_if_it_can_run_what_they_describe(ti
     def choice(override):
         file, config = GgufFile(tiny_model), config_of(f"--override-kv {override}")
         apply_overrides(file, config.overrides)
-        return choose_engine(file, config)
+        return choose_backend(file, config)
 
     assert choice("tokenizer.ggml.add_bos_token=bool:false") is None
     assert "rotates 32 of" in choice("llama.rope.dimension_count=int:32").reason
@@ -98,9 +98,9 @@ def test_rope_scale_beats_a_file_that_says_none_on_llama_cpp_too(tmp_path, caplo
 
 
 def test_no_repack_leaves_every_weight_in_the_file(tiny_model, caplog):
-    assert choose_engine(GgufFile(tiny_model), config_of("--no-repack"))
+    assert choose_backend(GgufFile(tiny_model), config_of("--no-repack"))
     with pytest.raises(StartupError, match="which --no-repack forbids"):
-        choose_engine(GgufFile(tiny_model), config_of("--no-repack --engine native"))
+        choose_backend(GgufFile(tiny_model), config_of("--no-repack --engine native"))
     said = log_of_loading(tiny_model, fitted(tiny_model, "--no-repack"), caplog)
     assert said.count("model buffer size") == said.count("CPU_Mapped model buffer size") > 0
 

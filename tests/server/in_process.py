@@ -12,7 +12,7 @@ from manyslot.server.api.service import Service
 from manyslot.server.flags.parser import parse
 from manyslot.server.generation.open_requests import Dispatcher
 from manyslot.server.http.middleware import Gate
-from manyslot.server.ipc.child import engine_settings
+from manyslot.server.model.backend import engine_settings
 from manyslot.server.model.loading import load_model
 from manyslot.slots.engine import Engine
 from tests.server import parrot

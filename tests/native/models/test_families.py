@@ -112,9 +112,9 @@ def test_nor_with_the_whole_of_a_head_rotated(tmp_path, monkeypatch):
 
 def test_weights_larger_than_memory_are_left_to_llama_cpp(reference, monkeypatch):
     file = GgufFile(reference("tiny-qwen3moe")[0])
-    assert selection.choose_engine(file, Config(gpu_layers="0")) is None
+    assert selection.choose_backend(file, Config(gpu_layers="0")) is None
     monkeypatch.setattr(selection, "read_host", lambda: Host((), OVERHEAD_BYTES + 1000))
-    assert "do not fit" in selection.choose_engine(file, Config(gpu_layers="0")).reason
+    assert "do not fit" in selection.choose_backend(file, Config(gpu_layers="0")).reason
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.tokeniser import stretches
 from manyslot.native.tokeniser import vocabulary as vocabulary_module
 from manyslot.native.tokeniser.vocabulary import ANY_STACK_CHARACTERS, IN_PROCESS_CHARACTERS, Vocabulary
-from manyslot.native.tokeniser.vocabulary_check import check_vocabulary
+from manyslot.server.model.vocabulary_check import check_vocabulary
 from manyslot.slots.errors import RequestError
 from tests.support.models import english_text
 

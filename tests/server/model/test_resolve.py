@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from manyslot.native.errors import StartupError
-from manyslot.server.model.gguf_names import choose_gguf, gguf_models
+from manyslot.server.model.hub import choose_gguf, gguf_models
 from manyslot.server.model.resolve import resolve_model
 from tests.support.checkpoints import write_checkpoint
 
