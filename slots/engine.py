@@ -13,11 +13,24 @@ from manyslot.slots.batch import Batch
 from manyslot.slots.cost_model import CostModel
 from manyslot.slots.draft_budget import DraftBudget
 from manyslot.slots.drafter import Drafter
-from manyslot.slots.events import Embedded, Event, Failed, Fault, Finish, Finished, Progress, SlotDone, Started, failure
-from manyslot.slots.messages import Cancel, Command, Load, Report, SlotCommand, StepCost
+from manyslot.slots.events import (
+    Embedded,
+    Event,
+    Failed,
+    Fault,
+    Finish,
+    Finished,
+    Load,
+    Progress,
+    Report,
+    SlotDone,
+    Started,
+    StepCost,
+    failure,
+)
 from manyslot.slots.pooling import Pooler
 from manyslot.slots.prompt_budget import PromptBudget
-from manyslot.slots.request import Request
+from manyslot.slots.request import Cancel, Command, Request, SlotCommand
 from manyslot.slots.runner import PAGE_TOKENS, Runner, Sampler, Span
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Slot

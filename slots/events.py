@@ -1,5 +1,6 @@
-"""What the engine says about a request: a start, tokens, then exactly one `Finished` or `Failed`.
+"""What the engine reports after each step.
 
+A request has a start, tokens, then exactly one `Finished` or `Failed`.
 Times are `time.monotonic()`, which both processes share.
 """
 
@@ -63,7 +64,7 @@ class Token(NamedTuple):
 
 class Embedded(NamedTuple):
     request: int
-    rows: NDArray[np.float32]  # one row if pooled, else one a token; not normalised
+    rows: NDArray[np.float32]  # one row if pooled, else one per token; not normalised
 
 
 class Finished(NamedTuple):
@@ -94,4 +95,31 @@ def failure(request: int, error: Exception) -> Failed:
     return Failed(request, Fault.INTERNAL, f"The engine could not compute this request: {str(error) or repr(error)}")
 
 
-Event = Started | Progress | Token | Embedded | Finished | Failed | SlotDone
+Ending = Finished | Failed | SlotDone
+Event = Started | Progress | Token | Embedded | Ending
+
+
+class Load(NamedTuple):
+    """The engine's state after a step."""
+
+    running: int = 0
+    waiting: int = 0  # queued or preempted
+    pool_pages: int = 0
+    held_pages: int = 0  # by running requests
+    cached_pages: int = 0  # by the prefix cache alone
+
+
+class StepCost(NamedTuple):
+    seconds: float = 0.0
+    slots: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0  # one per decoding slot
+    drafted_tokens: int = 0  # checked beside those
+
+
+class Report(NamedTuple):
+    events: list[Event]
+    load: Load
+    step: StepCost  # all zero when nothing ran
+    preempted: tuple[int, ...] = ()  # requests that lost their pages in this step
+    resumed: tuple[int, ...] = ()

@@ -1,10 +1,11 @@
-"""What the engine is asked to do, in token ids and plain values."""
+"""The commands that the engine accepts, in token ids and plain values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from hashlib import sha256
+from typing import NamedTuple
 
 # Penalties, DRY, top-n-sigma, top-k, typical, top-p, min-p, XTC, temperature.
 DEFAULT_CHAIN = "edskypmxt"
@@ -42,7 +43,7 @@ class ThinkingBudget:
 
 @dataclass(frozen=True)
 class Sampling:
-    """llama.cpp's sampler settings, under its names. `chain` holds one letter a step, in order."""
+    """These are llama.cpp's sampling options, under its names. `chain` holds one letter per stage, in order."""
 
     seed: int = 0
     chain: str = DEFAULT_CHAIN
@@ -99,10 +100,35 @@ class Request:
     cache_salt: str = ""
     owner: int = 0  # stands for the API key, within this run of the server
     slot: int | None = None
-    report_progress: bool = False  # a slot that is restored by computing has nobody to tell
+    report_progress: bool = False
     pooling: Pooling | None = None  # asks for an embedding instead of tokens
 
     @cached_property
     def cache_scope(self) -> bytes:
         """Requests share pages only within a scope. It is a digest because it outlives them, and a salt can be long."""
         return sha256(f"{self.owner}:{self.cache_salt}".encode(errors="surrogatepass")).digest()
+
+
+class Cancel(NamedTuple):
+    """Ends a request with `Finish.CANCELLED`, unless it has ended already."""
+
+    request: int
+
+
+class SlotAction(StrEnum):
+    SAVE = "save"
+    RESTORE = "restore"
+    ERASE = "erase"
+
+
+class SlotCommand(NamedTuple):
+    """Waits for a busy slot. `request` is an id like any request's."""
+
+    request: int
+    action: SlotAction
+    slot: int
+    path: str = ""
+    owner: int = 0
+
+
+Command = Request | Cancel | SlotCommand

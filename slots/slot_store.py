@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from manyslot.slots.events import Failed, Fault, SlotDone, failure
-from manyslot.slots.messages import SlotAction, SlotCommand
 from manyslot.slots.page_pool import SharedPage
-from manyslot.slots.request import Request
+from manyslot.slots.request import Request, SlotAction, SlotCommand
 from manyslot.slots.runner import PAGE_TOKENS, Runner
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Slot

@@ -4,8 +4,7 @@ from collections import OrderedDict
 from itertools import count
 from typing import NamedTuple
 
-from manyslot.slots.messages import SlotCommand
-from manyslot.slots.request import Request
+from manyslot.slots.request import Request, SlotCommand
 
 
 class Ticket(NamedTuple):

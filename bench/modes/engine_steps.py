@@ -19,9 +19,8 @@ from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.settings import NativeSettings
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.engine import Engine, EngineSettings
-from manyslot.slots.events import Failed
-from manyslot.slots.messages import Cancel, StepCost
-from manyslot.slots.request import Request, Sampling
+from manyslot.slots.events import Failed, StepCost
+from manyslot.slots.request import Cancel, Request, Sampling
 from manyslot.slots.runner import PAGE_TOKENS
 
 NO_BUDGET_MS = 1e9

@@ -11,8 +11,21 @@ from manyslot.server.generation.choice import Choice, SlotUse
 from manyslot.server.generation.statistics import Tally
 from manyslot.server.generation.updates import Stop
 from manyslot.server.http.responses import as_api_error
-from manyslot.slots.events import Embedded, Event, Failed, Fault, Finish, Finished, Progress, SlotDone, Started, Token
-from manyslot.slots.messages import Cancel, Command, Load, Report, SlotAction, SlotCommand
+from manyslot.slots.events import (
+    Embedded,
+    Event,
+    Failed,
+    Fault,
+    Finish,
+    Finished,
+    Load,
+    Progress,
+    Report,
+    SlotDone,
+    Started,
+    Token,
+)
+from manyslot.slots.request import Cancel, Command, SlotAction, SlotCommand
 
 _STATUSES: Final = {Fault.BAD_REQUEST: 400, Fault.FORBIDDEN: 403, Fault.INTERNAL: 500, Fault.UNAVAILABLE: 503}
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from manyslot.server.generation.choice import Choice
-from manyslot.slots.events import Token
-from manyslot.slots.messages import Report, StepCost
+from manyslot.slots.events import Report, StepCost, Token
 
 _SECONDS: Final = (
     0.001,

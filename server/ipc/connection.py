@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from manyslot.native.errors import StartupError
 from manyslot.server.ipc.frames import Ready, Unframer, frame
-from manyslot.slots.messages import Command, Report
+from manyslot.slots.events import Report
+from manyslot.slots.request import Command
 
 log = logging.getLogger(__name__)
 

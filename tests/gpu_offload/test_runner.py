@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from manyslot.native.tokeniser.llama_log import transcribed
-from manyslot.slots.messages import Cancel
 from manyslot.slots.page_pool import pages_for
-from manyslot.slots.request import Pooling
+from manyslot.slots.request import Cancel, Pooling
 from manyslot.slots.runner import PAGE_TOKENS
 from tests.gpu_offload.harness import TOLERANCE, offload_driver, reference, worst_error
 from tests.gpu_offload.models import FAMILIES

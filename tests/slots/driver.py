@@ -7,8 +7,7 @@ from random import Random
 
 from manyslot.slots.engine import Engine, EngineSettings
 from manyslot.slots.events import Embedded, Failed, Finished, SlotDone, Started, Token
-from manyslot.slots.messages import SlotAction, SlotCommand
-from manyslot.slots.request import Request
+from manyslot.slots.request import Request, SlotAction, SlotCommand
 from manyslot.slots.runner import PAGE_TOKENS
 from tests.slots.fakes import POISON, VOCABULARY, FakeSampler, PagedRunner, answer_alone
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from manyslot.slots.events import Failed, Fault, Finish, Progress, Started
-from manyslot.slots.messages import Cancel
-from manyslot.slots.request import Pooling, Sampling
+from manyslot.slots.request import Cancel, Pooling, Sampling
 from tests.slots.driver import Driver, text
 from tests.slots.fakes import POISON, VOCABULARY, SequenceRunner
 from tests.slots.world import embedding_alone

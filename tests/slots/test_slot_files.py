@@ -7,7 +7,7 @@ import pytest
 
 from manyslot.slots import slot_file, slot_store
 from manyslot.slots.events import Failed, Fault, SlotDone
-from manyslot.slots.messages import Cancel
+from manyslot.slots.request import Cancel
 from tests.slots.driver import Driver, text
 from tests.slots.fakes import PAGE_BYTES, SequenceRunner
 

@@ -6,8 +6,7 @@ from random import Random
 import numpy as np
 
 from manyslot.slots.events import Failed, Fault, Finish, Finished, Progress, SlotDone, Started, Token
-from manyslot.slots.messages import Cancel, SlotCommand
-from manyslot.slots.request import Pooling, Request, Sampling
+from manyslot.slots.request import Cancel, Pooling, Request, Sampling, SlotCommand
 from manyslot.slots.runner import PAGE_TOKENS
 from tests.slots.driver import Driver
 from tests.slots.fakes import POISON, FakeSampler, Machine, PagedRunner, SequenceRunner, attend, hidden_rows

@@ -15,7 +15,7 @@ from manyslot.server.http.body import read_body
 from manyslot.server.http.context import context_of
 from manyslot.server.http.fields import Fields
 from manyslot.server.http.responses import json_reply
-from manyslot.slots.messages import SlotAction
+from manyslot.slots.request import SlotAction
 
 # The last five are look-alikes that some file systems turn into dots and slashes, and marks of broken text.
 _UNSAFE_IN_NAME: Final = re.compile(r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|\uff0e\u2215\u2216\ufffd\ufeff]|\.\.|^ |[ .]$')

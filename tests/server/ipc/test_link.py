@@ -11,7 +11,7 @@ import psutil
 from manyslot.server.ipc.connection import EngineConnection
 from manyslot.server.ipc.frames import frame
 from manyslot.server.systemd import Systemd
-from manyslot.slots.messages import Load, Report, StepCost
+from manyslot.slots.events import Load, Report, StepCost
 from tests.server import parrot
 from tests.server.talk import ROOT, joined, parrot_server, speaking_to, streaming
 from tests.support.server import running_server
