@@ -12,11 +12,10 @@ from manyslot.server.api.chat import chat_job, chat_prompt
 from manyslot.server.api.openai.reply import reply_id
 from manyslot.server.api.options import Settings, read_cache_salt
 from manyslot.server.api.service import Service, service_of
-from manyslot.server.chat.conventions import ReplyShape
 from manyslot.server.chat.conversation import ToolCall
+from manyslot.server.chat.formats.base import ReplySyntax
+from manyslot.server.chat.parser import Delta, Part
 from manyslot.server.chat.prompt import ChatPrompt
-from manyslot.server.chat.reply import Delta, Part, ReplyReader
-from manyslot.server.chat.template import parsed_arguments
 from manyslot.server.errors import CONTEXT_EXCEEDED, ApiError, llamacpp_shape, use_error_shape
 from manyslot.server.generation.generation import Generation
 from manyslot.server.generation.updates import Piece, Result, Stop
@@ -50,11 +49,11 @@ async def messages(http: Request) -> Response:
     prompt = await _prompt(http, body)
     generation = await service.submit(http, [chat_job(prompt, settings)])
     if settings.stream:
-        return await event_stream(generation, _events(service, generation, prompt.shape), _error_event)
+        return await event_stream(generation, _events(service, generation, prompt.syntax), _error_event)
     (result,) = await generation.results()
-    reader = ReplyReader(prompt.shape)
-    blocks = await service.off_loop(len(result.tokens), lambda: _whole_blocks(reader.read(result.text, last=True)))
-    return json_reply(_message(service, generation, blocks, len(result.tokens)) | _ending(result, reader.calls))
+    parser = prompt.syntax.parser()
+    blocks = await service.off_loop(len(result.tokens), lambda: _whole_blocks(parser.read(result.text, last=True)))
+    return json_reply(_message(service, generation, blocks, len(result.tokens)) | _ending(result, parser.calls))
 
 
 def anthropic_shape(error: ApiError) -> tuple[int, Json]:
@@ -110,7 +109,7 @@ def _whole_blocks(deltas: Iterable[Delta]) -> list[Json]:
     blocks: list[Json] = []
     for delta in deltas:
         if delta.part is Part.ARGUMENTS:
-            arguments = parsed_arguments(ToolCall("", "", delta.text))
+            arguments = ToolCall("", "", delta.text).parsed_arguments()
             blocks[-1]["input"] = arguments if isinstance(arguments, dict) else {}
         else:
             text = {} if delta.part is Part.CALL else {_DELTAS[delta.part][1]: delta.text}
@@ -146,21 +145,21 @@ class _Blocks:
             yield _event("content_block_stop", index=self._index)
 
 
-async def _events(service: Service, generation: Generation, shape: ReplyShape) -> AsyncIterator[bytes]:
-    reader, blocks, begun = ReplyReader(shape), _Blocks(), False
+async def _events(service: Service, generation: Generation, syntax: ReplySyntax) -> AsyncIterator[bytes]:
+    parser, blocks, begun = syntax.parser(), _Blocks(), False
     async for update in generation:
         if not isinstance(update, Piece | Result):
             continue
         if not begun:
             begun = True
             yield _event("message_start", message=_message(service, generation, [], 0))
-        for delta in reader.read(update.text) if isinstance(update, Piece) else reader.read("", last=True):
+        for delta in parser.read(update.text) if isinstance(update, Piece) else parser.read("", last=True):
             for event in blocks.add(delta):
                 yield event
         if isinstance(update, Result):
             for event in blocks.close():
                 yield event
             yield _event(
-                "message_delta", delta=_ending(update, reader.calls), usage={"output_tokens": len(update.tokens)}
+                "message_delta", delta=_ending(update, parser.calls), usage={"output_tokens": len(update.tokens)}
             )
     yield _event("message_stop")

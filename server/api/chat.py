@@ -29,16 +29,16 @@ async def chat_prompt(http: HttpRequest, body: Fields, read: Callable[[Fields], 
 
 
 def chat_job(prompt: ChatPrompt, settings: Settings) -> Job:
-    constraint, budget, shape = prompt.constraint, prompt.thinking_budget, prompt.shape
+    constraint, budget, syntax = prompt.constraint, prompt.thinking_budget, prompt.syntax
     if constraint is None and (constraint := settings.sampling.constraint):
         is_lazy = constraint.trigger_patterns or constraint.trigger_tokens
-        if shape.thinking and shape.thinking_open and not is_lazy:
-            constraint = replace(constraint, starts_after=shape.thinking.closing)
+        if syntax.thinking and syntax.thinking_open and not is_lazy:
+            constraint = replace(constraint, starts_after=syntax.thinking.closing)
         elif not is_lazy:
             budget = None  # the grammar has no place for the forced end of thoughts
     sampling = replace(settings.sampling, constraint=constraint, thinking_budget=budget)
     shown = settings.preserved_tokens | prompt.shown_tokens
-    return Job(prompt.tokens, replace(settings, sampling=sampling, preserved_tokens=shown, reply_shape=shape))
+    return Job(prompt.tokens, replace(settings, sampling=sampling, preserved_tokens=shown, reply_syntax=syntax))
 
 
 _TEXT_KINDS: Final = ("text", "input_text", "output_text", "summary_text", "reasoning_text")

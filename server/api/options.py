@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Final
 
 from manyslot.server.api.sampling import read_sampling
-from manyslot.server.chat.conventions import ReplyShape
+from manyslot.server.chat.formats.base import ReplySyntax
 from manyslot.server.http.fields import INT32_MAX, Fields, bounded_strings
 from manyslot.slots.request import Pooling, Sampling
 
@@ -95,7 +95,7 @@ class Settings:
     return_progress: bool = False
     timings_per_token: bool = False
     verbose: bool = False  # an OpenAI reply also holds /completion's
-    reply_shape: ReplyShape | None = None  # of a chat
+    reply_syntax: ReplySyntax | None = None  # of a chat
     drafts: bool = False  # the server's choice, only reported
 
     @property

@@ -1,5 +1,6 @@
 """A chat in the one form that every dialect is brought to."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -11,6 +12,13 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # JSON text
+
+    def parsed_arguments(self) -> Any:
+        """A call that a token limit cut short comes back as history too: its text is then kept as it is."""
+        try:
+            return json.loads(self.arguments or "{}")
+        except (ValueError, RecursionError):
+            return self.arguments
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,10 @@ class Tool:
     description: str
     parameters: Mapping[str, Any]  # a JSON Schema
 
+    def definition(self) -> dict[str, Any]:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
 
 class ToolChoice(StrEnum):
     AUTO = "auto"
@@ -38,7 +50,7 @@ class ToolChoice(StrEnum):
 
 @dataclass(frozen=True)
 class Conversation:
-    """None leaves a setting to the server's flags, or to the template."""
+    """None leaves an option to the server's flags, or to the template."""
 
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()

@@ -10,11 +10,11 @@ from typing import Any, Final, Generic, TypeVar
 
 from manyslot.server.chat import rewrites
 from manyslot.server.chat.budget import Budget
-from manyslot.server.chat.conventions import CallStyle
 from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolCall
+from manyslot.server.chat.formats.base import CONTENT_ONLY, ChatFormat
+from manyslot.server.chat.formats.hermes import HERMES
 from manyslot.server.chat.rewrites import History, Rewrite
 from manyslot.server.chat.sandbox import Refusal
-from manyslot.server.chat.stand_ins import with_system_as_user, with_tools_as_text
 from manyslot.server.chat.template import ChatTemplate, probe_tool
 from manyslot.slots.errors import RequestError
 
@@ -52,7 +52,7 @@ class Fitting(Generic[Prompt]):
         self._variables = variables
         self._write = write
 
-    def fit(self, history: History, conversation: Conversation) -> tuple[Prompt, CallStyle]:
+    def fit(self, history: History, conversation: Conversation) -> tuple[Prompt, ChatFormat]:
         """Also tells how the prompt asks the model to write calls."""
         template, tools = self._template, conversation.tools
         budget = Budget(len(history) + len(tools) + sum(len(turn.tool_calls) for turn in history))
@@ -62,11 +62,11 @@ class Fitting(Generic[Prompt]):
             else rewrites.with_opening_system_as_user
         )
         ladder = (*_LADDER, last_resort)
-        if template.call_style and (found := self._climb(history, tools, ladder, budget)):
-            return found, template.call_style
-        as_text = with_tools_as_text(history, conversation.callable_tools and tools)
+        if template.format is not CONTENT_ONLY and (found := self._climb(history, tools, ladder, budget)):
+            return found, template.format
+        as_text = rewrites.with_tools_as_text(history, conversation.callable_tools and tools)
         if found := self._climb(as_text, (), (*ladder, rewrites.as_transcript), budget):
-            return found, CallStyle.HERMES
+            return found, HERMES
         with suppress(Refusal):
             if not self._keeps_all(as_text, False, budget):
                 raise DroppedMessage(
@@ -74,7 +74,7 @@ class Fitting(Generic[Prompt]):
                     "'messages'. Give another with --chat-template or --chat-template-file."
                 )
         # The template refuses either the request's variables, or the labels, since it wants texts of a certain form.
-        return self._write(template.variables(as_text, (), self._variables), budget), CallStyle.HERMES
+        return self._write(template.variables(as_text, (), self._variables), budget), HERMES
 
     def _climb(
         self, history: History, tools: Sequence[Tool], ladder: Sequence[Rewrite], budget: Budget
@@ -84,7 +84,7 @@ class Fitting(Generic[Prompt]):
         An unneeded one would change earlier turns, which the cache holds as they were.
         """
         if not self._template.caps["supports_system_role"]:
-            history = with_system_as_user(history)
+            history = rewrites.with_system_as_user(history)
         if found := self._attempt(history, tools, budget):
             return found
         used: list[Rewrite] = []

@@ -10,10 +10,10 @@ from typing import Any, Final, Protocol
 
 from manyslot.native.errors import StartupError
 from manyslot.server.chat.budget import Budget
-from manyslot.server.chat.conventions import THINKING_TAGS, CallStyle, ReplyShape, ThinkingTags
 from manyslot.server.chat.conversation import Conversation, Message, ToolChoice
 from manyslot.server.chat.fitting import DroppedMessage, Fitting
-from manyslot.server.chat.grammar import reply_constraint
+from manyslot.server.chat.formats import THINKING_TAGS
+from manyslot.server.chat.formats.base import CONTENT_ONLY, ChatFormat, ReplySyntax, ThinkingTags
 from manyslot.server.chat.rewrites import joined
 from manyslot.server.chat.shield import Encoder, Shield, unused_mark
 from manyslot.server.chat.template import ChatTemplate
@@ -55,10 +55,10 @@ class ChatSettings:
 class ChatPrompt:
     text: str
     tokens: "array[int]"  # four bytes each, since a queued prompt is held for long
-    shape: ReplyShape
+    syntax: ReplySyntax
     constraint: Constraint | None
     thinking_budget: ThinkingBudget | None
-    shown_tokens: frozenset[int]  # control tokens that the reply's reader must see
+    shown_tokens: frozenset[int]  # control tokens that the reply's parser must see
 
 
 class Chat:
@@ -82,7 +82,7 @@ class Chat:
                 "The model has no chat template, so ChatML is assumed, and chats may be answered badly. "
                 "Give its own with --chat-template or --chat-template-file."
             )
-        if self._tool_template.call_style is None:
+        if self._tool_template.format is CONTENT_ONLY:
             self.guesses.append(
                 "The chat template writes tool calls in no format that this server reads, so a request with tools "
                 "teaches the model the Hermes format. Calls may be worse than in the model's own."
@@ -102,31 +102,32 @@ class Chat:
         history = [replace(message, role="system") if message.role == "developer" else message for message in messages]
         fitting = Fitting(template, variables, partial(self._write, template, begun))
         try:
-            (rendered, mark), call_style = fitting.fit(history, conversation)
+            (rendered, mark), chat_format = fitting.fit(history, conversation)
         except RecursionError:
             raise RequestError("A tool, a call or a variable is nested too deeply for the chat template.") from None
-        shape = self._shape(conversation, call_style, rendered)
-        if shape.thinking and shape.thinking_open and not variables["enable_thinking"]:
-            rendered += shape.thinking.ending  # some templates open the thoughts whatever they are told
-            shape = shape._replace(thinking=None, thinking_open=False)
+        syntax = self._syntax(conversation, chat_format, rendered)
+        if syntax.thinking and syntax.thinking_open and not variables["enable_thinking"]:
+            rendered += syntax.thinking.ending  # some templates open the thoughts whatever they are told
+            syntax = syntax._replace(thinking=None, thinking_open=False)
         answer = ""
         if begun is not None:
-            prefill, answer, shape = self._prefill(begun, shape, mark)
+            prefill, answer, syntax = self._prefill(begun, syntax, mark)
             rendered += prefill
-        parallel_calls = conversation.parallel_calls
-        if parallel_calls is None:
-            parallel_calls = template.caps["supports_parallel_tool_calls"]
+        if conversation.parallel_calls is None:
+            conversation = replace(conversation, parallel_calls=template.caps["supports_parallel_tool_calls"])
         controls = self._vocabulary.special_spellings
-        constraint = reply_constraint(conversation, shape, parallel_calls, controls)
+        constraint = syntax.constraint(conversation, controls)
         if constraint and conversation.answer_schema is not None:
             constraint = replace(constraint, begun=answer.lstrip())
         return ChatPrompt(
             text=self._without_bos(rendered.replace(mark, "")),
             tokens=self._with_one_bos(self._shield.encode(rendered, mark)),
-            shape=shape if self._settings.parses_replies else shape._replace(calls=None, thoughts_in_content=True),
+            syntax=syntax
+            if self._settings.parses_replies
+            else syntax._replace(format=CONTENT_ONLY, thoughts_in_content=True),
             constraint=constraint,
-            thinking_budget=self._thinking_budget(conversation, shape),
-            shown_tokens=frozenset(controls[marker] for marker in shape.markers if marker in controls),
+            thinking_budget=self._thinking_budget(conversation, syntax),
+            shown_tokens=frozenset(controls[marker] for marker in syntax.markers if marker in controls),
         )
 
     def _try_a_question(self) -> None:
@@ -184,24 +185,24 @@ class Chat:
                 message["role"] = mark + message["role"]  # some templates make a control token of any role
         return covered
 
-    def _shape(self, conversation: Conversation, call_style: CallStyle, rendered: str) -> ReplyShape:
+    def _syntax(self, conversation: Conversation, chat_format: ChatFormat, rendered: str) -> ReplySyntax:
         tags, ending = self.thinking_tags, rendered[-100:].rstrip()
-        names = tuple(tool.name for tool in conversation.callable_tools)
-        return ReplyShape(
+        tools = conversation.callable_tools
+        return ReplySyntax(
             thinking=None if tags is None or ending.endswith(tags.closing) else tags,
             thinking_open=tags is not None and ending.endswith(tags.opening),
             thoughts_in_content=(conversation.reasoning_format or self._settings.reasoning_format) == "none",
-            calls=call_style if names else None,
-            tool_names=names,
+            format=chat_format if tools else chat_format.without_tools(),
+            tools=tools,
         )
 
-    def _prefill(self, begun: Message, shape: ReplyShape, mark: str) -> tuple[str, str, ReplyShape]:
+    def _prefill(self, begun: Message, syntax: ReplySyntax, mark: str) -> tuple[str, str, ReplySyntax]:
         """The text that ends the prompt, the part of the answer in it, and what may follow."""
-        thoughts, content, tags = begun.reasoning, begun.content, shape.thinking
+        thoughts, content, tags = begun.reasoning, begun.content, syntax.thinking
         if tags is None or not (thoughts or content):
-            return self._shield.cover(content, mark), content, shape
+            return self._shield.cover(content, mark), content, syntax
         spaced_opening, spaced_ending = self._thought_spacing
-        opening = "" if shape.thinking_open else spaced_opening
+        opening = "" if syntax.thinking_open else spaced_opening
         if content.lstrip().startswith(tags.opening):
             thoughts, closing, content = (
                 content.lstrip().removeprefix(tags.opening).lstrip("\n").partition(tags.closing)
@@ -212,8 +213,8 @@ class Chat:
                 opening = closing = ""
         text = opening + self._shield.cover(thoughts, mark) + closing + self._shield.cover(content, mark)
         if closing or content:
-            return text, content, shape._replace(thinking=None, thinking_open=False)
-        return text, "", shape._replace(thinking_open=True)
+            return text, content, syntax._replace(thinking=None, thinking_open=False)
+        return text, "", syntax._replace(thinking_open=True)
 
     def _without_bos(self, text: str) -> str:
         """The text as /completion wants it, which adds the BOS itself."""
@@ -225,14 +226,14 @@ class Chat:
         bos = self._vocabulary.bos
         return array("I", [bos, *tokens] if self._vocabulary.adds_bos and tokens[:1] != [bos] else tokens)
 
-    def _thinking_budget(self, conversation: Conversation, shape: ReplyShape) -> ThinkingBudget | None:
+    def _thinking_budget(self, conversation: Conversation, syntax: ReplySyntax) -> ThinkingBudget | None:
         tokens = conversation.thinking_tokens
         if tokens is None or tokens < 0:
             tokens = self._settings.thinking_tokens
-        if shape.thinking is None or tokens < 0:
+        if syntax.thinking is None or tokens < 0:
             return None
-        opening, closing = self._encode(shape.thinking.opening), self._encode(shape.thinking.closing)
-        return ThinkingBudget(tokens, opening, closing, shape.thinking_open)
+        opening, closing = self._encode(syntax.thinking.opening), self._encode(syntax.thinking.closing)
+        return ThinkingBudget(tokens, opening, closing, syntax.thinking_open)
 
 
 def _check(conversation: Conversation) -> None:

@@ -5,14 +5,13 @@ stands next to it alone, so a chat that grows keeps its prefix, and with it the 
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Final
 
-from manyslot.server.chat.conversation import Message, ToolCall
-from manyslot.server.chat.stand_ins import result_as_user, with_system_as_user
-from manyslot.server.chat.template import parsed_arguments
+from manyslot.server.chat.conversation import Message, Tool, ToolCall
+from manyslot.server.chat.formats import hermes
 
 History = list[Message]
 Rewrite = Callable[[History], History]
@@ -26,6 +25,32 @@ def joined(turns: History) -> Message:
     content = "\n\n".join(turn.content for turn in turns if turn.content)
     reasoning = "\n\n".join(turn.reasoning for turn in turns if turn.reasoning)
     return replace(turns[0], content=content, reasoning=reasoning)
+
+
+def with_tools_as_text(history: History, tools: Sequence[Tool]) -> History:
+    """Teaches the Hermes format in the system message, and writes earlier calls and results in it."""
+    plain: History = []
+    for run in _runs(history, opener="tool"):  # many templates insist that roles alternate
+        if (turn := run[0]).role == "tool":
+            texts = (hermes.result_text(one.content) if one.role == "tool" else one.content for one in run)
+            plain.append(Message("user", "\n".join(texts)))
+        else:
+            calls = [hermes.call_text(call.name, call.parsed_arguments()) for call in turn.tool_calls]
+            plain.append(replace(turn, content="\n".join(filter(None, [turn.content, *calls])), tool_calls=()))
+    if not tools:
+        return plain
+    opening = f"{plain.pop(0).content}\n\n" if plain and plain[0].role == "system" else ""
+    return [Message("system", opening + hermes.instructions(tools)), *plain]
+
+
+def with_system_as_user(history: History) -> History:
+    """System text opens the user message that follows it."""
+    return [
+        replace(run[-1], role="user", content="\n".join(message.content for message in run))
+        if run[0].role == "system"
+        else run[0]
+        for run in _runs(history, opener="system")
+    ]
 
 
 def without_empty_turns(history: History) -> History:
@@ -46,7 +71,7 @@ def with_late_system_as_user(history: History) -> History:
 def with_known_roles(history: History) -> History:
     def known(turn: Message) -> Message:
         if turn.role in _RESULT_ROLES:
-            return result_as_user(turn)
+            return _result_as_user(turn)
         return turn if turn.role in _KNOWN_ROLES else replace(turn, role="user", content=f"{turn.role}: {turn.content}")
 
     return [known(turn) for turn in history]
@@ -54,7 +79,7 @@ def with_known_roles(history: History) -> History:
 
 def with_object_arguments(history: History) -> History:
     def as_object(call: ToolCall) -> ToolCall:
-        if isinstance(arguments := parsed_arguments(call), dict):
+        if isinstance(arguments := call.parsed_arguments(), dict):
             return call
         return replace(call, arguments=json.dumps({"arguments": arguments}, ensure_ascii=False))
 
@@ -71,7 +96,7 @@ def with_results_named(history: History) -> History:
         paired, strays = _paired(turn, results)
         named += [turn] if turn else []
         named += [replace(result, tool_call_id=call.id, name=call.name) for call, result in paired if result]
-        named += map(result_as_user, strays)
+        named += map(_result_as_user, strays)
     return named
 
 
@@ -149,6 +174,21 @@ def with_system_in_last_question(history: History) -> History:
 def as_transcript(history: History) -> History:
     """The last resort, for a template that takes a single message."""
     return [Message("user", "\n\n".join(f"{turn.role}: {turn.content}" for turn in history))]
+
+
+def _result_as_user(result: Message) -> Message:
+    return Message("user", hermes.result_text(result.content))
+
+
+def _runs(history: History, opener: str) -> list[History]:
+    """Neighbours with the role `opener` share a run, with the user message that follows them. Others are alone."""
+    runs: list[History] = []
+    for message in history:
+        if runs and runs[-1][-1].role == opener and message.role in (opener, "user"):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return runs
 
 
 def _split_opening(history: History) -> tuple[History, History]:

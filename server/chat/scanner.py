@@ -21,15 +21,15 @@ class Scanner:
         self.ended = False
         self._tentative: list[str] | None = None
 
-    def remember(self) -> None:
-        """From here on, what is read can be put back."""
+    def attempt(self, reading: Reading[bool]) -> Reading[bool]:
+        """Puts back what `reading` has read, if it fails before a `commit`."""
         self._tentative = []
+        if not (succeeded := (yield from reading)):
+            self.unread = "".join(self._tentative or ()) + self.unread
+        self.commit()
+        return succeeded
 
     def commit(self) -> None:
-        self._tentative = None
-
-    def put_back(self) -> None:
-        self.unread = "".join(self._tentative or ()) + self.unread
         self._tentative = None
 
     def take(self, count: int) -> str:
@@ -55,6 +55,11 @@ class Scanner:
         if ahead.startswith(literal):
             self.take(len(self.unread) - len(ahead) + len(literal))
         return ahead.startswith(literal)
+
+    def skip_closing(self, marker: str) -> Reading[None]:
+        """Reads `marker` if it comes next, or as much of it as a token limit has left."""
+        if not (yield from self.accept(marker)) and self.ended and marker.startswith(self.unread.lstrip()):
+            self.take(len(self.unread))
 
     def rest(self, sink: Sink) -> Reading[None]:
         while (yield from self.peek()):

@@ -1,17 +1,16 @@
 """A chat template, and what it can do, found by trying it."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
-from hashlib import sha256
 from typing import Any, Final
 
 from manyslot.server.chat.budget import Budget
 from manyslot.server.chat.built_in import BuiltInTemplate
-from manyslot.server.chat.conventions import MISTRAL_ID_LENGTH, MISTRAL_THINKING, CallStyle, ThinkingTags
 from manyslot.server.chat.conversation import Message, Tool, ToolCall
+from manyslot.server.chat.formats import FORMATS, mistral
+from manyslot.server.chat.formats.base import CONTENT_ONLY, PROBE_CALLS, ThinkingTags
 from manyslot.server.chat.sandbox import SandboxedTemplate
 from manyslot.server.chat.template_source import is_jinja
 from manyslot.slots.errors import RequestError
@@ -19,7 +18,6 @@ from manyslot.slots.errors import RequestError
 _QUESTION: Final = Message("user", "probe-question")
 _THOUGHT: Final = Message("assistant", "probe-answer", reasoning="probe-thought")
 _OFFERED: Final = "probe_offered"
-_CALLS: Final = tuple(ToolCall(f"probe000{n}", f"probe_called{n}", '{"key": "probe-value"}') for n in (1, 2))
 _EFFORTS: Final = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # TranslateGemma reads these from each part of a user's message. The default is llama-server's.
 _LANGUAGES: Final = {"source_lang_code": "en-GB", "target_lang_code": "en-GB"}
@@ -27,36 +25,23 @@ _THINKING_TAG: Final = r"<[^<>\s]*think[^<>\s]*>"  # such as <seed:think> and <|
 _THOUGHTS: Final = re.compile(  # the other two tags are Gemma 4's
     rf"({_THINKING_TAG}|<\|channel>thought)\s*(?:probe-thought\s*)?({_THINKING_TAG}|<channel\|>)", re.IGNORECASE
 )
-_CALL_PATTERNS: Final = {
-    CallStyle.HERMES: r'<tool_call>\s*\{\s*"name":\s*"probe_called1"',
-    CallStyle.MISTRAL_LIST: r'\[TOOL_CALLS\]\s*\[\{"name":\s*"probe_called1"',
-    CallStyle.MISTRAL_NAMED: r"\[TOOL_CALLS\]probe_called1",
-    CallStyle.LLAMA: r'\{"name":\s*"probe_called1",\s*"parameters"',
-}
 
 
 def probe_tool(name: str) -> Tool:
     return Tool(name, "A probe.", {"type": "object", "properties": {"key": {"type": "string"}}})
 
 
-def tool_definition(tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": function}
-
-
 class ChatTemplate:
-    """`source` and `caps` are what /props shows. `call_style` is None if its tool calls are none that we read."""
+    """`source` and `caps` are what /props shows. `format` is CONTENT_ONLY if its tool calls are none that we read."""
 
     def __init__(self, source: str, bos_token: str = "", eos_token: str = "") -> None:
         self.source = source
         self._compiled = SandboxedTemplate(source) if is_jinja(source) else BuiltInTemplate(source)
         self._constants = {"bos_token": bos_token, "eos_token": eos_token}
-        self.call_style: CallStyle | None = None
+        self.format = CONTENT_ONLY
         self._languages = {key: code for key, code in _LANGUAGES.items() if key in source}
         self._typed_content = self._object_arguments = self._needs_thoughts = False
-        self._thinking_parts = (
-            MISTRAL_THINKING.opening in source and re.search("['\"]thinking['\"]", source) is not None
-        )
+        self._thinking_parts = mistral.takes_thinking_parts(source)
         self.caps: dict[str, Any] = self._probe_content()
         if not self._try(_QUESTION, replace(_THOUGHT, reasoning=""), _QUESTION):
             self._needs_thoughts = bool(self._try(_QUESTION, _THOUGHT, _QUESTION))
@@ -68,7 +53,7 @@ class ChatTemplate:
         languages = {key: given.get(key, code) for key, code in self._languages.items()}
         variables = {**given, "messages": [self._message(message, languages) for message in messages]}
         if tools:
-            variables["tools"] = [tool_definition(tool) for tool in tools]
+            variables["tools"] = [tool.definition() for tool in tools]
         return variables
 
     def render(self, variables: Mapping[str, Any], budget: Budget) -> str:
@@ -99,23 +84,20 @@ class ChatTemplate:
         optional = {
             "reasoning_content": message.reasoning,
             "tool_calls": [self._call(call) for call in message.tool_calls],
-            "tool_call_id": message.tool_call_id and self._call_id(message.tool_call_id),
+            "tool_call_id": message.tool_call_id,
             "name": message.name,
         }
         required = {"role": message.role, "content": content}
         if self._needs_thoughts and message.role == "assistant":
             required["reasoning_content"] = ""
-        return required | {key: value for key, value in optional.items() if value}
+        written = required | {key: value for key, value in optional.items() if value}
+        self.format.adapt_message(written)
+        return written
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
-        arguments = parsed_arguments(call) if self._object_arguments else call.arguments
+        arguments = call.parsed_arguments() if self._object_arguments else call.arguments
         function = {"name": call.name, "arguments": arguments}
-        return {"id": self._call_id(call.id), "type": "function", "function": function}
-
-    def _call_id(self, given: str) -> str:
-        if self.call_style and self.call_style.is_mistral and len(given) != MISTRAL_ID_LENGTH:
-            return sha256(given.encode()).hexdigest()[:MISTRAL_ID_LENGTH]  # a history begun with another model
-        return given
+        return {"id": call.id, "type": "function", "function": function}
 
     def _try(self, *messages: Message, tools: Sequence[Tool] = (), **variables: Any) -> str:
         try:
@@ -145,17 +127,17 @@ class ChatTemplate:
             return self._try(_QUESTION, Message("assistant", tool_calls=calls), *results, tools=[probe_tool(_OFFERED)])
 
         self._object_arguments = True
-        written = history(_CALLS[:1])
+        written = history(PROBE_CALLS[:1])
         if "probe-value" not in written or "'probe-value'" in written:  # a Python repr: it wants the JSON text
             self._object_arguments = False
-            written = history(_CALLS[:1])
+            written = history(PROBE_CALLS[:1])
         offers_tools = _OFFERED in self._try(_QUESTION, tools=[probe_tool(_OFFERED)])
         if offers_tools:
-            self.call_style = next((style for style, form in _CALL_PATTERNS.items() if re.search(form, written)), None)
+            self.format = next(filter(None, (known.detect(history) for known in FORMATS)), CONTENT_ONLY)
         return {
             "supports_tools": offers_tools,
-            "supports_tool_calls": _CALLS[0].name in written,
-            "supports_parallel_tool_calls": _CALLS[1].name in history(_CALLS),
+            "supports_tool_calls": PROBE_CALLS[0].name in written,
+            "supports_parallel_tool_calls": PROBE_CALLS[1].name in history(PROBE_CALLS),
             "supports_object_arguments": self._object_arguments,
         }
 
@@ -182,11 +164,3 @@ def _implied(variables: Mapping[str, Any]) -> dict[str, Any]:
     if effort := variables.get("reasoning_effort"):
         implied["reasoning_strength"] = effort
     return implied
-
-
-def parsed_arguments(call: ToolCall) -> Any:
-    """A call that a token limit cut short comes back as history too: its text is then kept as it is."""
-    try:
-        return json.loads(call.arguments or "{}")
-    except (ValueError, RecursionError):
-        return call.arguments

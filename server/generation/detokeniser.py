@@ -5,7 +5,7 @@ from bisect import bisect_left
 from typing import TYPE_CHECKING
 
 from manyslot.server.api.options import Settings
-from manyslot.server.chat.conventions import ThinkingTags
+from manyslot.server.chat.formats.base import ThinkingTags
 
 if TYPE_CHECKING:
     from manyslot.native.tokeniser.vocabulary import Vocabulary
@@ -48,12 +48,12 @@ class _Thoughts:
     @classmethod
     def of(cls, settings: Settings) -> "_Thoughts | None":
         """None also if the thoughts are part of the content, or if a stop string names one of their tags."""
-        shape = settings.reply_shape
-        if not (settings.stop and shape and shape.thinking) or shape.thoughts_in_content:
+        syntax = settings.reply_syntax
+        if not (settings.stop and syntax and syntax.thinking) or syntax.thoughts_in_content:
             return None
-        if any(shape.thinking.opening in stop or shape.thinking.closing in stop for stop in settings.stop):
+        if any(syntax.thinking.opening in stop or syntax.thinking.closing in stop for stop in settings.stop):
             return None
-        return cls(shape.thinking, shape.thinking_open)
+        return cls(syntax.thinking, syntax.thinking_open)
 
     def split(self, piece: str, last: bool) -> tuple[str, str]:
         """The thoughts, with their tags and the blank space after them; then the answer."""

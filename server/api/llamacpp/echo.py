@@ -4,14 +4,14 @@ from typing import Any
 
 from manyslot.server.api.options import RANDOM_SEED, Settings
 from manyslot.server.api.sampling import SAMPLER_NAMES, SAMPLING_NUMBERS, WHOLE_CONTEXT, WINDOWS
-from manyslot.server.chat.conventions import ReplyShape
+from manyslot.server.chat.formats.base import ReplySyntax
 from manyslot.server.flags.config import NGRAM_DRAFTS
 from manyslot.server.http.responses import json_list
 
 
 def numeric_settings(settings: Settings) -> dict[str, Any]:
     """Nothing that holds a user's text: /props and /slots show this to everyone."""
-    sampling, shape = settings.sampling, settings.reply_shape or ReplyShape()
+    sampling, syntax = settings.sampling, settings.reply_syntax or ReplySyntax()
     limit = -1 if settings.max_new_tokens is None else settings.max_new_tokens
     return {
         "seed": RANDOM_SEED if settings.seed is None else settings.seed,
@@ -26,8 +26,8 @@ def numeric_settings(settings: Settings) -> dict[str, Any]:
         "timings_per_token": settings.timings_per_token,
         "post_sampling_probs": sampling.post_sampling_probs,
         "speculative.types": NGRAM_DRAFTS if settings.drafts else "none",
-        "chat_format": shape.calls.name.lower() if shape.calls else "Content-only",
-        "reasoning_format": "deepseek" if shape.thinking and not shape.thoughts_in_content else "none",
+        "chat_format": syntax.format.name,
+        "reasoning_format": "deepseek" if syntax.thinking and not syntax.thoughts_in_content else "none",
         # Features that have no counterpart here, as llama-server reports them when they are off.
         "n_keep": 0,
         "n_discard": 0,

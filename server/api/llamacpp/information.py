@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from manyslot import __version__
 from manyslot.server.api.llamacpp.echo import numeric_settings
 from manyslot.server.api.service import Service, service_of
-from manyslot.server.chat.conventions import ReplyShape
+from manyslot.server.chat.formats.base import ReplySyntax
 from manyslot.server.errors import not_found, switched_off
 from manyslot.server.http.responses import SpelledName, json_reply
 
@@ -50,10 +50,10 @@ def _spelling(token: int, service: Service) -> str:
     return service.decode([token]) if token >= 0 else ""
 
 
-def _chat_shape(service: Service) -> ReplyShape:
+def _chat_syntax(service: Service) -> ReplySyntax:
     """What the model's replies may hold, in a chat with tools."""
     chat, in_content = service.chat, service.config.reasoning_format == "none"
-    return ReplyShape(thinking=chat.thinking_tags, thoughts_in_content=in_content, calls=chat.template.call_style)
+    return ReplySyntax(thinking=chat.thinking_tags, thoughts_in_content=in_content, format=chat.template.format)
 
 
 def _guesses(service: Service) -> list[str]:
@@ -68,7 +68,7 @@ async def properties(http: Request) -> Response:
     return json_reply(
         {
             "default_generation_settings": {
-                "params": numeric_settings(replace(service.defaults, reply_shape=_chat_shape(service))),
+                "params": numeric_settings(replace(service.defaults, reply_syntax=_chat_syntax(service))),
                 "n_ctx": service.context_tokens,
             },
             "total_slots": config.slots,

@@ -12,9 +12,9 @@ from manyslot.server.api.openai.conversation import last_reply, read_conversatio
 from manyslot.server.api.openai.reply import envelope, finish_reason, logprobs, usage, verbose_details, whole_reply
 from manyslot.server.api.options import Settings
 from manyslot.server.api.service import Service, service_of
-from manyslot.server.chat.conventions import ReplyShape
 from manyslot.server.chat.conversation import Message
-from manyslot.server.chat.reply import Delta, Part, ReplyReader, whole_message
+from manyslot.server.chat.formats.base import ReplySyntax
+from manyslot.server.chat.parser import Delta, Part, whole_message
 from manyslot.server.generation.generation import Generation
 from manyslot.server.generation.updates import Piece, Result
 from manyslot.server.http.body import read_body
@@ -31,7 +31,7 @@ router = APIRouter()
 class _Form(NamedTuple):
     """How a request wants its reply written."""
 
-    shape: ReplyShape
+    syntax: ReplySyntax
     echo: Message  # goes before what the model writes
     shows_thoughts: bool
     as_function_call: bool
@@ -61,7 +61,7 @@ async def chat_completions(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
     settings = _with_logprobs(body, await service.read_settings(body), service.vocabulary.size)
     prompt = await chat_prompt(http, body, read_conversation)
-    form = await _read_form(service, body, prompt.shape)
+    form = await _read_form(service, body, prompt.syntax)
     generation = await service.submit(http, [chat_job(prompt, settings)])
     if settings.stream:
         return await event_stream(generation, _chunks(service, settings, generation, form))
@@ -69,11 +69,11 @@ async def chat_completions(http: Request) -> Response:
     return await whole_reply(service, "chat.completion", await generation.results(), choice)
 
 
-async def _read_form(service: Service, body: Fields, shape: ReplyShape) -> _Form:
+async def _read_form(service: Service, body: Fields, syntax: ReplySyntax) -> _Form:
     echoes = body.boolean("echo", False) and (body.raw("continue_final_message") or service.config.prefill_assistant)
     begun = await service.off_loop(body.size_bytes, lambda: last_reply(body)) if echoes else None
     return _Form(
-        shape=shape,
+        syntax=syntax,
         echo=begun or Message("assistant"),
         shows_thoughts=body.boolean("include_reasoning", not body.object("reasoning").boolean("exclude", False)),
         as_function_call=uses_functions(body),
@@ -93,14 +93,14 @@ def _with_logprobs(body: Fields, settings: Settings, vocabulary_size: int) -> Se
 
 
 def _whole_choice(service: Service, form: _Form, result: Result) -> Json:
-    reader = ReplyReader(form.shape)
-    reply = whole_message(reader.read(result.text, last=True))
+    parser = form.syntax.parser()
+    reply = whole_message(parser.read(result.text, last=True))
     message: Json = {"role": "assistant", "content": form.echo.content + reply.content}
     if (thoughts := form.echo.reasoning + reply.reasoning) and form.shows_thoughts:
         message["reasoning_content"] = thoughts
     if calls := [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]:
         message |= {"function_call": calls[0]["function"]} if form.as_function_call else {"tool_calls": calls}
-    choice = {"index": result.index, "finish_reason": form.finish_reason(result, reader.calls > 0), "message": message}
+    choice = {"index": result.index, "finish_reason": form.finish_reason(result, parser.calls > 0), "message": message}
     if scores := logprobs(service, result.job.settings, result.visible_tokens):
         choice["logprobs"] = scores
     return choice
@@ -112,14 +112,14 @@ def _call(call_id: str, name: str, arguments: str) -> Json:
 
 class _StreamedChoice:
     def __init__(self, form: _Form) -> None:
-        self.reader = ReplyReader(form.shape)
+        self.parser = form.syntax.parser()
         self.unscored: list[Token] = []  # tokens whose probabilities wait for a chunk to travel in
         self._form = form
         self._begun = False
         self._call_index = -1
 
     def deltas(self, text: str, last: bool = False) -> list[Json]:
-        read = self.reader.read(text, last=last)
+        read = self.parser.read(text, last=last)
         deltas: list[Json] = []
         if not self._begun:
             self._begun, echo = True, self._form.echo
@@ -159,7 +159,7 @@ async def _chunks(service: Service, settings: Settings, generation: Generation, 
         elif isinstance(update, Result):
             results.append(update)
             deltas = [*choice.deltas("", last=True), {}]
-            reason = form.finish_reason(update, choice.reader.calls > 0)
+            reason = form.finish_reason(update, choice.parser.calls > 0)
             extras = await verbose_details(service, update)
             if not form.include_usage:
                 extras["timings"] = update.timings.as_json()

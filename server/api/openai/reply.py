@@ -10,7 +10,7 @@ from manyslot.server.api.llamacpp.completion import final_object, final_size
 from manyslot.server.api.options import Settings
 from manyslot.server.api.probabilities import probabilities_json
 from manyslot.server.api.service import Service
-from manyslot.server.chat.reply import random_id
+from manyslot.server.chat.parser import random_id
 from manyslot.server.generation.updates import Result, Stop
 from manyslot.server.http.responses import Json
 from manyslot.slots.events import Token

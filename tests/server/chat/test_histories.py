@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from manyslot.server.chat.built_in import built_in_names
-from manyslot.server.chat.conventions import CallStyle
 from manyslot.server.chat.conversation import Conversation, Message
+from manyslot.server.chat.formats import FORMATS, LLAMA
 from manyslot.server.chat.prompt import Chat, ChatSettings
 from tests.server.chat.histories import ODD_TOOLS, SHAPES, WEATHER, history, missing_from
 from tests.server.chat.toy_chat import ByteVocabulary, prepare, template_text
@@ -72,7 +72,7 @@ def chat_of(source):
     return Chat(ByteVocabulary(), {}, ChatSettings(source))
 
 
-@pytest.mark.parametrize("name", [*HABITS, *(style.name.lower() for style in CallStyle)])
+@pytest.mark.parametrize("name", [*HABITS, *(known.name for known in FORMATS)])
 def test_no_history_is_refused_or_loses_a_message(name):
     assert_every_shape_is_whole(chat_of(HABITS.get(name) or template_text(name)))
 
@@ -107,7 +107,7 @@ def test_two_calls_are_split_and_each_keeps_its_result():
     ]
     prompt = prepare("llama", question, calls, *reversed(results), tools=(WEATHER,))
     assert prompt.text == prepare("llama", question, *apart[0], *apart[1], tools=(WEATHER,)).text
-    assert prompt.shape.calls is CallStyle.LLAMA
+    assert prompt.syntax.format is LLAMA
 
 
 @pytest.mark.parametrize("habit", ["refuses a late system message", "keeps the last system message"])

@@ -3,23 +3,30 @@ from array import array
 import pytest
 
 from manyslot.server.chat import shield
-from manyslot.server.chat.conventions import CallStyle
 from manyslot.server.chat.conversation import Message, Tool, ToolCall, ToolChoice
-from manyslot.server.chat.reply import read_whole
+from manyslot.server.chat.formats import FORMATS, LLAMA
 from manyslot.server.chat.template import ChatTemplate
 from manyslot.slots.errors import RequestError
-from tests.server.chat.toy_chat import QUESTION, WEATHER, ByteVocabulary, controls_in, prepare, template_text
+from tests.server.chat.toy_chat import (
+    QUESTION,
+    WEATHER,
+    ByteVocabulary,
+    controls_in,
+    prepare,
+    read_whole,
+    template_text,
+)
 
 CALLED = Message("assistant", tool_calls=(ToolCall("call_from_elsewhere", "weather", '{"city": "Oslo"}'),))
 RESULT = Message("tool", "wet", tool_call_id="call_from_elsewhere")
 
 
-@pytest.mark.parametrize("style", CallStyle)
-def test_the_convention_is_found_by_trying_the_template(style):
-    template = ChatTemplate(template_text(style.name.lower()))
-    assert template.call_style is style
-    assert template.caps["supports_parallel_tool_calls"] == (style is not CallStyle.LLAMA)
-    assert '{"city": "Oslo"}' in prepare(style.name.lower(), QUESTION, CALLED, RESULT, tools=(WEATHER,)).text
+@pytest.mark.parametrize("known", FORMATS, ids=lambda known: known.name)
+def test_the_format_is_found_by_trying_the_template(known):
+    template = ChatTemplate(template_text(known.name))
+    assert template.format is known
+    assert template.caps["supports_parallel_tool_calls"] == (known is not LLAMA)
+    assert '{"city": "Oslo"}' in prepare(known.name, QUESTION, CALLED, RESULT, tools=(WEATHER,)).text
 
 
 def test_a_template_without_tools_is_taught_them():
@@ -94,7 +101,7 @@ def test_a_second_turn_extends_the_first_and_its_reply():
 def test_a_last_assistant_message_is_continued(begun, variables, ending, still_thinking):
     prompt = prepare("hermes", QUESTION, begun, variables=variables)
     assert prompt.text.endswith(ending)
-    assert prompt.shape.thinking_open == still_thinking
+    assert prompt.syntax.thinking_open == still_thinking
 
 
 def test_prefill_can_be_switched_off():
@@ -137,8 +144,8 @@ def test_thoughts_are_marked_and_spaced_as_the_template_does(reply, thinking_off
         "{% for turn in messages %}{% set thoughts = turn.reasoning_content %}{% if thoughts %}" + reply + "{% endif %}"
         "{{ turn.content }}{% endfor %}{% if enable_thinking is false %}" + thinking_off + "{% endif %}"
     )
-    assert read_whole(prepare(source).shape, continued) == Message("assistant", "It", "Hm")
-    assert prepare(source).shape.thinking[:2] == tags
+    assert read_whole(prepare(source).syntax, continued) == Message("assistant", "It", "Hm")
+    assert prepare(source).syntax.thinking[:2] == tags
     assert prepare(source, QUESTION, Message("assistant", "It", "Hm")).text == "Rain?" + continued
 
 
@@ -146,7 +153,7 @@ def test_thoughts_are_marked_and_spaced_as_the_template_does(reply, thinking_off
 def test_thinking_off_closes_the_thoughts(variables):
     prompt = prepare("hermes", thinking=False, variables=variables, thinking_tokens=5)
     assert prompt.text.rstrip().endswith("</think>")
-    assert (prompt.shape.thinking, prompt.thinking_budget) == (None, None)
+    assert (prompt.syntax.thinking, prompt.thinking_budget) == (None, None)
 
 
 def test_the_thinking_budget_knows_that_the_prompt_opened_the_thoughts():

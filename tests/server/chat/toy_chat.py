@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from manyslot.server.chat.conversation import Conversation, Message, Tool
+from manyslot.server.chat.parser import whole_message
 from manyslot.server.chat.prompt import Chat, ChatSettings
 
 CONTROLS = "<s> </s> <|im_start|> <|im_end|> <|user|> <|assistant|> <|end|> <|python_tag|>"
@@ -52,3 +53,7 @@ def prepare(template, *messages, adds_bos=False, settings=None, **conversation):
 
 def controls_in(prompt):
     return [CONTROLS.split()[token - 256] for token in prompt.tokens if token >= 256]
+
+
+def read_whole(syntax, text):
+    return whole_message(syntax.parser().read(text, last=True))

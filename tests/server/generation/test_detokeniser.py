@@ -4,7 +4,8 @@ from random import Random
 import pytest
 
 from manyslot.server.api.options import Settings
-from manyslot.server.chat.conventions import THINKING_TAGS, ReplyShape
+from manyslot.server.chat.formats import THINKING_TAGS
+from manyslot.server.chat.formats.base import ReplySyntax
 from manyslot.server.generation.detokeniser import TextCutter
 from manyslot.slots.request import Sampling
 
@@ -43,9 +44,9 @@ def test_a_line_indented_too_little_ends_the_text():
     assert cut(["if x:\n ", " a\n  b\n", " c", "d"], least_indent=2) == ["if x:\n ", " a\n  b\n", " "]
 
 
-def in_chat(pieces, stop, **shape):
-    reply_shape = ReplyShape(THINKING_TAGS[0], **shape)
-    return "".join(filter(None, cut(pieces, stop=(stop,), reply_shape=reply_shape)))
+def in_chat(pieces, stop, **syntax):
+    reply_syntax = ReplySyntax(THINKING_TAGS[0], **syntax)
+    return "".join(filter(None, cut(pieces, stop=(stop,), reply_syntax=reply_syntax)))
 
 
 @pytest.mark.parametrize("stop", ["sea", "\n", "<", "k>"])

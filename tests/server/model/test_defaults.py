@@ -8,10 +8,9 @@ import pytest
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.chat.conversation import Conversation, Message
-from manyslot.server.chat.reply import read_whole
 from manyslot.server.flags.parser import parse
 from manyslot.server.model.loading import load_model
-from tests.server.chat.toy_chat import QUESTION, WEATHER, template_text
+from tests.server.chat.toy_chat import QUESTION, WEATHER, read_whole, template_text
 
 
 def loaded(model, line="", **sampling):
@@ -62,6 +61,6 @@ def test_without_chat_parsing_a_reply_is_all_content_and_calls_keep_their_gramma
     line, asked = f"--chat-template {shlex.quote(template_text('hermes'))}", Conversation((QUESTION,), (WEATHER,))
     usual, plain = (loaded(tiny_model, line + flag).chat.prepare(asked) for flag in ("", " --skip-chat-parsing"))
     reply = '<think>Hm</think><tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
-    assert read_whole(usual.shape, reply).tool_calls
-    assert read_whole(plain.shape, reply) == Message("assistant", reply)
+    assert read_whole(usual.syntax, reply).tool_calls
+    assert read_whole(plain.syntax, reply) == Message("assistant", reply)
     assert plain.constraint == usual.constraint

@@ -5,7 +5,8 @@ import llguidance
 import pytest
 
 from manyslot.server.chat.conversation import Tool, ToolChoice
-from manyslot.server.chat.reply import Part, ReplyReader, whole_message
+from manyslot.server.chat.formats import FORMATS
+from manyslot.server.chat.parser import Part, whole_message
 from tests.server.chat.toy_chat import CLOCK, WEATHER, ByteVocabulary, prepare
 
 TOOLS = (WEATHER, CLOCK)
@@ -25,6 +26,7 @@ CALLS = {
     "mistral_list": (LIST_ONE, LIST_TWO),
     "mistral_named": (NAMED_ONE, NAMED_TWO),
 }
+assert CALLS.keys() == {known.name for known in FORMATS}, "each format needs one call and two, as its models write them"
 WELL_FORMED = [
     *((template, two, "", "", BOTH) for template, (_, two) in CALLS.items()),
     *((template, " a < b [c] {d} \n", "", " a < b [c] {d} \n", []) for template in CALLS),
@@ -52,9 +54,9 @@ ODD = [
 ]
 
 
-def read(shape, pieces):
-    reader = ReplyReader(shape)
-    deltas = [delta for piece in pieces for delta in reader.read(piece)] + reader.read("", last=True)
+def read(syntax, pieces):
+    parser = syntax.parser()
+    deltas = [delta for piece in pieces for delta in parser.read(piece)] + parser.read("", last=True)
     assert all(delta.text for delta in deltas)
     message = whole_message(deltas)
     return message.reasoning, message.content, [(call.name, call.arguments) for call in message.tool_calls]
@@ -62,34 +64,34 @@ def read(shape, pieces):
 
 @pytest.mark.parametrize(("template", "text", "reasoning", "content", "calls"), WELL_FORMED + ODD)
 def test_a_reply_reads_the_same_wherever_it_is_cut(template, text, reasoning, content, calls):
-    shape = prepare(template, tools=TOOLS).shape
+    syntax = prepare(template, tools=TOOLS).syntax
     for pieces in [[text], text, *([text[:cut], text[cut:]] for cut in range(len(text)))]:
-        assert read(shape, pieces) == (reasoning, content, calls)
+        assert read(syntax, pieces) == (reasoning, content, calls)
 
 
 @pytest.mark.parametrize("template", CALLS)
 def test_so_does_a_garbled_one(template):
     random = Random(template)
     scraps = [*CALLS[template], "<think>", "</think>", "[THINK]", "[/THINK]", " ", "\n", "text", ",", ";", "\\", '"']
-    plain = prepare(template, tools=TOOLS).shape
+    plain = prepare(template, tools=TOOLS).syntax
     for _ in range(400):
-        shape = plain._replace(thinking_open=random.random() < 0.2, thoughts_in_content=random.random() < 0.2)
+        syntax = plain._replace(thinking_open=random.random() < 0.2, thoughts_in_content=random.random() < 0.2)
         chosen = random.choices(scraps, k=random.randint(1, 6))
         text = "".join(scrap[: random.randint(1, 2 * len(scrap))] for scrap in chosen)
         cuts = sorted(random.choices(range(len(text)), k=8))
         pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        assert read(shape, pieces) == read(shape, text) == read(shape, [text]), text
+        assert read(syntax, pieces) == read(syntax, text) == read(syntax, [text]), text
 
 
 def test_arguments_stream_before_their_call_ends():
-    deltas = ReplyReader(prepare("hermes", tools=TOOLS).shape).read('<tool_call>{"name": "weather", "arguments": {"c')
+    deltas = prepare("hermes", tools=TOOLS).syntax.parser().read('<tool_call>{"name": "weather", "arguments": {"c')
     assert [delta[:2] for delta in deltas] == [(Part.CALL, "weather"), (Part.ARGUMENTS, '{"c')]
 
 
 def test_thoughts_that_the_prompt_opened():
     opened = {"variables": {"always_think": True}}
-    assert read(prepare("hermes", **opened).shape, "Hm\n</think>\nYes") == ("Hm", "Yes", [])
-    kept = prepare("hermes", **opened, reasoning_format="none").shape
+    assert read(prepare("hermes", **opened).syntax, "Hm\n</think>\nYes") == ("Hm", "Yes", [])
+    kept = prepare("hermes", **opened, reasoning_format="none").syntax
     assert read(kept, "Hm\n</think>\nYes") == ("", "<think>Hm\n</think>\nYes", [])
 
 
@@ -162,7 +164,7 @@ def calling(template, name, arguments):
 )
 def test_a_bare_call_is_held_however_it_is_spelled(text):
     assert allows(text % "", "llama", tools=TOOLS)
-    assert read(prepare("llama", tools=TOOLS).shape, text % "") == ("", "", [("weather", '{"city": "Paris"}')])
+    assert read(prepare("llama", tools=TOOLS).syntax, text % "") == ("", "", [("weather", '{"city": "Paris"}')])
     assert not allows(text % ", oops", "llama", tools=TOOLS)
 
 
@@ -175,14 +177,14 @@ def test_a_call_inside_thoughts_is_no_call(template, tags, reasoning_format):
     text = tags % f"Perhaps {CALLS[template][0]}, or {calling(template, 'weather', 3)}" + "No."
     assert allows(text, template, **options) == (template == "hermes")  # a control token waits for the thoughts' end
     assert not allows(text, template, **options, tool_choice=ToolChoice.REQUIRED)
-    assert not read(prepare(template, **options).shape, text)[2]
+    assert not read(prepare(template, **options).syntax, text)[2]
 
 
 def test_a_call_that_was_cut_short_is_not_finished():
     for text, calls in ((HERMES_TWO, 2), (HERMES_TWO[:-14], 0)):
-        reader = ReplyReader(prepare("hermes", tools=TOOLS).shape)
-        reader.read(text, last=True)
-        assert reader.calls == calls
+        parser = prepare("hermes", tools=TOOLS).syntax.parser()
+        parser.read(text, last=True)
+        assert parser.calls == calls
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,48 @@
+"""Hermes and Qwen write `<tool_call>{"name": N, "arguments": A}</tool_call>`. Models with no format are taught it."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Final
+
+from manyslot.server.chat.conversation import Tool
+from manyslot.server.chat.formats.base import ChatFormat, ThinkingTags
+from manyslot.server.chat.formats.json_calls import call_object_rule, parse_call_object
+from manyslot.server.chat.grammar import ReplyGrammar
+from manyslot.server.chat.parser import ReplyParser
+from manyslot.server.chat.scanner import Reading
+
+OPENING: Final = "<tool_call>"
+CLOSING: Final = "</tool_call>"
+
+
+class Hermes(ChatFormat):
+    name = "hermes"
+    pattern = r'<tool_call>\s*\{\s*"name":\s*"probe_called1"'
+    markers = (OPENING, CLOSING)
+    thinking = ThinkingTags("<think>", "</think>", "\n")
+
+    def parse_calls(self, parser: ReplyParser) -> Reading[bool]:
+        if called := (yield from parse_call_object(parser)):
+            yield from parser.skip_closing(CLOSING)
+        return called
+
+    def calls_rule(self, grammar: ReplyGrammar) -> str:
+        call = f"BLANK? {call_object_rule(grammar)} BLANK? {grammar.marker(CLOSING)}"
+        return grammar.one_or_more(call, separator=f"BLANK? {grammar.marker(OPENING)}") + " BLANK?"
+
+
+HERMES: Final = Hermes()
+
+
+def call_text(name: str, arguments: Any) -> str:
+    return f"{OPENING}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{CLOSING}"
+
+
+def result_text(result: str) -> str:
+    return f"<tool_response>\n{result}\n</tool_response>"
+
+
+def instructions(tools: Sequence[Tool]) -> str:
+    listing = "\n".join(json.dumps(tool.definition(), ensure_ascii=False) for tool in tools)
+    example = call_text("NAME", {"PARAMETER": "VALUE"})
+    return f"These functions are at your disposal:\n<tools>\n{listing}\n</tools>\n\nTo use one, write:\n{example}"
