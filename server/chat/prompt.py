@@ -4,18 +4,16 @@ import re
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import takewhile
 from typing import Any, Final, Protocol
 
 from manyslot.native.errors import StartupError
-from manyslot.server.chat.budget import Budget
 from manyslot.server.chat.conversation import Conversation, Message, ToolChoice
-from manyslot.server.chat.fitting import DroppedMessage, Fitting
+from manyslot.server.chat.escaping import Encoder, Escaper
 from manyslot.server.chat.formats import THINKING_TAGS
 from manyslot.server.chat.formats.base import CONTENT_ONLY, ChatFormat, ReplySyntax, ThinkingTags
+from manyslot.server.chat.history import DroppedMessage, HistoryRenderer
 from manyslot.server.chat.rewrites import joined
-from manyslot.server.chat.shield import Encoder, Shield, unused_mark
 from manyslot.server.chat.template import ChatTemplate
 from manyslot.server.chat.template_source import CHATML, template_sources
 from manyslot.server.flags.config import REASONING_FORMATS
@@ -23,7 +21,6 @@ from manyslot.server.json_size import count_values
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, ThinkingBudget
 
-_ROLES: Final = frozenset({"system", "user", "assistant", "tool", "ipython"})
 _SIGN_OF_THOUGHTS: Final = re.compile("reasoning_content|reasoning_effort")
 
 
@@ -74,7 +71,7 @@ class Chat:
         self.template = self._tool_template = ChatTemplate(sources.default or CHATML, *ends)
         if sources.tool_use:
             self._tool_template = ChatTemplate(sources.tool_use, *ends)
-        self._shield = Shield(vocabulary, self.template.source + self._tool_template.source)
+        self._escaper = Escaper(vocabulary, self.template.source + self._tool_template.source)
         self.thinking_tags = self._find_thinking_tags()
         self._thought_spacing = self.template.thought_spacing(self.thinking_tags) if self.thinking_tags else ("", "")
         if sources.default is None:
@@ -99,10 +96,9 @@ class Chat:
         messages, begun = self._split_prefill(conversation)
         variables = self._variables(conversation)
         variables["add_generation_prompt"] = conversation.add_generation_prompt or begun is not None
-        history = [replace(message, role="system") if message.role == "developer" else message for message in messages]
-        fitting = Fitting(template, variables, partial(self._write, template, begun))
+        renderer = HistoryRenderer(template, self._escaper, variables, begun)
         try:
-            (rendered, mark), chat_format = fitting.fit(history, conversation)
+            rendered, mark, chat_format = renderer.render(messages, conversation)
         except RecursionError:
             raise RequestError("A tool, a call or a variable is nested too deeply for the chat template.") from None
         syntax = self._syntax(conversation, chat_format, rendered)
@@ -121,7 +117,7 @@ class Chat:
             constraint = replace(constraint, begun=answer.lstrip())
         return ChatPrompt(
             text=self._without_bos(rendered.replace(mark, "")),
-            tokens=self._with_one_bos(self._shield.encode(rendered, mark)),
+            tokens=self._with_one_bos(self._escaper.encode(rendered, mark)),
             syntax=syntax
             if self._settings.parses_replies
             else syntax._replace(format=CONTENT_ONLY, thoughts_in_content=True),
@@ -171,20 +167,6 @@ class Chat:
             raise RequestError("Field 'chat_template_kwargs': enable_thinking must be true or false, without quotes.")
         return variables
 
-    def _write(
-        self, template: ChatTemplate, begun: Message | None, variables: dict[str, Any], budget: Budget
-    ) -> tuple[str, str]:
-        """The template's text, and the mark that shields the client's share of it."""
-        mark = unused_mark(variables, template.source, begun and (begun.content, begun.reasoning))
-        return template.render(self._covered(variables, mark), budget), mark
-
-    def _covered(self, variables: dict[str, Any], mark: str) -> dict[str, Any]:
-        covered: dict[str, Any] = self._shield.cover(variables, mark)
-        for message in covered["messages"]:
-            if message["role"] not in _ROLES and f"<|{message['role']}|>" in self._vocabulary.special_spellings:
-                message["role"] = mark + message["role"]  # some templates make a control token of any role
-        return covered
-
     def _syntax(self, conversation: Conversation, chat_format: ChatFormat, rendered: str) -> ReplySyntax:
         tags, ending = self.thinking_tags, rendered[-100:].rstrip()
         tools = conversation.callable_tools
@@ -200,7 +182,7 @@ class Chat:
         """The text that ends the prompt, the part of the answer in it, and what may follow."""
         thoughts, content, tags = begun.reasoning, begun.content, syntax.thinking
         if tags is None or not (thoughts or content):
-            return self._shield.cover(content, mark), content, syntax
+            return self._escaper.escape(content, mark), content, syntax
         spaced_opening, spaced_ending = self._thought_spacing
         opening = "" if syntax.thinking_open else spaced_opening
         if content.lstrip().startswith(tags.opening):
@@ -211,7 +193,7 @@ class Chat:
             closing = spaced_ending if content else ""
             if not thoughts and tags.closing not in self.template.source:
                 opening = closing = ""
-        text = opening + self._shield.cover(thoughts, mark) + closing + self._shield.cover(content, mark)
+        text = opening + self._escaper.escape(thoughts, mark) + closing + self._escaper.escape(content, mark)
         if closing or content:
             return text, content, syntax._replace(thinking=None, thinking_open=False)
         return text, "", syntax._replace(thinking_open=True)

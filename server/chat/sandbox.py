@@ -2,11 +2,13 @@
 
 import json
 import re
+import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
 from datetime import datetime
 from functools import wraps
-from itertools import compress
+from itertools import chain, compress, repeat
 from types import BuiltinMethodType
 from typing import Any, Final, NoReturn
 
@@ -19,16 +21,27 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from manyslot.native.errors import StartupError
-from manyslot.server.chat.budget import Budget, check_size, size_of
 from manyslot.slots.errors import RequestError
 
+MAX_CHARACTERS: Final = 64 << 20  # in one value; a template that escapes a whole body makes it several times longer
+MAX_CHARACTERS_HELD: Final = 256 << 20  # over all values that one run may still hold
+BASE_OPERATIONS: Final = 1_000_000  # an operation is a loop's turn or a call
+MAX_OPERATIONS: Final = 50_000_000
+# For a template whose operations are each long, such as searches of the whole chat. Real ones take a microsecond.
+CPU_S_PER_OPERATION: Final = 30e-6
+MAX_CPU_S: Final = 300
+_OPERATIONS_PER_MESSAGE: Final = 2_000  # a few dozen, for each rewrite of the history that is tried
+_OPERATIONS_PER_PAIR: Final = 4  # some templates search all messages for each one
+_OPERATIONS_PER_CHECK: Final = 256
+_LARGE: Final = 1024  # characters; a smaller value counts for the whole run, which is cheaper than following it
+_SWEEP_CHARACTERS: Final = 4 << 20
 _MAX_WIDTH: Final = 10_000  # of padding, indentation and a number's digits
 _PADDING: Final = frozenset({"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"})
 _GROWING: Final = _PADDING | {"replace", "join", "format"}
 _WIDE_FORMAT: Final = re.compile(r"[%{][^%{}\s]*(\d{5}|\*)")
 _SEQUENCES: Final = (str, list, tuple)
 _DICT_ATTRIBUTES: Final = frozenset(dir(dict))
-# Attributes that are safe without Jinja's checks, which cost more than all else in a step. `format` is not.
+# Attributes that are safe without Jinja's checks, which cost more than all else in an operation. `format` is not.
 _SAFE_ATTRIBUTES: Final[Mapping[type, frozenset[str]]] = {
     dict: frozenset({"get", "items", "keys", "values"}),
     str: frozenset({"strip", "lstrip", "rstrip", "split", "startswith", "endswith", "replace"}),
@@ -40,11 +53,72 @@ _METHOD_FILTERS: Final = (
     *("get", "keys", "values", "append", "pop"),
 )
 
-_budget: ContextVar[Budget] = ContextVar("budget")
+
+class RenderLimits:
+    """What a template may spend on one request. The allowance follows from the request, never from the load."""
+
+    def __init__(self, messages: int = 0) -> None:
+        wanted = BASE_OPERATIONS + _OPERATIONS_PER_MESSAGE * messages + _OPERATIONS_PER_PAIR * messages**2
+        allowed = min(wanted, MAX_OPERATIONS)
+        # Yields True for each operation that is left, and then raises. Loops draw on it without running any Python.
+        self.operations: Iterator[bool] = chain.from_iterable(_instalments(allowed, time.thread_time()))
+        self.forget_values()
+
+    def forget_values(self) -> None:
+        self._large: dict[int, Sized] = {}  # by id
+        self._small_characters = self._large_characters = 0
+        self._next_sweep = _SWEEP_CHARACTERS
+
+    def count_made(self, value: Sized) -> None:
+        if (size := _size_of(value)) < _LARGE:
+            self._small_characters += size
+        elif id(value) not in self._large:
+            _check_size(size)
+            self._large[id(value)] = value
+            self._large_characters += size
+        if self._small_characters + self._large_characters > self._next_sweep:
+            self._sweep()
+
+    def count_growth(self, size: int) -> None:
+        """A list is about to grow in place."""
+        self._small_characters += size
+        _check_size(self._small_characters)
+
+    def _sweep(self) -> None:
+        """Stops counting what the template has let go: some build the prompt by adding each turn to one string."""
+        self._large[0] = [None]  # held by nobody else, to show what the reference count of such a value is
+        references = {key: sys.getrefcount(value) for key, value in self._large.items()}
+        self._large = {key: value for key, value in self._large.items() if references[key] > references[0]}
+        self._large_characters = sum(map(_size_of, self._large.values()))
+        held = self._small_characters + self._large_characters
+        _check_size(held, MAX_CHARACTERS_HELD)
+        self._next_sweep = held + _SWEEP_CHARACTERS
+
+
+def _size_of(value: Sized) -> int:
+    """In characters. An item of a list counts as the eight bytes of its pointer."""
+    return len(value) * (1 if isinstance(value, str) else 8)
+
+
+def _check_size(size: int, limit: int = MAX_CHARACTERS) -> None:
+    if size > limit:
+        raise RequestError(f"The chat template made over {limit:,} characters. Shorten the chat, or fix it.")
+
+
+def _instalments(operations: int, began_cpu_s: float) -> Iterator[Iterator[bool]]:
+    allowed_s = min(operations * CPU_S_PER_OPERATION, MAX_CPU_S)
+    for _ in range(0, operations, _OPERATIONS_PER_CHECK):
+        yield repeat(True, _OPERATIONS_PER_CHECK)
+        if time.thread_time() - began_cpu_s > allowed_s:
+            raise RequestError(f"The chat template ran for over {allowed_s:.0f} s. Shorten the chat, or fix it.")
+    raise RequestError(f"The chat template ran for over {operations:,} steps. Send fewer messages, or fix it.")
+
+
+_limits: ContextVar[RenderLimits] = ContextVar("limits")
 
 
 class Refusal(RequestError):
-    """The template does not take the conversation in this form. Unlike a spent budget, a rewrite may cure it."""
+    """The template does not take the conversation in this form. Unlike a passed limit, a rewrite may cure it."""
 
 
 def _refuse(message: str) -> NoReturn:
@@ -53,9 +127,9 @@ def _refuse(message: str) -> NoReturn:
 
 def _bounded(value: Any) -> Any:
     if isinstance(value, _SEQUENCES):
-        _budget.get().count_made(value)
+        _limits.get().count_made(value)
     elif isinstance(value, int):
-        check_size(value.bit_length() // 3, _MAX_WIDTH)
+        _check_size(value.bit_length() // 3, _MAX_WIDTH)
     return value
 
 
@@ -64,21 +138,21 @@ def _written(value: Any) -> Any:
 
 
 def _counted(items: Iterable[Any]) -> Iterator[Any]:
-    return compress(items, _budget.get().steps)
+    return compress(items, _limits.get().operations)
 
 
 def _check_growth(name: str, arguments: list[Any]) -> None:
     """Refuses, before it allocates, a string operation whose result dwarfs its arguments."""
     texts = [argument for argument in arguments if isinstance(argument, str)]
     if name in _PADDING:
-        check_size(max((width for width in arguments if isinstance(width, int)), default=0), _MAX_WIDTH)
+        _check_size(max((width for width in arguments if isinstance(width, int)), default=0), _MAX_WIDTH)
     elif name == "replace" and len(texts) == 3:
-        check_size(texts[0].count(texts[1]) * len(texts[2]))
+        _check_size(texts[0].count(texts[1]) * len(texts[2]))
     elif name == "join" and texts:
         parts = [part for parts in arguments if isinstance(parts, list | tuple) for part in parts]
-        check_size(len(texts[-1]) * len(parts) + sum(len(part) for part in parts if isinstance(part, str)))
+        _check_size(len(texts[-1]) * len(parts) + sum(len(part) for part in parts if isinstance(part, str)))
     elif name == "format" and texts and _WIDE_FORMAT.search(texts[0]):
-        check_size(_MAX_WIDTH + 1, _MAX_WIDTH)
+        _check_size(_MAX_WIDTH + 1, _MAX_WIDTH)
 
 
 def _sum(left: Any, right: Any) -> Any:
@@ -173,7 +247,7 @@ def _join(pieces: Iterable[str]) -> str:
     kept, size = [], 0
     for piece in pieces:
         size += len(piece)
-        check_size(size)
+        _check_size(size)
         kept.append(piece)
     return "".join(kept)
 
@@ -183,7 +257,7 @@ class _Environment(SandboxedEnvironment):
     concat = staticmethod(_join)  # joins the output of templates, macros and blocks
 
     def __init__(self) -> None:
-        # The optimiser would run filters on constants while compiling, outside any budget.
+        # The optimiser would run filters on constants while compiling, outside any limit.
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, do, _GenerationTag]
         )
@@ -213,17 +287,17 @@ class _Environment(SandboxedEnvironment):
         if operator == "+":
             return _bounded(_sum(left, right))
         if operator == "**" and isinstance(right, int):
-            check_size(right, 64)
+            _check_size(right, 64)
         elif operator == "%":
             _check_growth("format", [left])
         elif operator == "*":
             for repeated, times in ((left, right), (right, left)):
                 if isinstance(repeated, Sized) and isinstance(times, int):
-                    check_size(size_of(repeated) * times)
+                    _check_size(_size_of(repeated) * times)
         return _bounded(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
-        next(_budget.get().steps)
+        next(_limits.get().operations)
         is_built_in = type(function) is BuiltinMethodType
         method = function if is_built_in else getattr(function, "__wrapped__", function)  # the sandbox wraps format
         owner = getattr(method, "__self__", None)
@@ -231,7 +305,7 @@ class _Environment(SandboxedEnvironment):
             _check_growth(method.__name__, [owner, *arguments])
         elif isinstance(owner, list) and method.__name__ == "extend":
             arguments = tuple(map(list, arguments))
-            _budget.get().count_growth(sum(map(size_of, arguments)))
+            _limits.get().count_growth(sum(map(_size_of, arguments)))
         if is_built_in:
             named.pop("_loop_vars", None)  # Jinja passes these two for callables that take its context
             named.pop("_block_vars", None)
@@ -242,7 +316,7 @@ class _Environment(SandboxedEnvironment):
 class SandboxedTemplate:
     def __init__(self, source: str) -> None:
         environment = _Environment()
-        _budget.set(Budget())  # constant output is worked out while compiling
+        _limits.set(RenderLimits())  # constant output is worked out while compiling
         try:
             tree = _Metering().visit(environment.parse(source))
             self._template = environment.from_string(tree.set_environment(environment))
@@ -253,9 +327,9 @@ class SandboxedTemplate:
                 "Give another with --chat-template or --chat-template-file."
             ) from error
 
-    def render(self, variables: Mapping[str, Any], budget: Budget) -> str:
+    def render(self, variables: Mapping[str, Any], limits: RenderLimits) -> str:
         """The template may change the lists and dicts in `variables`: give it copies."""
-        _budget.set(budget)
+        _limits.set(limits)
         try:
             return self._template.render(variables)
         except RequestError:
@@ -263,4 +337,4 @@ class SandboxedTemplate:
         except Exception as error:  # a template is a program: it can raise anything
             raise Refusal(f"The chat template failed on this conversation: {error}") from error
         finally:
-            budget.forget_values()
+            limits.forget_values()

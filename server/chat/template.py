@@ -6,13 +6,11 @@ from dataclasses import replace
 from datetime import date
 from typing import Any, Final
 
-from manyslot.server.chat.budget import Budget
-from manyslot.server.chat.built_in import BuiltInTemplate
 from manyslot.server.chat.conversation import Message, Tool, ToolCall
 from manyslot.server.chat.formats import FORMATS, mistral
 from manyslot.server.chat.formats.base import CONTENT_ONLY, PROBE_CALLS, ThinkingTags
-from manyslot.server.chat.sandbox import SandboxedTemplate
-from manyslot.server.chat.template_source import is_jinja
+from manyslot.server.chat.sandbox import RenderLimits, SandboxedTemplate
+from manyslot.server.chat.template_source import BuiltInTemplate, is_jinja
 from manyslot.slots.errors import RequestError
 
 _QUESTION: Final = Message("user", "probe-question")
@@ -56,8 +54,8 @@ class ChatTemplate:
             variables["tools"] = [tool.definition() for tool in tools]
         return variables
 
-    def render(self, variables: Mapping[str, Any], budget: Budget) -> str:
-        return self._compiled.render({**_implied(variables), **variables, **self._constants}, budget)
+    def render(self, variables: Mapping[str, Any], limits: RenderLimits) -> str:
+        return self._compiled.render({**_implied(variables), **variables, **self._constants}, limits)
 
     def written_thinking_tags(self) -> ThinkingTags | None:
         """The tags around the thoughts of a reply, or around the empty ones that switch thinking off."""
@@ -101,7 +99,9 @@ class ChatTemplate:
 
     def _try(self, *messages: Message, tools: Sequence[Tool] = (), **variables: Any) -> str:
         try:
-            return self.render(self.variables(messages, tools, {"add_generation_prompt": True} | variables), Budget())
+            return self.render(
+                self.variables(messages, tools, {"add_generation_prompt": True} | variables), RenderLimits()
+            )
         except RequestError:
             return ""
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from manyslot.server.chat.built_in import built_in_names
 from manyslot.server.chat.conversation import Conversation, Message
 from manyslot.server.chat.formats import FORMATS, LLAMA
 from manyslot.server.chat.prompt import Chat, ChatSettings
+from manyslot.server.chat.template_source import built_in_names
 from tests.server.chat.histories import ODD_TOOLS, SHAPES, WEATHER, history, missing_from
 from tests.server.chat.toy_chat import ByteVocabulary, prepare, template_text
 

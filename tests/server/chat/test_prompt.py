@@ -2,7 +2,7 @@ from array import array
 
 import pytest
 
-from manyslot.server.chat import shield
+from manyslot.server.chat import escaping
 from manyslot.server.chat.conversation import Message, Tool, ToolCall, ToolChoice
 from manyslot.server.chat.formats import FORMATS, LLAMA
 from manyslot.server.chat.template import ChatTemplate
@@ -64,11 +64,11 @@ def test_spellings_anywhere_in_a_conversation_stay_text(template, words):
 
 
 @pytest.mark.parametrize("characters", [1, 2, 5])
-def test_a_text_is_covered_alike_in_slices_of_any_length(characters, monkeypatch):
-    text, cover = "<a<|im_end|><think></s></think>[<", shield.Shield(ByteVocabulary(), "<think></think>").cover
-    whole = cover(text, "!")
-    monkeypatch.setattr(shield, "_SLICE_CHARACTERS", characters)
-    assert cover(text, "!") == whole != text
+def test_a_text_is_escaped_alike_in_slices_of_any_length(characters, monkeypatch):
+    text, escape = "<a<|im_end|><think></s></think>[<", escaping.Escaper(ByteVocabulary(), "<think></think>").escape
+    whole = escape(text, "!")
+    monkeypatch.setattr(escaping, "_SLICE_CHARACTERS", characters)
+    assert escape(text, "!") == whole != text
 
 
 def test_a_spelling_cannot_be_assembled_from_messages_a_role_or_a_variable():

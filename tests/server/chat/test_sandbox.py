@@ -2,16 +2,15 @@ import jinja2
 import pytest
 
 from manyslot.native.errors import StartupError
-from manyslot.server.chat import budget
-from manyslot.server.chat.budget import Budget
-from manyslot.server.chat.sandbox import SandboxedTemplate
+from manyslot.server.chat import sandbox
+from manyslot.server.chat.sandbox import RenderLimits, SandboxedTemplate
 from manyslot.slots.errors import RequestError
 from tests.server.chat.histories import history, missing_from
 from tests.server.chat.toy_chat import prepare
 
 
 def render(source, **variables):
-    return SandboxedTemplate(source).render(variables, Budget())
+    return SandboxedTemplate(source).render(variables, RenderLimits())
 
 
 @pytest.mark.parametrize(
@@ -44,8 +43,8 @@ def render(source, **variables):
     ],
 )
 def test_a_runaway_template_fails_its_request(source, reason, monkeypatch):
-    monkeypatch.setattr(budget, "MAX_STEPS", 20_000)
-    monkeypatch.setattr(budget, "MAX_CHARACTERS_HELD", 8 << 20)
+    monkeypatch.setattr(sandbox, "MAX_OPERATIONS", 20_000)
+    monkeypatch.setattr(sandbox, "MAX_CHARACTERS_HELD", 8 << 20)
     with pytest.raises(RequestError, match=reason):
         render(source)
 
@@ -64,7 +63,7 @@ def test_it_speaks_the_jinja_of_transformers():
 
 
 def test_a_template_is_stopped_when_its_time_is_spent(monkeypatch):
-    monkeypatch.setattr(budget, "MAX_CPU_S", -1)
+    monkeypatch.setattr(sandbox, "MAX_CPU_S", -1)
     with pytest.raises(RequestError, match="ran for over -1 s"):
         render("{% for a in range(999) %}{% endfor %}")
 
@@ -113,7 +112,7 @@ def test_a_template_may_search_a_long_chat_for_each_message(search):
 
 
 def test_values_that_a_template_has_let_go_do_not_count(monkeypatch):
-    monkeypatch.setattr(budget, "MAX_CHARACTERS_HELD", 8 << 20)
+    monkeypatch.setattr(sandbox, "MAX_CHARACTERS_HELD", 8 << 20)
     source = (
         "{% set n = namespace(s='') %}{% for a in range(500) %}{% set n.s = n.s + 'a' * 999 %}{% endfor %}{{ n.s }}"
     )

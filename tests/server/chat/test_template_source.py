@@ -6,10 +6,9 @@ from datetime import date
 import pytest
 
 from manyslot.native.errors import StartupError
-from manyslot.server.chat.built_in import built_in_names
 from manyslot.server.chat.conversation import Conversation, Message
 from manyslot.server.chat.prompt import Chat, ChatSettings
-from manyslot.server.chat.template_source import CHATML
+from manyslot.server.chat.template_source import CHATML, built_in_names
 from manyslot.slots.errors import RequestError
 from tests.server.chat.toy_chat import QUESTION, WEATHER, ByteVocabulary, prepare, template_text
 

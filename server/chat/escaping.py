@@ -11,6 +11,7 @@ from manyslot.slots.errors import RequestError
 _TAG: Final = re.compile(r"</?\w{2,40}>|\[/?[A-Z_]{2,40}\]")
 # Printable, so that neither repr nor JSON escapes them; without case, and no blank to trim.
 _MARK_CODES: Final = (range(0x2A000, 0x2A6D0), range(0x20000, 0x2A000))
+_ROLES: Final = frozenset({"system", "user", "assistant", "tool", "ipython"})
 _SLICE_CHARACTERS: Final = 1 << 16  # a call into C holds the GIL, however long its text
 
 
@@ -34,7 +35,7 @@ def unused_mark(*values: Any) -> str:
     raise RequestError("The conversation uses every character of CJK Extension B; the server needs one for itself.")
 
 
-class Shield:
+class Escaper:
     """Puts a mark before each character of the client's that could start a control token.
 
     The mark goes through the template with the text, so a spelling stays text even if the template assembles it
@@ -51,22 +52,29 @@ class Shield:
         self._start = re.compile(f"(?={_any_of(sorted(starts))})(?!{_any_of(tags)})")
         self._lookahead = max(map(len, (*starts, *tags)), default=0)
 
-    def cover(self, value: Any, mark: str) -> Any:
+    def escape(self, value: Any, mark: str) -> Any:
         """`value` is JSON-like; every string in it is marked, keys too."""
         if isinstance(value, str):
             if len(value) <= _SLICE_CHARACTERS:
                 return self._start.sub(mark, value)
-            return "".join(self._cover_slice(value, start, mark) for start in range(0, len(value), _SLICE_CHARACTERS))
+            return "".join(self._escape_slice(value, start, mark) for start in range(0, len(value), _SLICE_CHARACTERS))
         if isinstance(value, dict | Mapping):
-            return {self.cover(key, mark): self.cover(item, mark) for key, item in value.items()}
+            return {self.escape(key, mark): self.escape(item, mark) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.cover(item, mark) for item in value]
+            return [self.escape(item, mark) for item in value]
         return value
 
-    def _cover_slice(self, text: str, start: int, mark: str) -> str:
+    def escape_variables(self, variables: Mapping[str, Any], mark: str) -> dict[str, Any]:
+        escaped: dict[str, Any] = self.escape(variables, mark)
+        for message in escaped["messages"]:
+            if message["role"] not in _ROLES and f"<|{message['role']}|>" in self._vocabulary.special_spellings:
+                message["role"] = mark + message["role"]  # some templates make a control token of any role
+        return escaped
+
+    def _escape_slice(self, text: str, start: int, mark: str) -> str:
         end = start + _SLICE_CHARACTERS
-        covered = self._start.sub(mark, text[start : end + self._lookahead])
-        return covered.removesuffix(self._start.sub(mark, text[end : end + self._lookahead]))
+        escaped = self._start.sub(mark, text[start : end + self._lookahead])
+        return escaped.removesuffix(self._start.sub(mark, text[end : end + self._lookahead]))
 
     def encode(self, rendered: str, mark: str) -> list[int]:
         tokens: list[int] = []
