@@ -6,8 +6,7 @@ from typing import Any
 from manyslot.gpu_offload.settings import ALL_LAYERS, LOAD_MODES, ROPE_SCALINGS
 from manyslot.native.settings import ISA_NAMES
 from manyslot.native.tokeniser.llama_library import Override
-from manyslot.server.flags.flag import flag
-from manyslot.server.flags.kinds import (
+from manyslot.server.flags.flag import (
     CPU_MASK,
     CPU_RANGE,
     FILE_TEXT,
@@ -23,16 +22,17 @@ from manyslot.server.flags.kinds import (
     ON_OFF_AUTO,
     ONE_TEXT,
     OVERRIDES,
+    PROPORTIONS,
     SCALED_FILES,
-    SHARES,
     SWITCH,
     TENSOR_PLACES,
     TOKEN_BIAS,
     TOKEN_LIMIT,
-    choice,
     csv_row,
+    flag,
     integer,
     number,
+    one_of,
     path,
     separated,
     text,
@@ -41,7 +41,7 @@ from manyslot.server.flags.kinds import (
 DEFAULT_SLOTS = 128
 REASONING_FORMATS = ("auto", "none", "deepseek", "deepseek-legacy")
 NGRAM_DRAFTS = "ngram-simple"
-_CACHE_TYPES = choice("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", shown="TYPE")
+_CACHE_TYPES = one_of("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", shown="TYPE")
 _MOST = 2**31 - 1
 
 # ruff: noqa: RUF009 (`flag` returns a dataclass field)
@@ -71,7 +71,7 @@ class ModelFlags:
         "Multiplies RoPE's frequencies; 0 is the model's.", env="ROPE_FREQ_SCALE")
     rope_context_scale: float = flag("--rope-scale", number(0), 0.0,
         "Stretches positions by X: the same as --rope-freq-scale 1/X.", env="ROPE_SCALE")
-    rope_scaling: str | None = flag("--rope-scaling", choice(*ROPE_SCALINGS), None,
+    rope_scaling: str | None = flag("--rope-scaling", one_of(*ROPE_SCALINGS), None,
         "How --rope-scale applies. Without it, the model's way.", env="ROPE_SCALING_TYPE")
     yarn_original_tokens: int | None = flag("--yarn-orig-ctx", integer(0, _MOST), None,
         "The context that YaRN stretches.", env="YARN_ORIG_CTX")
@@ -116,7 +116,7 @@ class CapacityFlags:
         "How keys are stored: any of llama-server's types. The native engine has f16 and q8_0, and takes the nearer "
         "one with a warning.", env="CACHE_TYPE_K")
     value_type: str = flag("-ctv --cache-type-v", _CACHE_TYPES, "f16", "The same for values.", env="CACHE_TYPE_V")
-    load_mode: str = flag("-lm --load-mode", choice("auto", *LOAD_MODES), "auto",
+    load_mode: str = flag("-lm --load-mode", one_of("auto", *LOAD_MODES), "auto",
         "How llama.cpp's engine reads the file. The mlock modes lock the weights on both engines.", env="LOAD_MODE")
     repack: bool = flag("--repack", SWITCH, True,
         "Copy weights into the layout that is fastest. Off serves them from the mapped file, on llama.cpp's engine.",
@@ -148,9 +148,9 @@ class ProcessorFlags:
         "Workers; -1 is the usable physical cores.", env="THREADS")
     cpu_mask: frozenset[int] | None = flag("-C --cpu-mask", CPU_MASK, None, "The CPUs that workers may use.")
     cpu_range: frozenset[int] | None = flag("-Cr --cpu-range", CPU_RANGE, None, "The same as a range; adds to -C.")
-    numa: str | None = flag("--numa", choice("distribute", "isolate", "numactl"), None,
+    numa: str | None = flag("--numa", one_of("distribute", "isolate", "numactl"), None,
         "Use every node, one node, or the inherited CPU mask.", env="NUMA")
-    isa: str = flag("--isa", choice(*dict.fromkeys(("auto", *ISA_NAMES))), "auto",
+    isa: str = flag("--isa", one_of(*dict.fromkeys(("auto", *ISA_NAMES))), "auto",
         "The instruction set that kernels are generated for.", env="$MANYSLOT_ISA")
 
 
@@ -158,7 +158,7 @@ class ProcessorFlags:
 class GpuFlags:
     """Engines and GPUs"""
 
-    backend: str = flag("--engine", choice("auto", "native", "llama.cpp"), "auto",
+    backend: str = flag("--engine", one_of("auto", "native", "llama.cpp"), "auto",
         "auto is the native engine, unless a GPU, the model or a flag needs llama.cpp.", env="$MANYSLOT_ENGINE")
     gpu_layers: str = flag("-ngl --gpu-layers --n-gpu-layers", LAYERS, "auto",
         "Layers on the GPUs, with their KV; the output head is the first. auto is as many as fit.", env="N_GPU_LAYERS")
@@ -167,9 +167,9 @@ class GpuFlags:
         "The GPUs to use, or none. Without it, all.", env="DEVICE")
     rpc_servers: tuple[str, ...] = flag("--rpc", separated("HOST:PORT,..."), (),
         "Also use the devices of these ggml RPC servers.", env="RPC")
-    split_mode: str = flag("-sm --split-mode", choice("none", "layer", "row", "tensor"), "layer",
+    split_mode: str = flag("-sm --split-mode", one_of("none", "layer", "row", "tensor"), "layer",
         "How GPUs share the model: by layer, by tensor, or none for --main-gpu alone.", env="SPLIT_MODE")
-    tensor_split: tuple[float, ...] = flag("-ts --tensor-split", SHARES, (),
+    tensor_split: tuple[float, ...] = flag("-ts --tensor-split", PROPORTIONS, (),
         "Each GPU's share. Without it, by free memory.", env="TENSOR_SPLIT")
     main_gpu: int = flag("-mg --main-gpu", integer(-1), 0,
         "The GPU of --split-mode none; -1 is the CPU.", env="MAIN_GPU")
@@ -279,7 +279,7 @@ class ChatFlags:
         "Only built-in names go without Jinja; --no-jinja only warns.", env="JINJA", off="--no-jinja")
     prefill_assistant: bool = flag("--prefill-assistant", SWITCH, True,
         "Continue a last assistant message.", env="PREFILL_ASSISTANT", off="--no-prefill-assistant")
-    reasoning_format: str = flag("--reasoning-format", choice(*REASONING_FORMATS), "auto",
+    reasoning_format: str = flag("--reasoning-format", one_of(*REASONING_FORMATS), "auto",
         "none leaves thoughts in `content`; the others move them to `reasoning_content`.", env="THINK")
     reasoning: str = flag("-rea --reasoning", ON_OFF_AUTO, "auto", "Whether the model thinks.", env="REASONING")
     reasoning_effort: str = flag("--reasoning-effort", text("LEVEL"), "default",
@@ -294,7 +294,7 @@ class ChatFlags:
         env="SKIP_CHAT_PARSING", off="--no-skip-chat-parsing")
     embeddings: bool = flag("--embedding --embeddings", SWITCH, False,
         "Turn the embedding routes on.", env="EMBEDDINGS")
-    pooling: str | None = flag("--pooling", choice("none", "mean", "cls", "last"), None,
+    pooling: str | None = flag("--pooling", one_of("none", "mean", "cls", "last"), None,
         "How tokens become one embedding. Without it, the model's, else none.", env="POOLING")
     embd_normalize: int = flag("--embd-normalize", integer(-1), 2,
         "-1 none, 0 scaled to int16, otherwise that p-norm: 2 is unit length.")
@@ -366,4 +366,8 @@ class LogFlags:
 class Config(
     ModelFlags, CapacityFlags, ProcessorFlags, GpuFlags, LlamaCppFlags, RequestFlags, ChatFlags, HttpFlags, LogFlags
 ):
-    """The command line and the environment, as values. A `..._from_file` field holds the file's content."""
+    """Holds the settings of the command line and the environment. A `..._from_file` field holds the file's content."""
+
+    @property
+    def only_prints(self) -> bool:
+        return self.help or self.version or self.list_devices

@@ -13,7 +13,7 @@ class Treatment(Enum):
     REFUSE = "Refused"
 
 
-class Foreign(NamedTuple):
+class Group(NamedTuple):
     """Each entry of `flags` is spellings joined by `|`, then one `=` for each value, then `@VARIABLE` for each one."""
 
     treatment: Treatment
@@ -25,25 +25,25 @@ class ForeignFlag(NamedTuple):
     names: tuple[str, ...]
     values: int
     variables: tuple[str, ...]
-    group: Foreign
+    group: Group
 
 
 PROMPT_NAMES: Final = ("-p", "--prompt")
 GROUPS: Final = (
-    Foreign(
+    Group(
         Treatment.SILENT,
         "this is how manyslot always works",
         """-cb|--cont-batching@CONT_BATCHING --no-context-shift --no-mmproj|--no-mmproj-auto --no-mmproj-offload
         --no-ui-mcp-proxy|--no-webui-mcp-proxy -no-ag|--no-agent --no-models-autoload""",
     ),
-    Foreign(
+    Group(
         Treatment.WARN,
         "one set of pinned workers (-t) runs one mixed batch",
         """-tb|--threads-batch= --threads-http=@THREADS_HTTP --cpu-strict= --prio= --poll= -Cb|--cpu-mask-batch=
         -Crb|--cpu-range-batch= --cpu-strict-batch= --prio-batch= --poll-batch= -nocb|--no-cont-batching
         -bs|--backend-sampling@BACKEND_SAMPLING""",
     ),
-    Foreign(
+    Group(
         Treatment.WARN,
         "all requests share one pool of pages (-c), which is also the prompt cache",
         """--cache-reuse=@CACHE_REUSE -cram|--cache-ram=@CACHE_RAM --cache-idle-slots@CACHE_IDLE_SLOTS
@@ -52,18 +52,18 @@ GROUPS: Final = (
         -cms|--checkpoint-min-step=@CHECKPOINT_MIN_SPACING_NT --swa-full@SWA_FULL -dt|--defrag-thold=@DEFRAG_THOLD
         -fitc|--fit-ctx=@FIT_CTX""",
     ),
-    Foreign(
+    Group(
         Treatment.WARN,
         "a full context ends the answer with `truncated`, and nothing is cut",
         "--context-shift@CONTEXT_SHIFT --keep=",
     ),
-    Foreign(
+    Group(
         Treatment.WARN,
         "-ngl, --fit and -ot decide where weights lie, and they stay there",
         """--no-host@NO_HOST -lzm|--lazy-mode=@LAZY_MODE --check-tensors --op-offload --no-op-offload
         --moe-cache-mib=@MOE_CACHE_MIB --moe-cache-cpu-share=@MOE_CACHE_CPU_SHARE --sleep-idle-seconds=""",
     ),
-    Foreign(
+    Group(
         Treatment.WARN,
         "drafts come from the request's own text, and their length from measured costs",
         """-md|--model-draft|--spec-draft-model=@SPEC_DRAFT_MODEL -hfd|-hfrd|--hf-repo-draft=@HFD_REPO
@@ -72,7 +72,7 @@ GROUPS: Final = (
         -td|-tbd|-Cd|-Crd|-Cbd|-cd= -ctkd|-ctvd|-otd|-ncmoed|-devd|-ngld= -lcs|--lookup-cache-static=
         -lcd|--lookup-cache-dynamic=""",
     ),
-    Foreign(
+    Group(
         Treatment.WARN,
         "manyslot has its own page and its own log format",
         """--path=@STATIC_PATH --ui-config|--webui-config=@UI_CONFIG@WEBUI_CONFIG
@@ -82,7 +82,7 @@ GROUPS: Final = (
         --log-prefix@LOG_PREFIX@$LLAMA_LOG_PREFIX --no-log-prefix --log-timestamps@LOG_TIMESTAMPS@$LLAMA_LOG_TIMESTAMPS
         --no-log-timestamps --perf@PERF --no-perf --verbose-prompt""",
     ),
-    Foreign(
+    Group(
         Treatment.WARN,
         "it only tunes media, speech, agent tools or the router, which manyslot does not have",
         """--mmproj-auto@MMPROJ_AUTO --mmproj-offload@MMPROJ_OFFLOAD -mmdev|--mmproj-device= --mtmd-*=@MTMD_*
@@ -92,26 +92,26 @@ GROUPS: Final = (
         --allow-unauthenticated-tools@ALLOW_UNAUTHENTICATED_TOOLS --models-autoload@MODELS_AUTOLOAD
         --models-max=@MODELS_MAX --models-memory-margin=@MODELS_MEMORY_MARGIN""",
     ),
-    Foreign(
+    Group(
         Treatment.REFUSE,
         "it changes answers in a way that this release does not support",
         """--lora-init-without-apply --control-vector= --control-vector-scaled=
         --control-vector-layer-range== --rerank|--reranking@RERANKING --ple|--shard=@SHARD
         --reasoning-budget-message=@THINK_BUDGET_MESSAGE""",
     ),
-    Foreign(
+    Group(
         Treatment.REFUSE,
         "manyslot serves one model, named by -m or -hf",
         """-dr|--docker-repo=@DOCKER_REPO --fim-qwen-* --*-default
         --models-dir=@MODELS_DIR --models-preset=@MODELS_PRESET --connect@CONNECT
         --connect-code=@CONNECT_CODE -cl|--cache-list --completion-bash --license""",
     ),
-    Foreign(
+    Group(
         Treatment.REFUSE,
         "manyslot serves text only",
         "-mm|--mmproj=@MMPROJ -mmu|--mmproj-url=@MMPROJ_URL",
     ),
-    Foreign(
+    Group(
         Treatment.REFUSE,
         "manyslot runs no agent tools and no MCP servers",
         """--tools=@TOOLS --mcp-servers-config=@MCP_SERVERS_CONFIG
@@ -120,7 +120,7 @@ GROUPS: Final = (
 )
 
 
-def flags_of(group: Foreign) -> list[ForeignFlag]:
+def flags_of(group: Group) -> list[ForeignFlag]:
     entries = (entry.split("@") for entry in group.flags.split())
     return [
         ForeignFlag(tuple(names.rstrip("=").split("|")), names.count("="), tuple(map(variable_name, variables)), group)
@@ -134,6 +134,6 @@ _BY_VARIABLE: Final = {variable: flag for flag in FOREIGN_FLAGS for variable in 
 
 
 def foreign_flag(name: str) -> ForeignFlag | None:
-    """By a spelling or by a variable. An exact name beats a pattern."""
+    """Finds a flag by a spelling or by a variable. An exact name beats a pattern."""
     known = _BY_NAME if name.startswith("-") else _BY_VARIABLE
     return known.get(name) or next((flag for mask, flag in known.items() if fnmatchcase(name, mask)), None)

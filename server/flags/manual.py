@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from manyslot.server.flags.config import Config
-from manyslot.server.flags.flag import Flag
+from manyslot.server.flags.flag import FALSEHOOD, TRUTH, Flag
 from manyslot.server.flags.foreign import GROUPS, flags_of
-from manyslot.server.flags.kinds import FALSEHOOD, TRUTH
 
 _INTRODUCTION = f"""\
 # Flags

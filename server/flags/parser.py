@@ -1,20 +1,21 @@
 """Reads config.ini, the environment and the command line by llama-server's rules, which are not argparse's."""
 
+import configparser
 import dataclasses
 import difflib
+import os
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 from manyslot.native.errors import StartupError
 from manyslot.server.flags.config import Config
-from manyslot.server.flags.flag import Flag
+from manyslot.server.flags.flag import FALSEHOOD, FILE_TEXT, KEY_FILE, KEYS, SCALED_FILES, SWITCH, Flag, unescaped
 from manyslot.server.flags.foreign import PROMPT_NAMES, ForeignFlag, Treatment, foreign_flag
-from manyslot.server.flags.kinds import FALSEHOOD, FILE_TEXT, KEY_FILE, KEYS, SCALED_FILES, SWITCH, unescaped
-from manyslot.server.flags.settings_file import read_settings_file, settings_files
 from manyslot.server.flags.variables import OTHER_VARIABLES, OUR_PREFIX, unknown_variable, unwrapped
 
+SYSTEM_FOLDER: Final = "/etc"
 FLAGS: Final[Mapping[str, Flag]] = {field.name: field.metadata["flag"] for field in dataclasses.fields(Config)}
 _FIELD_OF: Final = {name: field for field, flag in FLAGS.items() for name in flag.names + flag.off_names}
 _FIELD_OF_VARIABLE: Final = {name: field for field, flag in FLAGS.items() for name in flag.variables}
@@ -38,7 +39,7 @@ class CommandLine(NamedTuple):
 
 def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> CommandLine:
     reader = _Reader()
-    for path in settings_files(environment):
+    for path in _ini_files(environment):
         reader.read_file(path)
     reader.read_environment(environment)
     reader.read_arguments(deque(arguments))
@@ -47,7 +48,7 @@ def parse(arguments: Sequence[str], environment: Mapping[str, str]) -> CommandLi
 
 
 def request_defaults(config: Config) -> dict[str, Any]:
-    """The flags that are defaults for requests, as the body that would say the same."""
+    """Gives the flags that are defaults for requests, as the body that would say the same."""
     given = {flag.request_field: value for name, flag in FLAGS.items() if (value := getattr(config, name)) is not None}
     return {field: list(value) if isinstance(value, tuple) else value for field, value in given.items() if field}
 
@@ -61,7 +62,7 @@ class _Reader:
     def read_file(self, path: str) -> None:
         """A setting goes by a flag's name without its dashes, or by its variable."""
         self.warnings[path] = f"Settings are also read from {path}, as llama-server reads them."
-        for key, text in read_settings_file(path):
+        for key, text in _read_ini(path):
             where, dashed = f"{key} in {path}", key.replace("_", "-")
             names = (key, f"--{dashed.lower()}", f"-{dashed}")
             if name := next((name for name in names if name in _FIELD_OF or name in _FIELD_OF_VARIABLE), None):
@@ -164,6 +165,29 @@ class _Reader:
         if others := [kind for kind in config.spec_types if kind != "none" and not kind.startswith("ngram-")]:
             self.warnings["drafts"] = f"--spec-type {others[0]} is ignored: drafts come from the request's own text."
         return _in_one_form(config)
+
+
+def _ini_files(environment: Mapping[str, str]) -> Iterator[str]:
+    """Finds llama.cpp's config.ini files, whose settings come before variables and flags. A later one wins."""
+    own = environment.get("XDG_CONFIG_HOME") or os.path.join(environment.get("HOME", "/"), ".config")
+    return filter(os.path.isfile, (os.path.join(folder, "llama.cpp", "config.ini") for folder in (SYSTEM_FOLDER, own)))
+
+
+def _read_ini(path: str) -> list[tuple[str, str]]:
+    """Reads `[*]`, then `[default]` with what precedes any section. The others are for llama-server's router."""
+    parser = configparser.ConfigParser(
+        delimiters="=", inline_comment_prefixes=(";", "#"), strict=False, default_section="*", interpolation=None
+    )
+    parser.optionxform = str  # type: ignore[assignment, method-assign]  # -c is not -C
+    try:
+        # configparser would join an indented line to the value above it.
+        parser.read_file(["[default]", *map(str.strip, FILE_TEXT.read(path).split("\n"))])
+    except configparser.ParsingError as error:  # its own message shows the line, which may hold a key
+        raise StartupError(f"Line {error.errors[0][0] - 1} of {path} is not `name = value`. Correct it.") from None
+    except ValueError as wanted:
+        raise StartupError(f"{path} must be {wanted}.") from None
+    # Readers take a value as the command line gives it, whatever the locale.
+    return [(name, os.fsdecode(value.encode())) for name, value in parser.items("default") if name != "version"]
 
 
 def _in_one_form(config: Config) -> Config:

@@ -33,7 +33,7 @@ def unwrap_plain_variables(environment: MutableMapping[str, str]) -> None:
 
 
 def unknown_variable(name: str, flags: Iterable[Flag]) -> str:
-    """The warning. It never shows the value, which may be a key."""
+    """Words the warning. It never shows the value, which may be a key."""
     meant = {OUR_PREFIX.sub("", variable): variable for variable in OTHER_VARIABLES}
     for flag in flags:
         for spelling in (*flag.variables, *(long for long in flag.names if long.startswith("--"))):

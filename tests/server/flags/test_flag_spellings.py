@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from manyslot.native.errors import StartupError
-from manyslot.server.flags import settings_file
+from manyslot.server.flags import parser
 from manyslot.server.flags.parser import parse, request_defaults
 from manyslot.server.flags.variables import unwrap_plain_variables
 
@@ -203,7 +203,7 @@ def test_escapes_are_llama_servers():
 
 @pytest.fixture
 def with_settings(tmp_path, monkeypatch):
-    monkeypatch.setattr(settings_file, "SYSTEM_FOLDER", str(tmp_path / "etc"))
+    monkeypatch.setattr(parser, "SYSTEM_FOLDER", str(tmp_path / "etc"))
 
     def with_settings(own, line="", system=None, encoding="utf-8", **environment):
         for folder, text in {".config": own, "etc": system}.items():
