@@ -44,7 +44,7 @@ class _KvOverride(ctypes.Structure):
 
 
 def override_array(overrides: Sequence[Override]) -> "ctypes.Array[_KvOverride]":
-    """Ends with an empty key."""
+    """An empty key ends the array."""
     array = (_KvOverride * (len(overrides) + 1))()
     for entry, (key, value) in zip(array, dict(overrides).items(), strict=False):
         entry.tag, entry.key = (int, float, bool, str).index(type(value)), os.fsencode(key)
@@ -62,7 +62,7 @@ def library_path() -> Path:
 
 
 def _ggml_libraries(folder: Path) -> list[Path]:
-    """Those in `folder` that libllama needs, each after those that it needs itself."""
+    """Lists those in `folder` that libllama needs, each after those that it needs itself."""
     if not (front := folder / "libggml.so").exists():
         return []
     # Its table of names lists itself and the back ends that it links. Others beside it may be for newer CPUs.

@@ -22,7 +22,7 @@ class Line(NamedTuple):
 class Transcript(list[Line]):
     @property
     def reason(self) -> str:
-        """The first error, which is the cause; later ones only pass it on."""
+        """The first error is the cause; later ones only pass it on."""
         text = next((text for level, text in self if level == ERROR_LEVEL), "llama.cpp gave no reason")
         text = text.split(": ", 1)[-1].removeprefix("error loading model: ")
         return text.removeprefix("error loading model vocabulary: ")

@@ -5,21 +5,23 @@ llama.cpp answers a bad argument by aborting the process, so every argument is c
 
 import ctypes
 import os
+import re
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 
 from manyslot.native.errors import StartupError
 from manyslot.native.tokeniser.isolation import Crashed, TookTooLong, in_child, on_deep_stack
 from manyslot.native.tokeniser.llama_library import Override, llama_library, override_array
 from manyslot.native.tokeniser.llama_log import transcribed
-from manyslot.native.tokeniser.stretches import Stretches
 from manyslot.slots.errors import RequestError
 
 NO_TOKENISER, SENTENCE_PIECE, WORD_PIECE, RWKV = 0, 1, 3, 5  # of llama_vocab_type
 UNKNOWN, CONTROL, USER_DEFINED, BYTE, STRIPS_BLANKS = 1, 8, 16, 32, 128 | 256  # of llama_token_attr
 TOKEN_BYTES = 4
+SPECIAL_TOKENS_AT_ONCE = 512
 MAX_TEXT_BYTES = 1 << 28
 
 # llama.cpp splits words with std::regex, which recurses for each character of a word and can take time in the square
@@ -31,7 +33,7 @@ LEAST_CPU_SECONDS, SLOWEST_BYTES_PER_SECOND = 20, 1 << 19
 
 
 def _load_model(path: Path, overrides: Sequence[Override]) -> tuple[int, bool]:
-    """The model's address, and whether llama.cpp had to guess how to split words."""
+    """Returns the model's address, and whether llama.cpp had to guess how to split words."""
     library = llama_library()
     no_devices = (ctypes.c_void_p * 1)()  # an empty list, or llama.cpp would start every back end to look for GPUs
     params, overridden = library.default_params(), override_array(overrides)
@@ -60,7 +62,7 @@ def _stack_bytes(characters: int) -> int:
 
 
 class Vocabulary:
-    """Immutable, and safe to share between threads. `bos` and `eos` are -1 where the model has none."""
+    """A vocabulary is immutable, so threads may share it. `bos` and `eos` are -1 where the model has none."""
 
     def __init__(self, path: Path | str, overrides: Sequence[Override] = ()) -> None:
         self._library = library = llama_library()
@@ -91,19 +93,19 @@ class Vocabulary:
 
     @cached_property
     def suppressed_tokens(self) -> tuple[int, ...]:
-        """Those that the model's file says must never be drawn."""
+        """The model's file says that these must never be sampled."""
         count = ctypes.c_int32()
         tokens = self._library.suppressed(self.address, count)
         return tuple(dict.fromkeys(tokens[index] for index in range(count.value)))
 
     @cached_property
     def infill_tokens(self) -> Mapping[str, int]:
-        """Those of the fill-in-the-middle markers "pre", "suf", "mid", "rep" and "sep" that the model has."""
+        """Maps the fill-in-the-middle markers "pre", "suf", "mid", "rep" and "sep" to the model's tokens, if any."""
         return {part: token for part, read in self._library.infill.items() if (token := read(self.address)) >= 0}
 
     @cached_property
     def special_spellings(self) -> Mapping[str, int]:
-        """The tokens that text can only become with `parse_special`."""
+        """Text becomes these tokens only with `parse_special`."""
         tokens = (token for token, attributes in enumerate(self._attributes) if attributes & (CONTROL | UNKNOWN))
         return {self.piece(token, special=True).decode(errors="replace"): token for token in tokens}
 
@@ -112,7 +114,7 @@ class Vocabulary:
         return bool(self._attributes[token] & (CONTROL | UNKNOWN))
 
     def piece(self, token: int, *, special: bool) -> bytes:
-        """The token's bytes, which may be part of a character. A control token has none unless `special`."""
+        """Gives the token's bytes, which may be part of a character. A control token has none unless `special`."""
         if self.is_control(token) and not special:
             return b""
         piece = self._pieces[token]
@@ -132,7 +134,7 @@ class Vocabulary:
             raise RequestError(f"This model's vocabulary cannot spell {min(strangers)!r}. Remove it from the text.")
         if len(text) <= ANY_STACK_CHARACTERS:
             return _ids(self._tokenize(data, add_special, parse_special))
-        work = partial(self._tokenize_stretches, self._stretches[parse_special].of(data), add_special, parse_special)
+        work = partial(self._tokenize_parts, self._splitters[parse_special].split(data), add_special, parse_special)
         if len(text) <= IN_PROCESS_CHARACTERS:
             return _ids(on_deep_stack(work, _stack_bytes(len(text))))
         # llama.cpp builds its tables at their first use, under locks that a child would inherit.
@@ -147,15 +149,15 @@ class Vocabulary:
                 "Break up its longest runs of one kind of character, or send less of it."
             ) from None
 
-    def _tokenize_stretches(self, stretches: Iterable[bytes], add_special: bool, parse_special: bool) -> bytes:
-        first, *others = (self._tokenize(stretch, False, parse_special) for stretch in stretches)
+    def _tokenize_parts(self, parts: Iterable[bytes], add_special: bool, parse_special: bool) -> bytes:
+        first, *others = (self._tokenize(part, False, parse_special) for part in parts)
         added = self._tokenize(b"", add_special, False)
         leading = TOKEN_BYTES * (self.adds_bos or self.kind == WORD_PIECE)
         return b"".join([added[:leading], first, *(other[TOKEN_BYTES:] for other in others), added[leading:]])
 
     @cached_property
-    def _stretches(self) -> Mapping[bool, Stretches]:
-        """By `parse_special`. Tokens that a user defined are special either way."""
+    def _splitters(self) -> Mapping[bool, "_Splitter"]:
+        """The key is `parse_special`. Tokens that a user defined are special either way."""
         strips_blanks = any(attributes & STRIPS_BLANKS for attributes in self._attributes)
         special = {
             self.piece(token, special=True): self.is_control(token)
@@ -163,12 +165,12 @@ class Vocabulary:
             if attributes & (CONTROL | UNKNOWN | USER_DEFINED)
         }
         return {
-            True: Stretches(special, strips_blanks=strips_blanks),
-            False: Stretches([piece for piece in special if not special[piece]], strips_blanks=strips_blanks),
+            True: _Splitter(special, strips_blanks=strips_blanks),
+            False: _Splitter([piece for piece in special if not special[piece]], strips_blanks=strips_blanks),
         }
 
     def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> bytes:
-        room = len(data) + 8  # a token a byte, and those that are added
+        room = len(data) + 8  # one token per byte, and those that are added
         while True:
             tokens = (ctypes.c_int32 * room)()
             count = self._library.tokenize(self.address, data, len(data), tokens, room, add_special, parse_special)
@@ -178,7 +180,7 @@ class Vocabulary:
 
     @cached_property
     def characters(self) -> frozenset[str] | None:
-        """All that a SentencePiece vocabulary without byte tokens can spell; None if any text will do."""
+        """A SentencePiece vocabulary without byte tokens can spell only these. None means that any text will do."""
         if self.kind != SENTENCE_PIECE or sum(1 for attributes in self._attributes if attributes & BYTE) >= 256:
             return None
         pieces = (self.piece(token, special=False).decode(errors="surrogateescape") for token in range(self.size))
@@ -187,3 +189,39 @@ class Vocabulary:
     def _check(self, token: int) -> None:
         if not 0 <= token < self.size:
             raise RequestError(f"Token id {token} is outside the vocabulary, whose ids run from 0 to {self.size - 1}.")
+
+
+class _Splitter:
+    """Cuts a text at special tokens, which llama.cpp takes out first, so that the parts give the same tokens.
+
+    llama.cpp takes time in the square of their number, 5 s for 30,000, and in some vocabularies every newline is one.
+    """
+
+    def __init__(self, spellings: Collection[bytes], *, strips_blanks: bool) -> None:
+        """`strips_blanks` says that some special token swallows the blanks beside it."""
+        self._longest, self._strips_blanks = max(map(len, spellings), default=0), strips_blanks
+        # In this order a spelling comes before its own prefixes. Grouped, few of thousands are tried at each byte.
+        groups = groupby(sorted(filter(None, spellings), reverse=True), lambda spelling: spelling[:2])
+        branches = (
+            b"%s(?:%s)" % (re.escape(start), b"|".join(re.escape(spelling[2:]) for spelling in group))
+            for start, group in groups
+        )
+        self._spelling = re.compile(b"|".join(branches) or b"(?!)")
+
+    def split(self, text: bytes) -> Iterator[bytes]:
+        """Neighbours both hold the special token between them, since it may strip blanks on either side."""
+        start = count = 0
+        for special in self._spelling.finditer(text):
+            count += 1
+            if count > SPECIAL_TOKENS_AT_ONCE and self._is_sure(text, special):
+                yield text[start : special.end()]
+                start, count = special.start(), 1
+        yield text[start:]
+
+    def _is_sure(self, text: bytes, special: re.Match[bytes]) -> bool:
+        """Says whether it becomes a token, in whatever order llama.cpp looks for the spellings."""
+        if self._strips_blanks and special[0] != special[0].strip():
+            return False
+        start, end = special.span()
+        others = filter(None, (self._spelling.match(text, at) for at in range(max(start - self._longest, 0), end)))
+        return not any(other.start() < edge < other.end() for other in others for edge in (start, end))

@@ -13,7 +13,6 @@ import pytest
 from manyslot.bench.random_model import byte_spellings
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
-from manyslot.native.tokeniser import stretches
 from manyslot.native.tokeniser import vocabulary as vocabulary_module
 from manyslot.native.tokeniser.vocabulary import ANY_STACK_CHARACTERS, IN_PROCESS_CHARACTERS, Vocabulary
 from manyslot.server.model.vocabulary_check import check_vocabulary
@@ -95,7 +94,7 @@ def test_a_splitter_that_aborts_on_spaces_is_refused(tmp_path):
 
 
 def check_tokens_are_llama_cpps(path, monkeypatch):
-    monkeypatch.setattr(stretches, "SPECIAL_TOKENS_AT_ONCE", 3)
+    monkeypatch.setattr(vocabulary_module, "SPECIAL_TOKENS_AT_ONCE", 3)
     ours, theirs = Vocabulary(path), llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
     random = Random(0)
     specials = random.choices(sorted(ours.special_spellings), k=9)
