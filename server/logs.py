@@ -15,12 +15,15 @@ from manyslot.native.errors import StartupError
 from manyslot.server.flags.config import Config
 
 MAX_WAITING_BYTES: Final = 1 << 20
+LAST_LINES_S: Final = 2  # how long an exit waits for a reader
+_LONGEST_LINE_BYTES: Final = 1 << 16
+_LEVELS: Final = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
 
 log = logging.getLogger(__name__)
 
 
-class Outlet(io.RawIOBase):
-    """Takes whole lines. Those that find no room, or that the descriptor refuses, are dropped and counted."""
+class QueuedWriter(io.RawIOBase):
+    """Queues whole lines for a thread. Those that find no room, or that the write refuses, are dropped and counted."""
 
     def __init__(self, descriptor: int, name: str) -> None:
         self.name = name
@@ -28,7 +31,7 @@ class Outlet(io.RawIOBase):
         self._descriptor = descriptor
         self._waiting = bytearray()  # includes what is being written
         self._changed = threading.Condition()
-        threading.Thread(target=self._pour, name=name, daemon=True).start()
+        threading.Thread(target=self._drain, name=name, daemon=True).start()
 
     def writable(self) -> bool:
         return True
@@ -52,7 +55,7 @@ class Outlet(io.RawIOBase):
         with self._changed:
             self._changed.wait_for(lambda: not self._waiting, limit_s)
 
-    def _pour(self) -> None:
+    def _drain(self) -> None:
         has_complained, reported_lines = False, 0
         while True:
             with self._changed:
@@ -84,29 +87,25 @@ class Outlet(io.RawIOBase):
         return b"", None
 
 
-LAST_LINES_S: Final = 2  # how long an exit waits for a reader
-_LONGEST_LINE_BYTES: Final = 1 << 16
-_LEVELS: Final = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
-
-_outlets: list[Outlet] = []
+_writers: list[QueuedWriter] = []
 _log_streams: list[TextIO] = []
 
 
 def open_log(config: Config) -> None:
-    """In the server's process. It replaces `sys.stdout` and `sys.stderr`, so libraries that print never wait either."""
+    """Replaces the server's `sys.stdout` and `sys.stderr` too, so that libraries that print never wait either."""
     atexit.register(write_last_lines)
-    sys.stderr = _open_outlet(2, "standard error")
-    # On a terminal, or after `2>&1`, one outlet keeps the lines of both in order.
-    sys.stdout = sys.stderr if os.path.sameopenfile(1, 2) else _open_outlet(1, "standard output")
+    sys.stderr = _open_writer(2, "standard error")
+    # On a terminal, or after `2>&1`, one writer keeps the lines of both in order.
+    sys.stdout = sys.stderr if os.path.sameopenfile(1, 2) else _open_writer(1, "standard output")
     _log_streams.append(sys.stderr)
     if config.log_file:
-        _log_streams.append(_open_outlet(_open_file(config.log_file), f"--log-file {config.log_file}"))
+        _log_streams.append(_open_writer(_open_file(config.log_file), f"--log-file {config.log_file}"))
     configure_logging(config, *_log_streams)
 
 
-def _open_outlet(descriptor: int, name: str) -> TextIO:
-    _outlets.append(outlet := Outlet(descriptor, name))
-    return io.TextIOWrapper(outlet, "utf-8", "backslashreplace", line_buffering=True)
+def _open_writer(descriptor: int, name: str) -> TextIO:
+    _writers.append(writer := QueuedWriter(descriptor, name))
+    return io.TextIOWrapper(writer, "utf-8", "backslashreplace", line_buffering=True)
 
 
 def _open_file(path: str) -> int:
@@ -137,11 +136,11 @@ def relay(output: IO[bytes]) -> None:
 
 
 def dropped_lines() -> int:
-    """Since the start, of both processes. A line counts once for each destination that missed it."""
-    return sum(outlet.dropped_lines for outlet in _outlets)
+    """Counts those of both processes since the start. A line counts once for each destination that missed it."""
+    return sum(writer.dropped_lines for writer in _writers)
 
 
 def write_last_lines() -> None:
     deadline = time.monotonic() + LAST_LINES_S
-    for outlet in _outlets:
-        outlet.wait_until_written(deadline - time.monotonic())
+    for writer in _writers:
+        writer.wait_until_written(deadline - time.monotonic())

@@ -19,10 +19,10 @@ from manyslot.server.flags.manual import help_text
 from manyslot.server.flags.parser import CommandLine, parse
 from manyslot.server.flags.variables import unwrap_plain_variables
 from manyslot.server.http.listeners import Listeners, allow_many_connections
-from manyslot.server.ipc.process import ANY_BACKEND, STOP_SIGNALS, EngineProcess
+from manyslot.server.ipc.process import DEFAULT_BACKEND, STOP_SIGNALS, EngineProcess
 from manyslot.server.logs import open_log, write_last_lines
 from manyslot.server.model.processors import limit_library_threads, move_to_spare_cpus, unset_openmp_placement
-from manyslot.server.model.resolve import resolve_model
+from manyslot.server.model.resolve import may_take_long, resolve_model
 
 if TYPE_CHECKING:
     from manyslot.native.files.gguf_file import GgufFile
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("manyslot.server")
 
 
-def main(argv: Sequence[str] | None = None, backend: str = ANY_BACKEND) -> NoReturn:
-    """`backend` names what the engine's process runs, as engine/backend.py describes."""
+def main(argv: Sequence[str] | None = None, backend: str = DEFAULT_BACKEND) -> NoReturn:
+    """`backend` names what the engine's process runs, as model/backend.py describes."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     _prepare_standard_streams()
     unwrap_plain_variables(os.environ)
@@ -50,8 +50,11 @@ def main(argv: Sequence[str] | None = None, backend: str = ANY_BACKEND) -> NoRet
 
                 with _printing():
                     plan(arguments[1:])
+            elif (command_line := parse(arguments, os.environ)).config.only_prints:
+                with _printing():
+                    _print_facts(command_line.config)
             else:
-                _run(parse(arguments, os.environ), host, unset_variables, backend, cleanup)
+                _serve(command_line, host, unset_variables, backend, cleanup)
         except StartupError as error:
             cleanup.close()  # the engine's last lines come first
             with suppress(OSError):
@@ -61,7 +64,7 @@ def main(argv: Sequence[str] | None = None, backend: str = ANY_BACKEND) -> NoRet
 
 
 def _prepare_standard_streams() -> None:
-    """A closed one gets a stand-in that refuses writes, or a socket would take its number and receive the log."""
+    """A closed stream gets a stand-in that refuses writes, or a socket would take its number and receive the log."""
     while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -71,7 +74,7 @@ def _prepare_standard_streams() -> None:
 
 @contextmanager
 def _printing() -> Iterator[None]:
-    """For a command that only prints. A reader may leave early, as `head` does."""
+    """Wraps a command that only prints. A reader may leave early, as `head` does."""
     logging.raiseExceptions = False
     try:
         yield
@@ -90,16 +93,6 @@ def _exit(status: int, cleanup: ExitStack) -> NoReturn:
     os._exit(status)  # a plain exit would wait for a thread that still downloads or tokenises
 
 
-def _run(command_line: CommandLine, host: Host, unset_variables: list[str], backend: str, cleanup: ExitStack) -> None:
-    config = command_line.config
-    if config.help or config.version or config.list_devices:
-        with _printing():
-            _print_facts(config)
-    else:
-        open_log(config)
-        _serve(command_line, host, unset_variables, backend, cleanup)
-
-
 def _print_facts(config: Config) -> None:
     if config.help:
         print(help_text())
@@ -114,6 +107,7 @@ def _print_facts(config: Config) -> None:
 
 def _serve(command_line: CommandLine, host: Host, unset_variables: list[str], backend: str, cleanup: ExitStack) -> None:
     config = command_line.config
+    open_log(config)
     if config.slot_save_path is not None and not os.path.isdir(config.slot_save_path):
         raise StartupError(f"--slot-save-path {config.slot_save_path} is not a folder. Create it first.")
     allow_many_connections()
@@ -122,7 +116,7 @@ def _serve(command_line: CommandLine, host: Host, unset_variables: list[str], ba
     engine = EngineProcess(config, backend)
     cleanup.callback(engine.stop)
     open_model = functools.cache(lambda: _open_model(config, host, engine))
-    if not _takes_long_to_find(config):
+    if not may_take_long(config.model, config.hf_repo):  # otherwise /health must answer meanwhile
         open_model()
     for listener in listeners.sockets:
         print(f"listening on {listeners.url(listener)}", flush=True)
@@ -142,12 +136,6 @@ def _serve(command_line: CommandLine, host: Host, unset_variables: list[str], ba
     from manyslot.server.lifecycle import Serving
 
     Serving(config, listeners, engine).run(open_model)
-
-
-def _takes_long_to_find(config: Config) -> bool:
-    """A download or a conversion, during which /health must answer. A folder may be followed by `:QUANT`."""
-    path = os.path.expanduser(config.model or "")
-    return bool(config.hf_repo) or os.path.isdir(path) or os.path.isdir(path.rpartition(":")[0])
 
 
 def _open_model(config: Config, host: Host, engine: EngineProcess) -> "GgufFile":

@@ -1,4 +1,8 @@
-"""The messages between our two processes: pickles, each after its length, on a socket that only they hold."""
+"""The messages between our two processes: pickles, each after its length, on a socket that only they hold.
+
+`multiprocessing.connection` frames them alike, but it blocks: a long prompt would stop the event loop until the
+engine's step ends. It also reads each message in two calls.
+"""
 
 import pickle
 from collections.abc import Iterator, Mapping
@@ -10,14 +14,14 @@ _LENGTH_BYTES: Final = 8
 
 
 class Launch(NamedTuple):
-    """The first message to the engine. The model's path follows, then lists of commands."""
+    """This is the first message to the engine. The model's path follows, then lists of commands."""
 
     config: Config
     backend: str
 
 
 class Ready(NamedTuple):
-    """The first message back, unless it is a `StartupError`. Reports follow."""
+    """This is the first message back, unless it is a `StartupError`. Reports follow."""
 
     context_tokens: int
     pool_pages: int

@@ -50,7 +50,7 @@ class Lifeline:
 async def stalled_seconds(
     lifeline: socket.socket, interval_s: float, has_work: Callable[[], bool]
 ) -> AsyncIterator[float]:
-    """The server's end. It counts questions, not the clock, so that a suspended machine is not taken for a stall."""
+    """Runs the server's end. It counts questions, not time, so that a suspended machine is not taken for a stall."""
     lifeline.setblocking(False)
     unwell = 0
     while True:

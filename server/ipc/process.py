@@ -17,7 +17,7 @@ from manyslot.server.ipc.frames import Launch, frame
 from manyslot.server.logs import relay
 
 STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT)
-ANY_BACKEND: Final = "manyslot.server.model.selection:load"
+DEFAULT_BACKEND: Final = "manyslot.server.model.selection:load"
 _EXIT_LIMIT_S: Final = 10
 _PR_SET_PDEATHSIG: Final = 1
 
@@ -65,7 +65,7 @@ class EngineProcess:
         return f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
     def stop(self) -> None:
-        """It holds nothing that needs saving, and a slot's file appears only when whole."""
+        """Kills the engine. It holds nothing that needs saving, and a slot's file appears only when whole."""
         self._process.kill()
         with suppress(subprocess.TimeoutExpired):  # not even SIGKILL ends a wait for a disk
             self._process.wait(_EXIT_LIMIT_S)

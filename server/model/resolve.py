@@ -1,4 +1,4 @@
-"""Turns -m, -hf and -hff into the path of a GGUF file. Heavy libraries load only when a step needs them."""
+"""Turns -m, -hf and -hff into the path of a GGUF file. Heavy libraries load only when they are needed."""
 
 import os
 from pathlib import Path
@@ -17,13 +17,22 @@ def resolve_model(path: str | None, repo: str | None, file: str | None, token: s
         raise StartupError(
             "No model is named. Give a GGUF file or a checkpoint folder with -m, or a hub name with -hf."
         )
-    return local_model(os.path.expanduser(path))
+    return _local_model(os.path.expanduser(path))
 
 
-def local_model(path: str) -> Path:
+def may_take_long(path: str | None, repo: str | None) -> bool:
+    """Says whether `resolve_model` may have to download or convert."""
+    return bool(repo) or os.path.isdir(_folder_and_quant(os.path.expanduser(path or ""))[0])
+
+
+def _folder_and_quant(path: str) -> tuple[str, str]:
+    return (path, "") if os.path.isdir(path) else path.rpartition(":")[::2]
+
+
+def _local_model(path: str) -> Path:
     if os.path.isfile(path):
         return Path(path)
-    folder, quant = (path, None) if os.path.isdir(path) else path.rpartition(":")[::2]
+    folder, quant = _folder_and_quant(path)
     if not os.path.isdir(folder):
         defect = "is not a regular file" if os.path.exists(path) else "does not exist"
         cure = "-m takes a GGUF file or a checkpoint folder, -hf a hub name"

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from manyslot.server import logs as outlet
-from manyslot.server.logs import Outlet
+from manyslot.server.logs import QueuedWriter
 from tests.server.talk import PARROT, ROOT, complete, parrot_server, speaking_to
 from tests.support.server import FROM_THIS_CHECKOUT, Server
 
@@ -105,7 +105,7 @@ def test_every_line_arrives_whole_and_in_order_or_is_counted(monkeypatch, caplog
     monkeypatch.setattr(outlet, "MAX_WAITING_BYTES", 10_000)
     reading, writing = os.pipe()
     os.set_blocking(writing, is_blocking)
-    pipe, lines = Outlet(writing, "the pipe"), [b"%099d\n" % number for number in range(5000)]
+    pipe, lines = QueuedWriter(writing, "the pipe"), [b"%099d\n" % number for number in range(5000)]
     for line in lines:
         pipe.write(line)
     assert pipe.dropped_lines
