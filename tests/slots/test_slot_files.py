@@ -2,6 +2,7 @@
 
 import errno
 import os
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +41,14 @@ def test_another_server_restores_the_pages_without_computing_them(tmp_path):
     driver.act("save", 3, tmp_path / "again")
     assert (tmp_path / "again").read_bytes() == (tmp_path / "chat").read_bytes()
     assert next_turn_hit(driver) == 128
+
+
+def test_a_stored_file_of_version_1_still_opens():
+    """Never write this file again: it stands for those that users have."""
+    driver = Driver.paged()
+    assert driver.act("restore", 0, Path(__file__).with_name("version1.slot")).tokens == 140
+    assert driver.prompt_tokens == 140 - 128
+    assert [next_turn_hit(driver, cache_salt=salt) for salt in ("", "tenant é")] == [0, 128]
 
 
 def test_kv_from_other_arithmetic_is_computed_again_from_the_tokens(saved, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from matplotlib.image import imread
@@ -95,6 +96,15 @@ def test_report_merges_prints_and_plots(bench, tmp_path):
     assert all(text in report.out for text in ("2.50x", "1.25x", "peer [red]"))
     pixels = (imread(tmp_path / "plot.png")[..., :3] * 255).round().reshape(-1, 3)
     assert all((pixels == colour).all(axis=1).any() for colour in ((0x1F, 0x6F, 0xEB), (0xD9, 0x73, 0x0D)))
+
+
+def test_stored_results_of_version_1_still_open(bench):
+    """Never write this file again: it stands for those that users have."""
+    report = bench("report", Path(__file__).with_name("version1.json"))
+    assert report.status == 0
+    assert all(text in report.out for text in ("tiny.gguf", "2.50x", "first token after 1.50 s"))
+    # Its step did 10 operations and read 10 bytes in 0.08 s of matmuls.
+    assert report.results.shares(report.results.steps[0]) == pytest.approx((125 / 4000, 125 / 1000))
 
 
 def test_results_of_two_machines_do_not_merge(bench, tmp_path):
