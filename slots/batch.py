@@ -1,34 +1,87 @@
-"""One step's mixed batch: every generating slot gets its token, and prompts or drafts spend what is left."""
+"""Plans a step's mixed batch: every decoding slot gets its token, and prefill chunks or drafts spend what is left."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
-from manyslot.slots.cost_model import StepWork, depth_of
-from manyslot.slots.draft_budget import DraftBudget
-from manyslot.slots.prompt_budget import PromptBudget
-from manyslot.slots.runner import Span
+from manyslot.slots.drafts import DraftBudget
+from manyslot.slots.events import StepCost
+from manyslot.slots.prefill_budget import CostModel, PrefillBudget, StepWork, depth_of
+from manyslot.slots.runner import Sampler, Span
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Slot
 
 
-class Batch(NamedTuple):
-    """`plan` has one span for each of `generating`, then one for each of `prompting`."""
+@dataclass(slots=True)
+class Batch:
+    """`plan` has one span for each of `decoding`, then one for each of `prefilling`."""
 
-    generating: list[Slot]
-    prompting: list[Slot]
+    decoding: list[Slot]
+    prefilling: list[Slot]
     plan: list[Span]
+    drafted_tokens: int = 0
 
-    @classmethod
-    def of_next_tokens(cls, generating: Sequence[Slot], is_ready: Callable[[int], bool]) -> "Batch":
-        ready = [slot for slot in generating if is_ready(slot.request.id)]
-        return cls(ready, [], [Span(slot.sequence, slot.computed, slot.tokens[-1:], slot.pages, 1) for slot in ready])
+    @property
+    def chunks(self) -> list[Span]:
+        return self.plan[len(self.decoding) :]
 
-    def add_prompts(self, prompting: Sequence[Slot], budget: PromptBudget, is_ready: Callable[[int], bool]) -> None:
+    @property
+    def prefill_tokens(self) -> int:
+        return sum([len(chunk.tokens) for chunk in self.chunks])
+
+    def work(self) -> StepWork:
+        return StepWork(
+            decode_tokens=len(self.decoding),
+            decode_depth=sum([span.first_position for span in self.plan[: len(self.decoding)]]),
+            prefill_tokens=self.prefill_tokens,
+            prefill_depth=sum([depth_of(chunk.first_position, len(chunk.tokens)) for chunk in self.chunks]),
+        )
+
+    def cost(self, seconds: float) -> StepCost:
+        return StepCost(seconds, len(self.plan), self.prefill_tokens, len(self.decoding), self.drafted_tokens)
+
+    def one_by_one(self) -> Iterator["Batch"]:
+        for slot, span in zip(self.decoding, self.plan, strict=False):
+            yield Batch([slot], [], [span], len(span.tokens) - 1)
+        for slot, span in zip(self.prefilling, self.chunks, strict=True):
+            yield Batch([], [slot], [span])
+
+
+class Planner:
+    """Sizes each batch from the times of those before it."""
+
+    def __init__(self, scheduler: Scheduler, sampler: Sampler, batch_tokens: int, budget_ms: float, drafts: bool):
+        self._scheduler, self._sampler = scheduler, sampler
+        self._batch_tokens, self._budget_ms, self._drafts = batch_tokens, budget_ms, drafts
+        self._costs, self._draft_budget = CostModel(), DraftBudget()
+
+    def next_batch(self) -> Batch:
+        is_ready = self._sampler.is_ready
+        ready = [slot for slot in self._scheduler.decoding if is_ready(slot.request.id)]
+        batch = Batch(
+            ready, [], [Span(slot.sequence, slot.computed, slot.tokens[-1:], slot.pages, 1) for slot in ready]
+        )
+        room_tokens = self._batch_tokens - len(ready)
+        if self._scheduler.prefilling:
+            self._add_chunks(batch, room_tokens)
+        elif self._drafts and ready and self._draft_budget.may_pay(len(ready)):
+            self._add_drafts(batch, room_tokens)
+        return batch
+
+    def record(self, batch: Batch, seconds: float) -> None:
+        """Learns what each kind of work costs. No step has both drafts and prefill."""
+        if not batch.drafted_tokens:
+            self._costs.record(batch.work(), seconds)
+        if not batch.prefilling:
+            self._draft_budget.record(len(batch.plan), batch.drafted_tokens, seconds)
+
+    def _add_chunks(self, batch: Batch, room_tokens: int) -> None:
+        prefilling = self._scheduler.prefilling
+        budget = PrefillBudget(self._costs, self._budget_ms, room_tokens, batch.work(), len(prefilling))
         newest_answered = -1
-        for slot in prompting:
+        for slot in prefilling:
             wanted = slot.pending_tokens
-            if slot.samples and not is_ready(slot.request.id):
+            if slot.samples and not self._sampler.is_ready(slot.request.id):
                 wanted -= 1
             if not wanted or slot.computed < slot.stored_tokens:
                 continue
@@ -41,45 +94,19 @@ class Batch(NamedTuple):
             if is_last:
                 newest_answered = max(newest_answered, slot.arrival)
             wants_hidden = slot.pooler is not None and slot.pooler.wants(end)
-            chunk = slot.tokens[slot.computed : end]
-            self.plan.append(
-                Span(slot.sequence, slot.computed, chunk, slot.pages, int(is_last and slot.samples), wants_hidden)
-            )
-            self.prompting.append(slot)
+            chunk, logit_rows = slot.tokens[slot.computed : end], int(is_last and slot.samples)
+            batch.plan.append(Span(slot.sequence, slot.computed, chunk, slot.pages, logit_rows, wants_hidden))
+            batch.prefilling.append(slot)
 
-    def add_drafts(self, budget: DraftBudget, scheduler: Scheduler, most_tokens: int) -> None:
-        drafters = [slot.drafter for slot in self.generating if slot.drafter]
+    def _add_drafts(self, batch: Batch, room_tokens: int) -> None:
+        drafters = [slot.drafter for slot in batch.decoding if slot.drafter]
         for drafter in drafters:
             drafter.catch_up()
-        rooms = map(scheduler.room_for_draft, self.generating)
+        rooms = map(self._scheduler.room_for_draft, batch.decoding)
         chances = [islice(drafter.chances(), room) for drafter, room in zip(drafters, rooms, strict=True)]
-        for index, count in enumerate(budget.share_out(chances, most_tokens)):
+        for index, count in enumerate(self._draft_budget.allot(chances, room_tokens)):
             if count:
-                scheduler.make_room(self.generating[index], count)
-                span = self.plan[index]
-                self.plan[index] = span._replace(
-                    tokens=[*span.tokens, *drafters[index].draft(count)], logit_rows=1 + count
-                )
-
-    @property
-    def drafted_tokens(self) -> int:
-        return sum([span.logit_rows for span in self.plan[: len(self.generating)]]) - len(self.generating)
-
-    @property
-    def chunks(self) -> list[Span]:
-        return self.plan[len(self.generating) :]
-
-    def work(self) -> StepWork:
-        chunks = self.chunks
-        return StepWork(
-            generated_tokens=len(self.generating),
-            generated_depth=sum([slot.computed for slot in self.generating]),
-            prompt_tokens=sum([len(chunk.tokens) for chunk in chunks]),
-            prompt_depth=sum([depth_of(chunk.first_position, len(chunk.tokens)) for chunk in chunks]),
-        )
-
-    def one_by_one(self) -> Iterator["Batch"]:
-        for slot, span in zip(self.generating, self.plan, strict=False):
-            yield Batch([slot], [], [span])
-        for slot, span in zip(self.prompting, self.chunks, strict=True):
-            yield Batch([], [slot], [span])
+                self._scheduler.make_room(batch.decoding[index], count)
+                tokens = [*batch.plan[index].tokens, *drafters[index].draft(count)]
+                batch.plan[index] = batch.plan[index]._replace(tokens=tokens, logit_rows=1 + count)
+                batch.drafted_tokens += count

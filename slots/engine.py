@@ -6,42 +6,31 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
-from manyslot.slots.batch import Batch
-from manyslot.slots.cost_model import CostModel
-from manyslot.slots.draft_budget import DraftBudget
-from manyslot.slots.drafter import Drafter
+from manyslot.slots.batch import Batch, Planner
+from manyslot.slots.drafts import Drafter
 from manyslot.slots.events import (
-    Embedded,
+    Ending,
     Event,
     Failed,
     Fault,
     Finish,
     Finished,
     Load,
-    Progress,
     Report,
-    SlotDone,
     Started,
     StepCost,
     failure,
 )
-from manyslot.slots.pooling import Pooler
-from manyslot.slots.prompt_budget import PromptBudget
+from manyslot.slots.outputs import OutputProcessor
 from manyslot.slots.request import Cancel, Command, Request, SlotCommand
-from manyslot.slots.runner import PAGE_TOKENS, Runner, Sampler, Span
+from manyslot.slots.request_queue import RequestQueue
+from manyslot.slots.runner import PAGE_TOKENS, Outputs, Runner, Sampler
 from manyslot.slots.scheduler import Scheduler
-from manyslot.slots.slot import Slot
+from manyslot.slots.slot import Pooler, Slot
 from manyslot.slots.slot_store import SlotStore
-from manyslot.slots.token_drawer import TokenDrawer
-from manyslot.slots.waiting_room import WaitingRoom
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.001
-
-Ending = Finished | Failed | SlotDone
 
 
 @dataclass(frozen=True)
@@ -56,7 +45,7 @@ class EngineSettings:
 
     @property
     def running_slots(self) -> int:
-        """How many can run at once. Each needs a token of the batch."""
+        """So many can run at once, since each must be able to have a token in every batch."""
         return min(self.slots, self.batch_tokens, self.most_running or self.slots)
 
 
@@ -72,59 +61,63 @@ class Engine:
         sleep: Callable[[float], None] = time.sleep,
         disk: Executor | None = None,
     ) -> None:
-        self._runner = runner
-        self._sampler = sampler
-        self._settings = settings
-        self._clock = clock
-        self._sleep = sleep
+        self._runner, self._sampler, self._settings = runner, sampler, settings
+        self._clock, self._sleep = clock, sleep
         self._context_tokens = min(settings.context_tokens, runner.pool_pages * PAGE_TOKENS)
-        self._room = WaitingRoom(settings.slots)
-        self._slots: dict[int, Slot] = {}
-        self._costs, self._draft_budget = CostModel(), DraftBudget()
+        self._slots: dict[int, Slot] = {}  # by request
         self._events: list[Event] = []
-        # Every running request must be able to have a token in each step.
-        self.scheduler = Scheduler(runner, settings.running_slots)
+        self._queue = RequestQueue(settings.slots)
+        self.scheduler = scheduler = Scheduler(runner, settings.running_slots)
+        self._planner = Planner(scheduler, sampler, settings.batch_tokens, settings.step_budget_ms, settings.drafts)
+        self._processor = OutputProcessor(sampler, scheduler, self._context_tokens, clock)
         disk = disk or ThreadPoolExecutor(1, "slot files")
-        self.store = SlotStore(runner, self.scheduler, disk, self._context_tokens, settings.vocabulary_size)
-        self._drawer = TokenDrawer(sampler, self.scheduler, self._context_tokens, clock, self._events.append, self._end)
+        self.store = SlotStore(runner, scheduler, disk, self._context_tokens, settings.vocabulary_size)
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._slots or self._events or self._room or self.store.transfers)
+    def step(self) -> Report:
+        """Admits requests, plans a batch, runs it, samples its tokens and reports."""
+        self._assign_slots()
+        preempted = self.scheduler.preempt_newest_until_next_tokens_fit()
+        resumed = self._announce(self.scheduler.admit_while_pages_last())
+        if ending := self.store.advance():
+            self._end(ending)
 
-    @property
-    def load(self) -> Load:
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        waiting = len(self._room) + len(scheduler.waiting)
-        return Load(scheduler.running, waiting, pool.size, pool.size - pool.available, len(pool.idle))
+        batch = self._planner.next_batch()
+        if not batch.plan:
+            if self._queue and not self._events:
+                self._sleep(_POLL_SECONDS)  # all wait for grammars or the disk, whose threads need the core
+            return self._report(StepCost(), preempted, resumed)
+
+        began = self._clock()
+        try:
+            outputs = self._runner.run(batch.plan)
+        except Exception as error:
+            self._retry_one_by_one(batch, error)
+        else:
+            self._sample(batch, outputs)
+            self._planner.record(batch, self._clock() - began)
+        return self._report(batch.cost(self._clock() - began), preempted, resumed)
 
     def accept(self, command: Command) -> None:
         """Whatever comes of it is in the next report."""
         if isinstance(command, Cancel):
-            self._cancel(command.request)
+            if command.request in self._queue:
+                self._end(Finished(command.request, Finish.CANCELLED, self._clock()))
         elif isinstance(command, SlotCommand):
-            self._room.enter(command.request, command)
+            self._queue.add(command.request, command)
         elif defect := self._defect(command.tokens):
             self._events.append(Failed(command.id, Fault.BAD_REQUEST, defect))
         else:
-            self._room.enter(command.id, command)
+            self._queue.add(command.id, command)
 
-    def step(self) -> Report:
-        self._fill_idle_slots()
-        preempted = self.scheduler.preempt_newest_until_next_tokens_fit()
-        preempted_ids = tuple(slot.request.id for slot in preempted if slot.started)
-        resumed_ids = self._announce(self.scheduler.admit_while_pages_last())
-        if outcome := self.store.advance():
-            self._end(outcome)
-        batch = self._plan()
-        cost = StepCost()
-        if batch.plan:
-            cost = self._run_measured(batch)
-        elif (self._slots or self.store.transfers) and not self._events:
-            self._sleep(_POLL_SECONDS)  # all wait for grammars or the disk, whose threads need the core
-        events = self._events.copy()
-        self._events.clear()
-        return Report(events, self.load, cost, preempted_ids, resumed_ids)
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue or self._events)
+
+    @property
+    def load(self) -> Load:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        waiting = self._queue.waiting + len(scheduler.waiting)
+        return Load(scheduler.running, waiting, pool.size, pool.size - pool.available, len(pool.idle))
 
     def _defect(self, tokens: Sequence[int]) -> str | None:
         vocabulary_size = self._settings.vocabulary_size
@@ -140,26 +133,15 @@ class Engine:
                 return f"The prompt holds token {token}, but this model's ids run from 0 to {vocabulary_size - 1}."
         return None
 
-    def _cancel(self, request: int) -> None:
-        ending = Finished(request, Finish.CANCELLED, self._clock())
-        if request in self._room:
-            self._room.leave(request)
-            self._events.append(ending)
-        elif request in self._slots or request in self.store.transfers:
-            self._end(ending)
+    def _assign_slots(self) -> None:
+        while assigned := self._queue.assign_next():
+            command, number, arrival = assigned
+            if isinstance(command, Request):
+                self._open(command, number, arrival)
+            elif ending := self.store.begin(command._replace(slot=number), arrival):
+                self._end(ending)
 
-    def _fill_idle_slots(self) -> None:
-        while called := self._room.call_next():
-            number, (arrival, command) = called
-            if isinstance(command, SlotCommand):
-                ending = self.store.begin(command._replace(slot=number), arrival)
-            else:
-                ending = self._open(command, number, arrival)
-            if ending:
-                self._events.append(ending)
-                self._room.vacate(number)
-
-    def _open(self, request: Request, number: int, arrival: int) -> Failed | None:
+    def _open(self, request: Request, number: int, arrival: int) -> None:
         prompt_tokens = len(request.tokens)
         slot = Slot(request, number, arrival, final_length=self._context_tokens)
         if request.pooling is not None:
@@ -171,100 +153,55 @@ class Engine:
             try:
                 self._sampler.open(request)
             except Exception as error:
-                return failure(request.id, error)
+                self._end(failure(request.id, error))
+                return
         self._slots[request.id] = slot
         self.scheduler.add(slot)
-        return None
 
     def _announce(self, admitted: Sequence[Slot]) -> tuple[int, ...]:
-        """Returns the requests that had started before."""
+        """Reports the start of the new requests, and returns those that resume after a preemption."""
         resumed = []
         for slot in admitted:
             if slot.started:
                 resumed.append(slot.request.id)
-            elif slot.request.id in self._slots:  # a restore says nothing until it is done
+            elif not slot.is_silent:
                 slot.started = True
                 self._events.append(Started(slot.request.id, slot.number, slot.computed, self._clock()))
         return tuple(resumed)
 
-    def _plan(self) -> Batch:
-        batch = Batch.of_next_tokens(self.scheduler.generating, self._sampler.is_ready)
-        room_tokens = self._settings.batch_tokens - len(batch.plan)
-        if prompting := self.scheduler.prompting:
-            budget = PromptBudget(self._costs, self._settings.step_budget_ms, room_tokens, batch.work(), len(prompting))
-            batch.add_prompts(prompting, budget, self._sampler.is_ready)
-        elif self._settings.drafts and batch.plan and self._draft_budget.may_pay(len(batch.plan)):
-            batch.add_drafts(self._draft_budget, self.scheduler, room_tokens)
-        return batch
+    def _sample(self, batch: Batch, outputs: Outputs) -> None:
+        events, endings = self._processor.process(batch, outputs)
+        self._events += events
+        for ending in endings:
+            self._end(ending)
 
-    def _run_measured(self, batch: Batch) -> StepCost:
-        work, drafted_tokens = batch.work(), batch.drafted_tokens
-        began = self._clock()
-        ran_at_once = self._run(batch)
-        seconds = self._clock() - began
-        if ran_at_once and not drafted_tokens:
-            self._costs.record(work, seconds)
-        if ran_at_once and not batch.prompting:
-            self._draft_budget.record(len(batch.plan), drafted_tokens, seconds)
-        return StepCost(seconds, len(batch.plan), int(work.prompt_tokens), len(batch.generating), drafted_tokens)
-
-    def _run(self, batch: Batch) -> bool:
-        """If the runner fails, each slot is tried alone, so that only one which fails by itself is lost."""
-        try:
-            logits, hidden = self._runner.run(batch.plan)
-        except Exception as error:
-            for span in batch.plan:
-                self._runner.truncate(span.sequence, span.first_position)
-            if len(batch.plan) == 1:
-                self._end(failure((batch.generating or batch.prompting)[0].request.id, error))
-            else:
-                _log.warning("A batch of %d requests failed (%r); running them one by one.", len(batch.plan), error)
-                for single in batch.one_by_one():
-                    self._run(single)
-            return False
-        if batch.drafted_tokens:
-            self._drawer.draw_along_drafts(batch, logits)
-        else:
-            self._take_outputs(batch, logits, hidden)
-        return True
-
-    def _take_outputs(self, batch: Batch, logits: NDArray[np.float32], hidden: NDArray[np.float32]) -> None:
-        sampling, now = list(batch.generating), self._clock()
-        for slot in batch.generating:
-            self.scheduler.advance_one_token(slot)
-        for slot, span in zip(batch.prompting, batch.chunks, strict=True):
-            if slot.pooler and span.wants_hidden:
-                slot.pooler.add(span.first_position, hidden[: len(span.tokens)])
-                hidden = hidden[len(span.tokens) :]
-            self._take_chunk(slot, span, now)
-            sampling += [slot] * span.logit_rows
-        self._drawer.draw_one_each(sampling, logits)
-
-    def _take_chunk(self, slot: Slot, span: Span, now: float) -> None:
-        request = slot.request
-        self.scheduler.advance_prompt(slot, len(span.tokens))
-        if request.report_progress and slot.reported_tokens < slot.computed <= len(request.tokens):
-            slot.reported_tokens = slot.computed
-            self._events.append(Progress(request.id, slot.computed, now))
-        if slot.pending_tokens or request.id in self.store.transfers:
+    def _retry_one_by_one(self, batch: Batch, error: Exception) -> None:
+        """Undoes a failed batch and runs each slot alone, so that only one which fails by itself is lost."""
+        for span in batch.plan:
+            self._runner.truncate(span.sequence, span.first_position)
+        if len(batch.plan) == 1:
+            self._end(failure((batch.decoding or batch.prefilling)[0].request.id, error))
             return
-        if slot.samples:
-            self.scheduler.start_generating(slot)
-        elif slot.pooler and not np.isfinite(rows := slot.pooler.embedding()).all():
-            self._end(Failed(request.id, Fault.INTERNAL, "The model's embedding of this input is not finite."))
-        else:
-            if slot.pooler:
-                self._events.append(Embedded(request.id, rows))
-            self._end(Finished(request.id, Finish.TOKEN_LIMIT, now))
+        _log.warning("A batch of %d requests failed (%r); running them one by one.", len(batch.plan), error)
+        for single in batch.one_by_one():
+            try:
+                outputs = self._runner.run(single.plan)
+            except Exception as own_error:
+                self._retry_one_by_one(single, own_error)
+            else:
+                self._sample(single, outputs)
 
     def _end(self, ending: Ending) -> None:
+        """Frees whatever the request holds, whether it is waiting, running or moving a file."""
         self._events.append(ending)
-        if ending.request in self.store.transfers:
-            self._room.vacate(self.store.close(ending.request))
-            return
-        slot = self._slots.pop(ending.request)
-        self.store.remember(slot)
-        self.scheduler.remove(slot)
-        if slot.samples:
-            self._sampler.close(ending.request)
-        self._room.vacate(slot.number)
+        self._queue.remove(ending.request)
+        self.store.close(ending.request)
+        if slot := self._slots.pop(ending.request, None):
+            self.store.remember(slot)
+            self.scheduler.remove(slot)
+            if slot.samples:
+                self._sampler.close(ending.request)
+
+    def _report(self, cost: StepCost, preempted: Sequence[Slot], resumed: tuple[int, ...]) -> Report:
+        events, self._events = self._events, []
+        return Report(events, self.load, cost, tuple([slot.request.id for slot in preempted if slot.started]), resumed)

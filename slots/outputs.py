@@ -1,65 +1,96 @@
-"""Turns rows of logits into requests' next tokens, and ends the requests that those tokens finish."""
+"""Turns what the runner computed for a batch into its requests' tokens, embeddings and endings."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.slots.batch import Batch
-from manyslot.slots.events import Failed, Finish, Finished, Token, failure
-from manyslot.slots.runner import Drawn, Sampler
+from manyslot.slots.events import Embedded, Ending, Event, Failed, Fault, Finish, Finished, Progress, Token, failure
+from manyslot.slots.runner import Drawn, Outputs, Sampler
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Slot
 
 
-@dataclass(frozen=True)
-class TokenDrawer:
-    sampler: Sampler
-    scheduler: Scheduler
-    context_tokens: int
-    clock: Callable[[], float]
-    report: Callable[[Token], None]
-    end: Callable[[Finished | Failed], None]
+class OutputProcessor:
+    def __init__(self, sampler: Sampler, scheduler: Scheduler, context_tokens: int, clock: Callable[[], float]):
+        self._sampler, self._scheduler = sampler, scheduler
+        self._context_tokens, self._clock = context_tokens, clock
 
-    def draw_one_each(self, slots: Sequence[Slot], logits: NDArray[np.float32]) -> None:
-        draws, now = self._draw(slots, logits), self.clock()
-        for slot, drawn in zip(slots, draws, strict=True):
-            self._take(slot, drawn, now)
+    def process(self, batch: Batch, outputs: Outputs) -> tuple[list[Event], list[Ending]]:
+        """Advances the batch's slots and samples their tokens. The caller frees the slots that have an ending."""
+        self._events: list[Event] = []
+        self._endings: list[Ending] = []
+        if batch.drafted_tokens:
+            self._verify_drafts(batch, outputs.logits)
+        else:
+            for slot in batch.decoding:
+                self._scheduler.advance_decode(slot)
+            slots = batch.decoding + self._take_chunks(batch, outputs.hidden)
+            draws, now = self._draw(slots, outputs.logits), self._clock()
+            for slot, drawn in zip(slots, draws, strict=True):
+                self._take_token(slot, drawn, now)
+        return self._events, self._endings
 
-    def draw_along_drafts(self, batch: Batch, logits: NDArray[np.float32]) -> None:
+    def _take_chunks(self, batch: Batch, hidden: NDArray[np.float32]) -> list[Slot]:
+        """Returns the slots whose prefill has ended in a row of logits."""
+        sampling, now = [], self._clock()
+        for slot, span in zip(batch.prefilling, batch.chunks, strict=True):
+            request, tokens = slot.request, len(span.tokens)
+            if slot.pooler and span.wants_hidden:
+                slot.pooler.add(span.first_position, hidden[:tokens])
+                hidden = hidden[tokens:]
+            self._scheduler.advance_prefill(slot, tokens)
+            if request.report_progress and slot.reported_tokens < slot.computed <= len(request.tokens):
+                slot.reported_tokens = slot.computed
+                self._events.append(Progress(request.id, slot.computed, now))
+            if span.logit_rows:
+                self._scheduler.start_decoding(slot)
+                sampling.append(slot)
+            elif not slot.pending_tokens and not slot.is_silent:
+                self._endings.append(self._finish_without_tokens(slot, now))
+        return sampling
+
+    def _finish_without_tokens(self, slot: Slot, now: float) -> Ending:
+        if slot.pooler:
+            if not np.isfinite(rows := slot.pooler.embedding()).all():
+                return Failed(slot.request.id, Fault.INTERNAL, "The model's embedding of this input is not finite.")
+            self._events.append(Embedded(slot.request.id, rows))
+        return Finished(slot.request.id, Finish.TOKEN_LIMIT, now)
+
+    def _verify_drafts(self, batch: Batch, logits: NDArray[np.float32]) -> None:
         """Draws as a plain step would. Where that gives the drafted token, the next row is the next step's logits."""
         first_rows = accumulate((span.logit_rows for span in batch.plan), initial=0)
-        going_on, offset = list(zip(batch.generating, batch.plan, first_rows, strict=False)), 0
+        going_on, offset = list(zip(batch.decoding, batch.plan, first_rows, strict=False)), 0
         while checked := going_on:
             draws = self._draw([slot for slot, _, _ in checked], logits[[first + offset for _, _, first in checked]])
-            going_on, offset, now = [], offset + 1, self.clock()
+            going_on, offset, now = [], offset + 1, self._clock()
             for (slot, span, first), drawn in zip(checked, draws, strict=True):
                 is_right = isinstance(drawn, Drawn) and drawn.token in span.tokens[offset : offset + 1]
-                self.scheduler.advance_one_token(slot)
-                if not self._take(slot, drawn, now, len(span.tokens) - 1 if offset == 1 else 0, is_right):
+                self._scheduler.advance_decode(slot)
+                if not self._take_token(slot, drawn, now, len(span.tokens) - 1 if offset == 1 else 0, is_right):
                     continue
-                if is_right and self.sampler.is_ready(slot.request.id):
+                if is_right and self._sampler.is_ready(slot.request.id):
                     going_on.append((slot, span, first))
                 elif offset < len(span.tokens):
-                    self.scheduler.forget_draft(slot)
+                    self._scheduler.forget_draft(slot)
                     if is_right and slot.drafter:  # its grammar is too slow to follow within a step
                         slot.drafter.rest()
 
     def _draw(self, slots: Sequence[Slot], logits: NDArray[np.float32]) -> Sequence[Drawn | Exception]:
         try:
-            return self.sampler.draw(logits, [slot.request.id for slot in slots]) if slots else ()
+            return self._sampler.draw(logits, [slot.request.id for slot in slots]) if slots else ()
         except Exception as error:  # no second try: it may have overwritten the logits, and advanced some states
             return [error] * len(slots)
 
-    def _take(
+    def _take_token(
         self, slot: Slot, drawn: Drawn | Exception, now: float, drafted_tokens: int = 0, was_drafted: bool = False
     ) -> bool:
-        """Whether the request goes on."""
+        """Returns whether the request goes on."""
         request = slot.request
         if isinstance(drawn, Exception):
-            self.end(failure(request.id, drawn))
+            self._endings.append(failure(request.id, drawn))
             return False
         token, probabilities = drawn
         slot.tokens.append(token)
@@ -67,8 +98,8 @@ class TokenDrawer:
         if token in request.stop_tokens:
             finish = Finish.STOP_TOKEN
         elif len(slot.tokens) >= slot.final_length:
-            finish = Finish.CONTEXT_FULL if len(slot.tokens) >= self.context_tokens else Finish.TOKEN_LIMIT
-        self.report(Token(request.id, token, now, probabilities, finish, drafted_tokens, was_drafted))
+            finish = Finish.CONTEXT_FULL if len(slot.tokens) >= self._context_tokens else Finish.TOKEN_LIMIT
+        self._events.append(Token(request.id, token, now, probabilities, finish, drafted_tokens, was_drafted))
         if finish:
-            self.end(Finished(request.id, finish, now))
+            self._endings.append(Finished(request.id, finish, now))
         return finish is None

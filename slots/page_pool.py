@@ -52,7 +52,7 @@ class PagePool:
         return len(self.free) + len(self.idle)
 
     def longest_prefix(self, scope: bytes, tokens: "array[int]", at_most_tokens: int) -> list[SharedPage]:
-        """The cached pages that `tokens` starts with. They are not held yet."""
+        """Returns the cached pages that `tokens` starts with. They are not held yet."""
         prefix: Prefix | None = None
         for end in range(PAGE_TOKENS, at_most_tokens + 1, PAGE_TOKENS):
             longer = self.prefixes.get((prefix or scope, tokens[end - PAGE_TOKENS : end].tobytes()))

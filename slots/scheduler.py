@@ -20,25 +20,25 @@ class Scheduler:
         self._runner = runner
         self._most_running = most_running
         self._sequences = count()
-        self._prompt_chunks = 0
+        self._prefill_chunks = 0
         self.pool = PagePool(runner)
         self.waiting: list[Slot] = []  # by arrival, without pages
-        self.prompting: list[Slot] = []  # in the order they are served
-        self.generating: list[Slot] = []
+        self.prefilling: list[Slot] = []  # in the order they are served
+        self.decoding: list[Slot] = []
 
     @property
     def running(self) -> int:
-        return len(self.prompting) + len(self.generating)
+        return len(self.prefilling) + len(self.decoding)
 
     def add(self, slot: Slot) -> None:
         insort(self.waiting, slot, key=_BY_ARRIVAL)
 
     def remove(self, slot: Slot) -> None:
-        """Its full pages stay cached."""
+        """Releases the slot's pages. The full ones stay cached."""
         if not slot.pages:
             self.waiting.remove(slot)
             return
-        (self.prompting if slot in self.prompting else self.generating).remove(slot)
+        (self.prefilling if slot in self.prefilling else self.decoding).remove(slot)
         if slot.shared and slot.shared[-1].sequence == slot.sequence:
             self._runner.truncate(slot.sequence, len(slot.shared) * PAGE_TOKENS)
         else:
@@ -48,10 +48,10 @@ class Scheduler:
 
     def preempt_newest_until_next_tokens_fit(self) -> list[Slot]:
         preempted = []
-        at_page_end = [slot for slot in self.generating if slot.computed == len(slot.pages) * PAGE_TOKENS]
+        at_page_end = [slot for slot in self.decoding if slot.computed == len(slot.pages) * PAGE_TOKENS]
         for slot in sorted(at_page_end, key=_BY_ARRIVAL):
             while slot.pages and not self.pool.available:
-                newest = max(self.prompting + self.generating, key=_BY_ARRIVAL)
+                newest = max(self.prefilling + self.decoding, key=_BY_ARRIVAL)
                 self.remove(newest)
                 self.add(newest)
                 preempted.append(newest)
@@ -60,13 +60,13 @@ class Scheduler:
         return preempted
 
     def admit_while_pages_last(self) -> list[Slot]:
-        """In order of arrival, except that a slot waiting for a shared prefix holds up nobody."""
+        """Slots start in order of arrival, except that one which waits for a shared prefix holds up nobody."""
         admitted = []
         for slot in self.waiting:
-            if slot.leader in self.prompting and len(slot.leader.shared) < slot.awaited_pages:
+            if slot.leader in self.prefilling and len(slot.leader.shared) < slot.awaited_pages:
                 continue
             # Until pages are released or a prompt advances, looking up its prefix again would find the same.
-            state = (self.pool.releases, self._prompt_chunks)
+            state = (self.pool.releases, self._prefill_chunks)
             if self.running >= self._most_running or slot.refused_in_state == state:
                 break
             hit = self.pool.longest_prefix(slot.request.cache_scope, slot.tokens, slot.reusable_tokens)
@@ -82,7 +82,7 @@ class Scheduler:
         return admitted
 
     def room_for_draft(self, slot: Slot) -> int:
-        """How many tokens may follow its last. A draft gets a page only if every neighbour's next one is safe."""
+        """So many tokens may follow its last. A draft gets a page only if every neighbour's next one is safe."""
         spare_pages = not self.waiting and self.pool.available >= 2 * self.running
         return min((len(slot.pages) + spare_pages) * PAGE_TOKENS, slot.final_length - 1) - len(slot.tokens)
 
@@ -92,19 +92,19 @@ class Scheduler:
     def forget_draft(self, slot: Slot) -> None:
         self._runner.truncate(slot.sequence, slot.computed)
 
-    def advance_prompt(self, slot: Slot, tokens: int) -> None:
-        self._prompt_chunks += 1
+    def advance_prefill(self, slot: Slot, tokens: int) -> None:
+        self._prefill_chunks += 1
         slot.computed += tokens
         self.publish_full_pages(slot)
 
-    def advance_one_token(self, slot: Slot) -> None:
+    def advance_decode(self, slot: Slot) -> None:
         slot.computed += 1
         if not slot.computed % PAGE_TOKENS:
             self.publish_full_pages(slot)
 
-    def start_generating(self, slot: Slot) -> None:
-        self.prompting.remove(slot)
-        self.generating.append(slot)
+    def start_decoding(self, slot: Slot) -> None:
+        self.prefilling.remove(slot)
+        self.decoding.append(slot)
 
     def publish_full_pages(self, slot: Slot) -> None:
         if slot.request.cache_prompt:
@@ -112,12 +112,12 @@ class Scheduler:
                 self.pool.publish(slot.request.cache_scope, slot.shared, slot.tokens, slot.pages[index], slot.sequence)
 
     def _find_leader(self, slot: Slot, hit: list[SharedPage]) -> tuple[Slot | None, int]:
-        """A prompt that is about to compute the page after `hit`, and how many pages the two have in common."""
+        """Finds a prompt that is about to compute the page after `hit`, and how many pages the two have in common."""
         start, reusable = len(hit) * PAGE_TOKENS, slot.reusable_tokens
         if start + PAGE_TOKENS > reusable:
             return None, 0
         # Waiting for a prompt that it would be served well before costs more than computing the prefix twice.
-        for other in self.prompting[: self._place_among_prompts(len(slot.tokens) - start) + 1]:
+        for other in self.prefilling[: self._place_among_prefills(len(slot.tokens) - start) + 1]:
             if len(other.shared) != len(hit) or (hit and other.shared[-1].prefix is not hit[-1].prefix):
                 continue
             if not other.request.cache_prompt or other.request.cache_scope != slot.request.cache_scope:
@@ -146,25 +146,25 @@ class Scheduler:
         slot.sequence, slot.shared, slot.computed = sequence, hit, len(hit) * PAGE_TOKENS
         slot.pages = [shared.page for shared in hit]
         slot.pages += [self.pool.allocate() for _ in range(len(hit), pages_for(len(slot.tokens)))]
-        self._join_prompts(slot)
+        self._join_prefills(slot)
         return True
 
     def _fits(self, slot: Slot, hit: list[SharedPage]) -> bool:
         spare = self.pool.available - pages_for(len(slot.tokens)) + sum(shared.references > 0 for shared in hit)
         # Without a next page for those that run, the newcomer would be preempted as soon as its prompt was paid for.
-        return spare >= self.running or spare >= sum(other.may_grow for other in self.prompting + self.generating)
+        return spare >= self.running or spare >= sum(other.may_grow for other in self.prefilling + self.decoding)
 
-    def _join_prompts(self, slot: Slot) -> None:
-        place = self._place_among_prompts(slot.pending_tokens)
-        for passed in self.prompting[place:]:
+    def _join_prefills(self, slot: Slot) -> None:
+        place = self._place_among_prefills(slot.pending_tokens)
+        for passed in self.prefilling[place:]:
             passed.patience_tokens -= slot.pending_tokens
         slot.patience_tokens = _PATIENCE_IN_OWN_LENGTHS * slot.pending_tokens
-        self.prompting.insert(place, slot)
+        self.prefilling.insert(place, slot)
 
-    def _place_among_prompts(self, tokens: int) -> int:
-        """First come, first served; but a prompt passes much longer ones, until their patience is used up."""
-        place = len(self.prompting)
-        for ahead in reversed(self.prompting):
+    def _place_among_prefills(self, tokens: int) -> int:
+        """Prefills run in order of arrival, but a short one may overtake much longer ones until their patience ends."""
+        place = len(self.prefilling)
+        for ahead in reversed(self.prefilling):
             if ahead.pending_tokens < _TIMES_SHORTER_TO_PASS * tokens or ahead.patience_tokens < tokens:
                 break
             place -= 1

@@ -1,12 +1,14 @@
-"""A request that has its slot: its tokens, how many of them are computed, and its pages."""
+"""The state of a request that has its slot: its tokens, how many of them are computed, and its pages."""
 
 from array import array
 from dataclasses import dataclass, field
 
-from manyslot.slots.drafter import Drafter
+import numpy as np
+from numpy.typing import NDArray
+
+from manyslot.slots.drafts import Drafter
 from manyslot.slots.page_pool import SharedPage
-from manyslot.slots.pooling import Pooler
-from manyslot.slots.request import Request
+from manyslot.slots.request import Pooling, Request
 from manyslot.slots.runner import PAGE_TOKENS
 
 
@@ -17,8 +19,9 @@ class Slot:
     arrival: int
     final_length: int  # where the token limit or the context ends it
     tokens: "array[int]" = field(init=False)  # the prompt, then every token drawn
-    pooler: Pooler | None = None
+    pooler: "Pooler | None" = None
     drafter: Drafter | None = None
+    is_silent: bool = False  # it has no events, and whoever gave it to the scheduler takes it out again
     stored_tokens: int = 0  # so many are read from a slot file instead of computed
 
     started: bool = False
@@ -58,3 +61,35 @@ class Slot:
     @property
     def may_grow(self) -> bool:
         return self.final_length - 1 > len(self.pages) * PAGE_TOKENS
+
+
+class Pooler:
+    """Gathers a prompt's hidden states into its embedding. A position computed again after a preemption counts once."""
+
+    def __init__(self, pooling: Pooling, prompt_tokens: int) -> None:
+        self._pooling = pooling
+        self._prompt_tokens = prompt_tokens
+        self._end = 1 if pooling is Pooling.CLS else prompt_tokens
+        self._rows: list[NDArray[np.float32]] = []
+        self._total: NDArray[np.float64] = np.zeros(1)
+        self.next_position = prompt_tokens - 1 if pooling is Pooling.LAST else 0
+
+    def wants(self, end_position: int) -> bool:
+        return self.next_position < end_position
+
+    def add(self, first_position: int, hidden: NDArray[np.float32]) -> None:
+        assert first_position <= self.next_position
+        rows = hidden[self.next_position - first_position : self._end - first_position]
+        if self._pooling is Pooling.MEAN:
+            for row in rows:  # one by one, so that the sum does not depend on where the chunks end
+                self._total = self._total + row
+        else:
+            self._rows.append(rows.copy())
+        self.next_position += len(rows)
+        if self.next_position == self._end:
+            self.next_position = self._prompt_tokens
+
+    def embedding(self) -> NDArray[np.float32]:
+        if self._pooling is Pooling.MEAN:
+            return (self._total / self._prompt_tokens).astype(np.float32)[np.newaxis]
+        return np.concatenate(self._rows)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from manyslot.slots.events import Failed, Fault, SlotDone, failure
+from manyslot.slots.events import Ending, Failed, Fault, SlotDone, failure
 from manyslot.slots.page_pool import SharedPage
 from manyslot.slots.request import Request, SlotAction, SlotCommand
 from manyslot.slots.runner import PAGE_TOKENS, Runner
@@ -19,13 +19,13 @@ from manyslot.slots.slot_file import SlotFileReader, SlotFileWriter
 SLICE_BYTES = 8 << 20  # copied out of or into the pool in one step
 
 Value = TypeVar("Value")
-Steps = Generator[None, None, Value]  # yields to let a step run
+Coroutine = Generator[None, None, Value]  # yields to let a step run
 
 
 @dataclass
 class Transfer:
     command: SlotCommand
-    steps: Steps[SlotDone] = field(init=False)
+    coroutine: Coroutine[SlotDone] = field(init=False)
     held_pages: list[SharedPage] = field(default_factory=list)
 
 
@@ -40,7 +40,7 @@ class SlotStore:
         self._scheduler = scheduler
         self._disk = disk
         self._limits = (context_tokens, vocabulary_size)
-        # As the request that would compute them again: their pages belong to the prefix cache, and may be gone.
+        # What each slot last held, as a request for it: its pages belong to the prefix cache, and may be gone.
         self._contents: dict[int, Request] = {}
         self.transfers: dict[int, Transfer] = {}
 
@@ -54,8 +54,8 @@ class SlotStore:
             owner=request.owner,
         )
 
-    def begin(self, command: SlotCommand, arrival: int) -> SlotDone | Failed | None:
-        """None means that it has become one of `transfers`."""
+    def begin(self, command: SlotCommand, arrival: int) -> Ending | None:
+        """Returns the ending of an erase or a refusal. A save or a restore goes on in `advance`, until `close`."""
         contents = self._contents.get(command.slot, Request(0, array("I"), owner=command.owner))
         if command.action is not SlotAction.RESTORE and contents.owner != command.owner:
             message = f"Another API key used slot {command.slot} last, and only that key may {command.action} it."
@@ -66,17 +66,17 @@ class SlotStore:
             return SlotDone(command.request, command.slot, len(contents.tokens), 0)
         transfer = self.transfers[command.request] = Transfer(command)
         is_save = command.action is SlotAction.SAVE
-        transfer.steps = self._save(transfer, contents) if is_save else self._restore(command, arrival)
+        transfer.coroutine = self._save(transfer, contents) if is_save else self._restore(command, arrival)
         return None
 
-    def advance(self) -> SlotDone | Failed | None:
-        """Gives one transfer its turn, and returns its outcome if that was its last."""
+    def advance(self) -> Ending | None:
+        """Gives one transfer its turn, and returns its ending if that was its last."""
         if not self.transfers:
             return None
         request = next(iter(self.transfers))
         transfer = self.transfers[request] = self.transfers.pop(request)
         try:
-            return next(transfer.steps)
+            return next(transfer.coroutine)
         except StopIteration as end:
             done: SlotDone = end.value
             return done
@@ -85,11 +85,10 @@ class SlotStore:
         except Exception as error:
             return failure(request, error)
 
-    def close(self, request: int) -> int:
-        """Returns the number of the slot that the transfer occupied."""
-        transfer = self.transfers.pop(request)
-        transfer.steps.close()
-        return transfer.command.slot
+    def close(self, request: int) -> None:
+        """Stops the request's transfer, if it has one."""
+        if transfer := self.transfers.pop(request, None):
+            transfer.coroutine.close()
 
     def _cached_pages(self, contents: Request) -> list[SharedPage]:
         tokens = array("I", contents.tokens if contents.cache_prompt else ())
@@ -99,7 +98,7 @@ class SlotStore:
     def _slice_pages(self) -> int:
         return max(1, SLICE_BYTES // max(1, self._runner.page_bytes))
 
-    def _on_disk(self, work: Callable[[], Value]) -> Steps[Value]:
+    def _on_disk(self, work: Callable[[], Value]) -> Coroutine[Value]:
         future = self._disk.submit(work)
         try:
             while not future.done():
@@ -108,7 +107,7 @@ class SlotStore:
             future.cancel()
         return future.result()
 
-    def _save(self, transfer: Transfer, contents: Request) -> Steps[SlotDone]:
+    def _save(self, transfer: Transfer, contents: Request) -> Coroutine[SlotDone]:
         command, runner, pool = transfer.command, self._runner, self._scheduler.pool
         chain = self._cached_pages(contents) if runner.page_bytes else []
         writer = SlotFileWriter(
@@ -129,7 +128,7 @@ class SlotStore:
             pool.release(chain)
             self._disk.submit(writer.close)
 
-    def _restore(self, command: SlotCommand, arrival: int) -> Steps[SlotDone]:
+    def _restore(self, command: SlotCommand, arrival: int) -> Coroutine[SlotDone]:
         reader = SlotFileReader(Path(command.path))
         try:
             yield from self._on_disk(
@@ -138,7 +137,7 @@ class SlotStore:
             request = Request(
                 command.request, reader.tokens, max_new_tokens=0, cache_salt=reader.salt, owner=command.owner
             )
-            slot = Slot(request, command.slot, arrival, len(reader.tokens))
+            slot = Slot(request, command.slot, arrival, len(reader.tokens), is_silent=True)
             if slot.tokens:
                 yield from self._fill(slot, reader)
             else:
@@ -147,7 +146,7 @@ class SlotStore:
         finally:
             self._disk.submit(reader.close)
 
-    def _fill(self, slot: Slot, reader: SlotFileReader) -> Steps[None]:
+    def _fill(self, slot: Slot, reader: SlotFileReader) -> Coroutine[None]:
         stored_pages = min(reader.usable_pages, slot.reusable_tokens // PAGE_TOKENS)
         slot.stored_tokens = stored_pages * PAGE_TOKENS
         self._scheduler.add(slot)
@@ -159,7 +158,7 @@ class SlotStore:
                     for index, content in zip(indices, pages, strict=True):
                         if slot.pages and slot.computed == index * PAGE_TOKENS:  # unless it was preempted meanwhile
                             self._runner.write_page(slot.pages[index], content)
-                            self._scheduler.advance_prompt(slot, PAGE_TOKENS)
+                            self._scheduler.advance_prefill(slot, PAGE_TOKENS)
                 yield
             self.remember(slot)
         finally:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from manyslot.slots.drafter import Drafter
+from manyslot.slots.drafts import Drafter
 from manyslot.slots.events import Token
 from manyslot.slots.request import Sampling
 from tests.slots.driver import Driver, text

@@ -10,10 +10,10 @@ import pytest
 from manyslot.slots import slot_store
 from manyslot.slots.engine import Engine
 from manyslot.slots.events import SlotDone, Started, Token
+from manyslot.slots.outputs import OutputProcessor
 from manyslot.slots.page_pool import PagePool
-from manyslot.slots.pooling import Pooler
 from manyslot.slots.scheduler import Scheduler
-from manyslot.slots.token_drawer import TokenDrawer
+from manyslot.slots.slot import Pooler
 from tests.slots.world import KINDS, World
 
 
@@ -68,12 +68,12 @@ PLANTED_BUGS = {
     "an eviction is not passed on": ("by-sequence", PagePool._evict, "self._runner.truncate", "max"),
     "a wrong draft is accepted": (
         "paged",
-        TokenDrawer.draw_along_drafts,
+        OutputProcessor._verify_drafts,
         "if is_right and self",
         "if offset < len(span.tokens) and self",
     ),
     "a wrong draft is not undone": ("by-sequence", Scheduler.forget_draft, "self._runner.truncate", "max"),
-    "a failed batch is not undone": ("by-sequence", Engine._run, "self._runner.truncate", "max"),
+    "a failed batch is not undone": ("by-sequence", Engine._retry_one_by_one, "self._runner.truncate", "max"),
 }
 
 

@@ -4,8 +4,8 @@ from statistics import mean
 
 import pytest
 
-from manyslot.slots.cost_model import CostModel, StepWork, depth_of
 from manyslot.slots.events import Token
+from manyslot.slots.prefill_budget import CostModel, StepWork, depth_of
 from tests.slots.driver import Driver, text
 from tests.slots.fakes import Machine
 
@@ -127,8 +127,8 @@ def test_chunks_follow_a_machine_that_slows_down():
 def test_a_step_that_was_held_up_barely_moves_the_prices():
     costs = CostModel()
     for step in range(12):
-        work = StepWork(prompt_tokens=100, prompt_depth=depth_of(100 * step, 100))
-        costs.record(work, 5.0 if step in (0, 11) else 0.05 + 2e-7 * work.prompt_depth)
-    work = StepWork(prompt_tokens=100, prompt_depth=depth_of(2000, 100))
+        work = StepWork(prefill_tokens=100, prefill_depth=depth_of(100 * step, 100))
+        costs.record(work, 5.0 if step in (0, 11) else 0.05 + 2e-7 * work.prefill_depth)
+    work = StepWork(prefill_tokens=100, prefill_depth=depth_of(2000, 100))
     predicted = sum(price * amount for price, amount in zip(costs.prices(), work, strict=True))
-    assert predicted == pytest.approx(0.05 + 2e-7 * work.prompt_depth, rel=0.1)
+    assert predicted == pytest.approx(0.05 + 2e-7 * work.prefill_depth, rel=0.1)

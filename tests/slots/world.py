@@ -121,7 +121,7 @@ class World:
 
     def audit_plan(self, plan):
         """Notes defects and raises nothing: the engine would take that for a failure of the runner."""
-        running = self.scheduler.prompting + self.scheduler.generating
+        running = self.scheduler.prefilling + self.scheduler.decoding
         holders = Counter(page for slot in running for page in slot.pages)
         cached = {copy.page for prefix in self.scheduler.pool.prefixes.values() for copy in prefix.copies}
         if not 0 < sum(len(span.tokens) for span in plan) <= self.driver.settings.batch_tokens:
@@ -135,7 +135,7 @@ class World:
                 self.plan_defects.append("a shared or missing page is written")
 
     def audit_pages(self, load):
-        pool, running = self.scheduler.pool, self.scheduler.prompting + self.scheduler.generating
+        pool, running = self.scheduler.pool, self.scheduler.prefilling + self.scheduler.decoding
         cached = [copy for prefix in pool.prefixes.values() for copy in prefix.copies]
         private = [page for slot in running for page in slot.pages[len(slot.shared) :]]
         assert sorted(pool.free + private + [copy.page for copy in cached]) == list(range(pool.size)), "a page is lost"
