@@ -1,6 +1,5 @@
 """Converts a checkpoint folder once, and finds the result again in the cache."""
 
-import fcntl
 import hashlib
 import logging
 import os
@@ -91,12 +90,15 @@ def identity(checkpoint: Checkpoint) -> str:
 
 @contextmanager
 def one_at_a_time(folder: Path) -> Iterator[None]:
-    with (folder / ".lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            logger.info("waiting for another process that is converting this checkpoint")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    from filelock import FileLock, Timeout  # a slow import, which a start from the cache does without
+
+    lock = FileLock(folder / ".lock")
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        logger.info("waiting for another process that is converting this checkpoint")
+        held = lock.acquire()
+    with held:
         for left_by_a_killed_run in folder.glob("*.partial"):
             left_by_a_killed_run.unlink()
         yield
