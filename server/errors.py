@@ -1,7 +1,10 @@
-"""Errors that become HTTP replies, in the shape of the dialect that was spoken."""
+"""Errors that end one request, each with its HTTP status."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+import logging
+from collections.abc import Mapping
 from typing import Any, Final
+
+from manyslot.slots.errors import RequestError
 
 ERROR_TYPES: Final = {
     401: "authentication_error",
@@ -13,7 +16,8 @@ ERROR_TYPES: Final = {
 }
 CLIENT_GONE: Final = 499  # nginx's code for it; nobody is left to read the reply
 CONTEXT_EXCEEDED: Final = "exceed_context_size_error"
-_SHAPE_KEY: Final = "manyslot.error_shape"
+
+log = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
@@ -43,20 +47,10 @@ def switched_off(what: str, flag: str) -> ApiError:
     return ApiError(501, f"{what} is switched off. Start the server with {flag}.")
 
 
-ErrorShape = Callable[[ApiError], tuple[int, Any]]  # gives the status and the JSON body
-
-
-def llamacpp_shape(error: ApiError) -> tuple[int, dict[str, Any]]:
-    # LangChain trims a conversation when it finds OpenAI's code anywhere in the error. Our `code` is the status.
-    message = f"{error.message} (context_length_exceeded)" if error.kind == CONTEXT_EXCEEDED else error.message
-    return error.status, {"error": {"code": error.status, "message": message, "type": error.kind, **error.details}}
-
-
-def use_error_shape(scope: MutableMapping[str, Any], shape: ErrorShape) -> None:
-    """Later errors of this request (`http.scope`), plain or in a stream, take this shape instead of llama.cpp's."""
-    scope[_SHAPE_KEY] = shape
-
-
-def error_shape(scope: Mapping[str, Any]) -> ErrorShape:
-    shape: ErrorShape = scope.get(_SHAPE_KEY, llamacpp_shape)
-    return shape
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestError):
+        return ApiError(400, str(error))
+    log.error("A request met a bug in the server", exc_info=error)
+    return ApiError(500, f"The server failed on this request ({type(error).__name__}). Its log has the details.")

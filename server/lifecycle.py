@@ -16,12 +16,14 @@ import uvloop
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.api.app import create_app
+from manyslot.server.api.options import default_options
 from manyslot.server.api.service import Service
 from manyslot.server.errors import ApiError
 from manyslot.server.flags.config import Config
-from manyslot.server.generation.open_requests import Dispatcher
+from manyslot.server.generation.open_requests import OpenRequests
+from manyslot.server.generation.options import Options
 from manyslot.server.http.listeners import Listeners
-from manyslot.server.http.middleware import Gate
+from manyslot.server.http.middleware import Middleware
 from manyslot.server.http.web_server import WebServer
 from manyslot.server.ipc.connection import EngineConnection
 from manyslot.server.ipc.lifeline import stalled_seconds
@@ -37,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 def _give_up(service: Service, message: str) -> NoReturn:
-    service.dispatcher.fail_all(ApiError(500, message))
+    service.open_requests.fail_all(ApiError(500, message))
     raise StartupError(message)
 
 
@@ -47,8 +49,8 @@ class Serving:
         self._listeners = listeners
         self._engine = engine
         self._app = create_app(config)
-        self._gate = Gate(self._app, config)
-        self._web_server = WebServer(self._gate, config)
+        self._middleware = Middleware(self._app, config)
+        self._web_server = WebServer(self._middleware, config)
         self._systemd = Systemd(os.environ)
         self._signals = 0
 
@@ -86,68 +88,71 @@ class Serving:
             signalled.set_result(None)
 
     async def _load(self, open_model: Callable[[], GgufFile], connection: EngineConnection) -> Service:
-        loaded: Future[LoadedModel] = Future()
+        loaded: Future[tuple[LoadedModel, Options]] = Future()
 
         def load() -> None:
             if loaded.set_running_or_notify_cancel():
                 try:
-                    loaded.set_result(load_model(open_model(), self._config))
+                    model = load_model(open_model(), self._config)
+                    loaded.set_result((model, default_options(self._config, model)))
                 except Exception as error:
                     loaded.set_exception(error)
 
         threading.Thread(target=load, daemon=True).start()  # not the loop's executor: an exit would wait for that
-        model, ready = await asyncio.gather(asyncio.wrap_future(loaded), connection.ready)
-        self._gate.memory.grow_into(ready.spare_bytes)
-        dispatcher = Dispatcher(self._config, connection.send, ready.pool_pages)
-        connection.on_report = dispatcher.take_report
-        return Service(self._config, model, ready, dispatcher)
+        (model, defaults), ready = await asyncio.gather(asyncio.wrap_future(loaded), connection.ready)
+        self._middleware.memory.grow_into(ready.spare_bytes)
+        open_requests = OpenRequests(self._config, connection.send, ready.pool_pages, model.facts.name)
+        connection.on_report = open_requests.take_report
+        return Service(self._config, model, defaults, ready, open_requests)
 
     async def _serve(self, service: Service, signalled: asyncio.Future[None], lost: asyncio.Future[None]) -> None:
         gc.freeze()  # or each full collection would walk the libraries' objects while streams wait
         self._app.state.service = service
-        self._gate.closed_because = ""
+        self._middleware.closed_because = ""
         self._announce(service)
         self._systemd.ready()
-        watchdog = asyncio.create_task(self._watch_engine(service.dispatcher))
+        watchdog = asyncio.create_task(self._watch_engine(service.open_requests))
         await asyncio.wait([signalled, lost, watchdog], return_when=asyncio.FIRST_COMPLETED)
         if watchdog.done():
             _give_up(service, f"The engine made no progress for {self._config.stall_s:g} s (--stall-seconds).")
         watchdog.cancel()  # systemd stops its watchdog on hearing that we stop
         self._systemd.stopping(self._config.drain_s)
-        self._gate.closed_because = SHUTTING_DOWN
-        service.dispatcher.closed = ApiError(503, SHUTTING_DOWN)
+        self._middleware.closed_because = SHUTTING_DOWN
+        service.open_requests.closed = ApiError(503, SHUTTING_DOWN)
         await self._drain(lost)
         if lost.done():
             hint = " A lost --rpc server does that; check that each still runs." if self._config.rpc_servers else ""
             _give_up(service, f"The engine {self._engine.cause_of_death()}.{hint}")
-        service.dispatcher.fail_all(ApiError(503, f"{SHUTTING_DOWN} This request did not finish in time."))
+        service.open_requests.fail_all(ApiError(503, f"{SHUTTING_DOWN} This request did not finish in time."))
 
-    async def _watch_engine(self, dispatcher: Dispatcher) -> None:
+    async def _watch_engine(self, open_requests: OpenRequests) -> None:
         """Returns if the engine is stuck for good. It runs on the event loop, so a stuck loop starves systemd too."""
         limit_s = self._config.stall_s or math.inf
         interval_s = min(1, limit_s / 8, self._systemd.feed_interval_s)
-        async for stalled_s in stalled_seconds(self._engine.lifeline, interval_s, dispatcher.has_work):
+        async for stalled_s in stalled_seconds(self._engine.lifeline, interval_s, open_requests.has_work):
             if stalled_s >= limit_s:
                 return
             if not stalled_s:
                 self._systemd.feed_watchdog()
             is_red = stalled_s >= limit_s / 4
-            if is_red and not self._gate.closed_because:
+            if is_red and not self._middleware.closed_because:
                 log.warning("%s New requests get a 503, and the server exits after %g s in all.", STALLED, limit_s)
-            self._gate.closed_because = STALLED if is_red else ""
+            self._middleware.closed_because = STALLED if is_red else ""
 
     async def _drain(self, lost: asyncio.Future[None]) -> None:
         """A second signal cuts it short."""
         now = asyncio.get_running_loop().time
         deadline = now() + self._config.drain_s
-        if self._gate.open_requests and not lost.done():
-            log.info("Stopping: %d open requests have %g s to finish.", self._gate.open_requests, self._config.drain_s)
-        while self._gate.open_requests and now() < deadline and self._signals < 2 and not lost.done():
+        if self._middleware.open_requests and not lost.done():
+            log.info(
+                "Stopping: %d open requests have %g s to finish.", self._middleware.open_requests, self._config.drain_s
+            )
+        while self._middleware.open_requests and now() < deadline and self._signals < 2 and not lost.done():
             await asyncio.sleep(0.02)
 
     def _announce(self, service: Service) -> None:
         config, listener = self._config, self._listeners.sockets[0]
-        pool_tokens = service.dispatcher.load.pool_pages * PAGE_TOKENS
+        pool_tokens = service.open_requests.metrics.load.pool_pages * PAGE_TOKENS
         url = self._listeners.url(listener).replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         target = url
         if listener.family == socket.AF_UNIX:

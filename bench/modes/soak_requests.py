@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 
 from manyslot.bench.load.client import Endpoint, Exchange
 from manyslot.bench.load.replies import Response
-from manyslot.server.generation.generation import MAX_UNREAD_UPDATES
+from manyslot.server.generation.choice import MAX_UNREAD_UPDATES
 from manyslot.server.http.body import MAX_BODY_BYTES
 
 SYSTEM_PROMPTS: Final = 6

@@ -1,6 +1,6 @@
 """Anthropic's messages."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, Final
@@ -8,20 +8,19 @@ from typing import Any, Final
 from fastapi import APIRouter, Request, Response
 
 from manyslot.server.api.anthropic_conversation import read_conversation, with_extra_params
-from manyslot.server.api.chat import chat_job, chat_prompt
+from manyslot.server.api.chat import chat_prompt, submit_chat
 from manyslot.server.api.openai.reply import reply_id
-from manyslot.server.api.options import Settings, read_cache_salt
+from manyslot.server.api.options import read_cache_salt
 from manyslot.server.api.service import Service, service_of
-from manyslot.server.chat.conversation import ToolCall
-from manyslot.server.chat.formats.base import ReplySyntax
-from manyslot.server.chat.parser import Delta, Part
-from manyslot.server.chat.prompt import ChatPrompt
-from manyslot.server.errors import CONTEXT_EXCEEDED, ApiError, llamacpp_shape, use_error_shape
-from manyslot.server.generation.generation import Generation
-from manyslot.server.generation.updates import Piece, Result, Stop
+from manyslot.server.chat.conversation import Conversation, ToolCall
+from manyslot.server.chat.parser import Delta, Part, ReplyParser
+from manyslot.server.errors import CONTEXT_EXCEEDED, ApiError
+from manyslot.server.generation.choice import Generation
+from manyslot.server.generation.options import Options
+from manyslot.server.generation.updates import NewText, Result, Stop
 from manyslot.server.http.body import read_body
 from manyslot.server.http.fields import Fields
-from manyslot.server.http.responses import Json, json_reply
+from manyslot.server.http.responses import Json, json_reply, llamacpp_error, use_error_format
 from manyslot.server.http.streams import event_stream, sse
 
 DEFAULT_MAX_TOKENS: Final = 4096
@@ -36,28 +35,29 @@ router = APIRouter()
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(http: Request) -> Response:
-    use_error_shape(http.scope, anthropic_shape)
-    prompt = await _prompt(http, await read_body(http))
+    use_error_format(http.scope, anthropic_error)
+    prompt = await chat_prompt(http, await read_body(http), _conversation_reader(service_of(http)))
     return json_reply({"input_tokens": len(prompt.tokens)})
 
 
 @router.post("/v1/messages")
 async def messages(http: Request) -> Response:
-    use_error_shape(http.scope, anthropic_shape)
+    use_error_format(http.scope, anthropic_error)
     service, body = service_of(http), await read_body(http)
-    settings = await _read_settings(body, service)
-    prompt = await _prompt(http, body)
-    generation = await service.submit(http, [chat_job(prompt, settings)])
-    if settings.stream:
-        return await event_stream(generation, _events(service, generation, prompt.syntax), _error_event)
+    options = await _read_options(body, service)
+    generation = await submit_chat(http, body, _conversation_reader(service), options)
+    parser = generation.choices[0].options.reply_syntax.parser()
+    if options.stream:
+        return await event_stream(generation, _events(service, generation, parser), _error_event)
     (result,) = await generation.results()
-    parser = prompt.syntax.parser()
-    blocks = await service.off_loop(len(result.tokens), lambda: _whole_blocks(parser.read(result.text, last=True)))
+    blocks = await service.threads.run_if_long(
+        len(result.tokens), lambda: _whole_blocks(parser.read(result.text, last=True))
+    )
     return json_reply(_message(service, generation, blocks, len(result.tokens)) | _ending(result, parser.calls))
 
 
-def anthropic_shape(error: ApiError) -> tuple[int, Json]:
-    status, content = llamacpp_shape(error)
+def anthropic_error(error: ApiError) -> tuple[int, Json]:
+    status, content = llamacpp_error(error)
     if error.kind == CONTEXT_EXCEEDED:  # Claude Code and LangChain know it by Anthropic's own words
         sizes = f"{error.details['n_prompt_tokens']} tokens > {error.details['n_ctx'] - 1} maximum"
         content["error"]["message"] = f"prompt is too long: {sizes}. {error.message}"
@@ -65,19 +65,18 @@ def anthropic_shape(error: ApiError) -> tuple[int, Json]:
 
 
 def _error_event(error: ApiError) -> bytes:
-    return sse(anthropic_shape(error)[1]["error"], "error")
+    return sse(anthropic_error(error)[1]["error"], "error")
 
 
-async def _prompt(http: Request, body: Fields) -> ChatPrompt:
-    rejected = service_of(http).chat.template.caps["reasoning_effort_rejected"]
-    return await chat_prompt(http, body, partial(read_conversation, rejected_efforts=rejected))
+def _conversation_reader(service: Service) -> Callable[[Fields], Conversation]:
+    return partial(read_conversation, rejected_efforts=service.chat.template.caps["reasoning_effort_rejected"])
 
 
-async def _read_settings(body: Fields, service: Service) -> Settings:
-    settings = await service.read_settings(Fields({"max_tokens": DEFAULT_MAX_TOKENS, **with_extra_params(body).values}))
-    if settings.completions != 1:
+async def _read_options(body: Fields, service: Service) -> Options:
+    options = await service.read_options(Fields({"max_tokens": DEFAULT_MAX_TOKENS, **with_extra_params(body).values}))
+    if options.completions != 1:
         raise body.error("n", "a message is one completion. Send the request again for another.")
-    return replace(settings, cache_salt=read_cache_salt(body, body.object("extra_params")))
+    return replace(options, cache_salt=read_cache_salt(body, body.object("extra_params")))
 
 
 def _message(service: Service, generation: Generation, blocks: list[Json], output_tokens: int) -> Json:
@@ -145,15 +144,15 @@ class _Blocks:
             yield _event("content_block_stop", index=self._index)
 
 
-async def _events(service: Service, generation: Generation, syntax: ReplySyntax) -> AsyncIterator[bytes]:
-    parser, blocks, begun = syntax.parser(), _Blocks(), False
+async def _events(service: Service, generation: Generation, parser: ReplyParser) -> AsyncIterator[bytes]:
+    blocks, begun = _Blocks(), False
     async for update in generation:
-        if not isinstance(update, Piece | Result):
+        if not isinstance(update, NewText | Result):
             continue
         if not begun:
             begun = True
             yield _event("message_start", message=_message(service, generation, [], 0))
-        for delta in parser.read(update.text) if isinstance(update, Piece) else parser.read("", last=True):
+        for delta in parser.read(update.text) if isinstance(update, NewText) else parser.read("", last=True):
             for event in blocks.add(delta):
                 yield event
         if isinstance(update, Result):

@@ -3,14 +3,23 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from manyslot.server.api import anthropic, generate, llamacpp, models, status, tgi, vllm
-from manyslot.server.api.openai import chat as openai_chat
-from manyslot.server.api.openai import completions as openai
-from manyslot.server.errors import ApiError, not_found
+from manyslot.server.api import anthropic, models, monitoring, sglang, tgi
+from manyslot.server.api.llamacpp import completion, information, slots, tokens, unsupported
+from manyslot.server.api.openai import chat, completions
+from manyslot.server.errors import ApiError, as_api_error, not_found
 from manyslot.server.flags.config import Config
-from manyslot.server.http.body import Intake
-from manyslot.server.http.responses import as_api_error, error_reply
+from manyslot.server.http.body import BodyReader, read_body
+from manyslot.server.http.responses import error_reply
 from manyslot.slots.errors import RequestError
+
+
+async def _generate(http: Request) -> Response:
+    """TGI and SGLang both claim this route. The body's keys tell them apart."""
+    body = await read_body(http)
+    for_sglang = "text" in body or "input_ids" in body
+    if for_sglang == ("inputs" in body):
+        raise ApiError(400, "Send either 'inputs', as for TGI, or 'text' or 'input_ids', as for SGLang.")
+    return await (sglang.generate if for_sglang else tgi.generate)(http, body)
 
 
 async def _reply_to_error(http: Request, error: Exception) -> Response:
@@ -23,9 +32,22 @@ def create_app(config: Config) -> FastAPI:
     """`app.state.service` is set once the model is loaded."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.config = config
-    app.state.intake = Intake(config.timeout_s)
+    app.state.intake = BodyReader(config.timeout_s)
     for kind in (ApiError, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply_to_error)
-    for dialect in (llamacpp, models, openai, openai_chat, anthropic, tgi, generate, vllm, status):
-        app.include_router(dialect.router)
+    for routes in (
+        completion,
+        information,
+        slots,
+        tokens,
+        unsupported,
+        models,
+        completions,
+        chat,
+        anthropic,
+        tgi,
+        monitoring,
+    ):
+        app.include_router(routes.router)
+    app.post("/generate")(_generate)
     return app

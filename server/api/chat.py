@@ -1,4 +1,4 @@
-"""The parts of a chat body that OpenAI and Anthropic spell alike.
+"""What OpenAI's and Anthropic's chats have in common.
 
 Clients carry a history from one API to the other, so each dialect takes the content blocks of both.
 """
@@ -11,35 +11,14 @@ from typing import Any, Final
 
 from starlette.requests import Request as HttpRequest
 
-from manyslot.server.api.options import Settings
+from manyslot.server.api.prompts import truncated
 from manyslot.server.api.service import service_of
-from manyslot.server.api.truncation import truncated
 from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolCall
 from manyslot.server.chat.prompt import ChatPrompt
 from manyslot.server.errors import ApiError
-from manyslot.server.generation.updates import Job
+from manyslot.server.generation.choice import Generation
+from manyslot.server.generation.options import Options, Prompt
 from manyslot.server.http.fields import Fields, describe
-
-
-async def chat_prompt(http: HttpRequest, body: Fields, read: Callable[[Fields], Conversation]) -> ChatPrompt:
-    """Always in a thread: even a short conversation runs the template, which is a program of unknown length."""
-    service = service_of(http)
-    prompt = await service.in_thread(body.size_bytes, lambda: service.chat.prepare(read(body)))
-    return replace(prompt, tokens=truncated(prompt.tokens, body, service.context_tokens))
-
-
-def chat_job(prompt: ChatPrompt, settings: Settings) -> Job:
-    constraint, budget, syntax = prompt.constraint, prompt.thinking_budget, prompt.syntax
-    if constraint is None and (constraint := settings.sampling.constraint):
-        is_lazy = constraint.trigger_patterns or constraint.trigger_tokens
-        if syntax.thinking and syntax.thinking_open and not is_lazy:
-            constraint = replace(constraint, starts_after=syntax.thinking.closing)
-        elif not is_lazy:
-            budget = None  # the grammar has no place for the forced end of thoughts
-    sampling = replace(settings.sampling, constraint=constraint, thinking_budget=budget)
-    shown = settings.preserved_tokens | prompt.shown_tokens
-    return Job(prompt.tokens, replace(settings, sampling=sampling, preserved_tokens=shown, reply_syntax=syntax))
-
 
 _TEXT_KINDS: Final = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 _THOUGHT_KINDS: Final = ("thinking", "redacted_thinking", "reasoning")
@@ -52,6 +31,31 @@ _BILLING_HEADER: Final = re.compile(
     rf"^[ \t]*+{_BILLING_NAME}(?:(?:[ \t]*+[\w.-]++=[^;\n]*+;)++[ \t]*+(?:[\w.-]++=\S*+[ \t]*+)?|.*)[\r\n]*",
     re.IGNORECASE | re.MULTILINE,
 )
+
+
+async def chat_prompt(http: HttpRequest, body: Fields, read: Callable[[Fields], Conversation]) -> ChatPrompt:
+    """Always in a thread: even a short conversation runs the template, which is a program of unknown length."""
+    service = service_of(http)
+    prompt = await service.threads.run(body.size_bytes, lambda: service.chat.prepare(read(body)))
+    return replace(prompt, tokens=truncated(prompt.tokens, body, service.context_tokens))
+
+
+async def submit_chat(
+    http: HttpRequest, body: Fields, read: Callable[[Fields], Conversation], options: Options
+) -> Generation:
+    """The template adds its grammar and its reply's syntax to `options`."""
+    prompt = await chat_prompt(http, body, read)
+    constraint, budget, syntax = prompt.constraint, prompt.thinking_budget, prompt.syntax
+    if constraint is None and (constraint := options.sampling.constraint):
+        is_lazy = constraint.trigger_patterns or constraint.trigger_tokens
+        if syntax.thinking and syntax.thinking_open and not is_lazy:
+            constraint = replace(constraint, starts_after=syntax.thinking.closing)
+        elif not is_lazy:
+            budget = None  # the grammar has no place for the forced end of thoughts
+    sampling = replace(options.sampling, constraint=constraint, thinking_budget=budget)
+    shown = options.preserved_tokens | prompt.shown_tokens
+    options = replace(options, sampling=sampling, preserved_tokens=shown, reply_syntax=syntax)
+    return await service_of(http).submit(http, [Prompt(prompt.tokens, options)])
 
 
 def parts(holder: Fields, name: str) -> list[Fields]:

@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import Any, Final, TypeVar
 
 import orjson
 
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.chat.grammar import schema_constraint
 from manyslot.server.http.fields import Fields
 from manyslot.server.json_size import count_values
 from manyslot.slots.request import Constraint, GrammarKind
-
-if TYPE_CHECKING:
-    from manyslot.native.tokeniser.vocabulary import Vocabulary
 
 MAX_TRIGGERS: Final = 256
 _ABOUT_A_SCHEMA: Final = {"name", "description", "strict", "schema"}
@@ -23,7 +21,7 @@ _VLLM_HINTS: Final = {"disable_fallback", "disable_additional_properties"}  # th
 T = TypeVar("T")
 
 
-def read_constraint(body: Fields, vocabulary: "Vocabulary") -> Constraint | None:
+def read_constraint(body: Fields, vocabulary: Vocabulary) -> Constraint | None:
     constraint, schema = read_grammar(body), read_schema(body)
     if constraint and schema is not None:
         if not body.string("grammar", "") or "json_schema" not in body:
@@ -122,7 +120,7 @@ def _literal_pattern(text: str) -> str:
     return "".join(f"\\{letter}" if letter in r"\.^$*+?()[]{}|" else letter for letter in text)
 
 
-def _with_triggers(constraint: Constraint, body: Fields, vocabulary: "Vocabulary") -> Constraint:
+def _with_triggers(constraint: Constraint, body: Fields, vocabulary: Vocabulary) -> Constraint:
     """A trigger's `type` is llama.cpp's: 0 a token, 1 a word, 2 a pattern, 3 a pattern for the whole output."""
     triggers = body.array("grammar_triggers", [])
     if not 0 < len(triggers) <= MAX_TRIGGERS or not all(isinstance(trigger, dict) for trigger in triggers):

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from starlette.requests import Request as HttpRequest
 
-from manyslot.server.api.options import Settings, read_cache_salt
+from manyslot.server.api.options import read_cache_salt
 from manyslot.server.api.prompts import read_prompts
 from manyslot.server.api.service import service_of
 from manyslot.server.errors import ApiError, switched_off
-from manyslot.server.generation.updates import Job, Result
+from manyslot.server.generation.options import Options, Prompt
+from manyslot.server.generation.updates import Result
 from manyslot.server.http.fields import Fields
 from manyslot.slots.request import Pooling
 
@@ -33,10 +34,9 @@ async def embed(http: HttpRequest, body: Fields, *, needs_pooling: bool) -> list
     if isinstance(given, list) and "" in given and int not in map(type, given):
         raise body.error(f"{name}[{given.index('')}]", "must not be empty.")
     del given
-    settings = Settings(pooling=pooling, max_new_tokens=0, cache_salt=read_cache_salt(body))
-    inputs = await read_prompts(body, name, service, most=max(OPENAI_MOST_INPUTS, service.dispatcher.capacity))
-    jobs = [Job(tokens, settings) for tokens in inputs]
-    results = await (await service.submit(http, jobs)).results()
+    options = Options(pooling=pooling, max_new_tokens=0, cache_salt=read_cache_salt(body))
+    inputs = await read_prompts(body, name, service, most=max(OPENAI_MOST_INPUTS, service.open_requests.capacity))
+    results = await (await service.submit(http, [Prompt(tokens, options) for tokens in inputs])).results()
     if pooling is Pooling.NONE:
         return results
     return [replace(result, embedding=_normalised(rows_of(result), norm)) for result in results]

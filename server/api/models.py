@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request, Response
 
-from manyslot.server.api.anthropic import anthropic_shape
+from manyslot.server.api.anthropic import anthropic_error
 from manyslot.server.api.service import service_of
-from manyslot.server.errors import ApiError, use_error_shape
-from manyslot.server.http.responses import Json, json_reply
+from manyslot.server.errors import ApiError
+from manyslot.server.http.responses import Json, json_reply, use_error_format
 
 router = APIRouter()
 
@@ -36,7 +36,7 @@ async def list_models(http: Request) -> Response:
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(http: Request) -> Response:
     if _is_from_anthropic_client(http):
-        use_error_shape(http.scope, anthropic_shape)
+        use_error_format(http.scope, anthropic_error)
     model = service_of(http).model
     if http.path_params["name"] not in model.aliases:
         raise ApiError(404, f"No model has that id. This server's is {model.name!r}.")

@@ -1,17 +1,27 @@
-"""How a request generates: llama.cpp's /completion fields, read into plain values."""
+"""Reads a request's options from /completion's fields, which cover those of every dialect."""
 
 import json
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Final
+from dataclasses import replace
+from typing import Any, Final
 
-from manyslot.server.api.sampling import read_sampling
-from manyslot.server.chat.formats.base import ReplySyntax
+from manyslot.native.errors import StartupError
+from manyslot.native.tokeniser.vocabulary import Vocabulary
+from manyslot.server.api.sampling import WHOLE_CONTEXT, read_sampling
+from manyslot.server.errors import ApiError
+from manyslot.server.flags.config import Config
+from manyslot.server.flags.parser import request_defaults
+from manyslot.server.generation.admission import enforceable
+from manyslot.server.generation.options import RANDOM_SEED, Options
 from manyslot.server.http.fields import INT32_MAX, Fields, bounded_strings
-from manyslot.slots.request import Pooling, Sampling
+from manyslot.server.model.loading import LoadedModel
+from manyslot.slots.errors import RequestError
+from manyslot.slots.request import Constraint, Sampling
 
-if TYPE_CHECKING:
-    from manyslot.native.tokeniser.vocabulary import Vocabulary
+# TGI and SGLang start from this, whatever the flags say. Both apply the temperature before they cut the candidates.
+_NEUTRAL: Final = Sampling(chain="edtskpymx", temperature=1, top_k=0, top_p=1, min_p=0, repeat_last_n=WHOLE_CONTEXT)
+_RANGES: Final = {"temperature": (0,), "top_k": (-1,), "top_p": (0, 1), "min_p": (0, 1), "typical_p": (0, 1)}
+
 
 _NAMES_BY_CURE: Final = {
     "This server takes and gives text only.": """audio modalities image_data audio_data video_data prompt_embeds
@@ -61,56 +71,15 @@ def _given(body: Fields) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-RANDOM_SEED: Final = 2**32 - 1
 MAX_STOP_TOKENS: Final = 4096
-ENTRY_BYTES: Final = 32  # a logit bias, as a reply repeats it
 _SWITCHES: Final = (
     *("stream", "ignore_eos", "cache_prompt", "verbose"),
     *("return_tokens", "return_progress", "timings_per_token"),
 )
 
 
-@dataclass(frozen=True)
-class Settings:
-    """Everything about a job but its prompt. Dialects adjust it with `dataclasses.replace`."""
-
-    sampling: Sampling = Sampling()  # noqa: RUF009 (frozen). Its own seed is overwritten from `seed`.
-    seed: int | None = None  # None is random; completion j uses seed + j
-    max_new_tokens: int | None = None
-    completions: int = 1
-    stop: tuple[str, ...] = ()
-    keep_stop_string: bool = False  # as TGI does; nothing is then held back
-    stop_tokens: frozenset[int] = frozenset()  # besides the vocabulary's end tokens
-    ignore_eos: bool = False
-    cache_prompt: bool = True
-    cache_salt: str = ""
-    slot: int | None = None
-    preserved_tokens: frozenset[int] = frozenset()  # control tokens to print
-    newline_deadline_ms: float = -1
-    least_indent: int = 0
-    pooling: Pooling | None = None  # asks for an embedding instead of text
-    stream: bool = False
-    ping_interval_s: float = -1
-    return_tokens: bool = False
-    return_progress: bool = False
-    timings_per_token: bool = False
-    verbose: bool = False  # an OpenAI reply also holds /completion's
-    reply_syntax: ReplySyntax | None = None  # of a chat
-    drafts: bool = False  # the server's choice, only reported
-
-    @property
-    def size_bytes(self) -> int:
-        """Roughly, and only of what a client can make large."""
-        sampling = self.sampling
-        texts = [self.cache_salt, *self.stop, *sampling.dry_sequence_breakers]
-        if sampling.constraint:
-            texts += [sampling.constraint.text, *sampling.constraint.trigger_patterns]
-        entries = len(sampling.logit_bias) + len(self.stop_tokens) + len(self.preserved_tokens)
-        return sum(map(len, texts)) + ENTRY_BYTES * entries
-
-
-def read_settings(body: Fields, defaults: Settings, vocabulary: "Vocabulary") -> Settings:
-    """Every /completion field but `prompt` and `response_fields`. Routes call it through `service.read_settings`."""
+def read_options(body: Fields, defaults: Options, vocabulary: Vocabulary) -> Options:
+    """Every /completion field but `prompt` and `response_fields`."""
     refuse_unoffered(body)
     limit = read_limit(body)
     completions = body.integer(body.first("n_cmpl", "n"), 1, 1)
@@ -138,6 +107,36 @@ def read_settings(body: Fields, defaults: Settings, vocabulary: "Vocabulary") ->
     )
 
 
+def neutral_options(
+    parameters: Fields, defaults: Options, vocabulary: Vocabulary, constraint: Constraint | None, limit: int
+) -> Options:
+    """For TGI and SGLang. The caller leaves out of `parameters` the fields that it made `constraint` from."""
+    for name, span in _RANGES.items():  # refused here, where /completion clamps
+        parameters.number(name, None, *span)
+    defaults = replace(defaults, sampling=_NEUTRAL, max_new_tokens=limit, stop=())
+    options = read_options(parameters, defaults, vocabulary)
+    return replace(
+        options,
+        sampling=replace(options.sampling, constraint=constraint or options.sampling.constraint),
+        seed=read_seed(parameters, defaults.seed, random_seeds=(-1,)),
+    )
+
+
+def default_options(config: Config, model: LoadedModel) -> Options:
+    """From the flags, else the fields that the model's file recommends, else llama.cpp's."""
+    body, vocabulary = Fields(model.facts.request_defaults() | request_defaults(config)), model.vocabulary
+    try:
+        defaults = read_options(body, Options(ping_interval_s=config.ping_interval_s), vocabulary)
+        if constraint := defaults.sampling.constraint:
+            enforceable(constraint, vocabulary)
+    except (ApiError, RequestError) as error:
+        raise StartupError(f"A default for requests, from a flag or the model file, is unusable. {error}") from None
+    if (given := config.dry_sequence_breakers) is None:
+        return defaults
+    breakers = tuple(breaker for breaker in given if breaker not in ("none", ""))
+    return replace(defaults, sampling=replace(defaults.sampling, dry_sequence_breakers=breakers))
+
+
 def read_limit(body: Fields) -> int:
     """The most new tokens, or -1."""
     name = body.first("n_predict", "max_new_tokens", "max_completion_tokens", "max_tokens")
@@ -157,13 +156,13 @@ def read_cache_salt(*holders: Fields) -> str:
     return json.dumps([salts, keys]) if keys or len(salts) > 1 else "".join(salts)
 
 
-def _stop_tokens(body: Fields, vocabulary: "Vocabulary") -> frozenset[int]:
+def _stop_tokens(body: Fields, vocabulary: Vocabulary) -> frozenset[int]:
     if len(tokens := body.array("stop_token_ids", ())) > MAX_STOP_TOKENS:
         raise body.error("stop_token_ids", f"may hold at most {MAX_STOP_TOKENS:,} ids.")
     return frozenset(body.token("stop_token_ids", token, vocabulary.size) for token in tokens)
 
 
-def _printed_controls(body: Fields, vocabulary: "Vocabulary", keeps_stop: bool) -> Iterator[int]:
+def _printed_controls(body: Fields, vocabulary: Vocabulary, keeps_stop: bool) -> Iterator[int]:
     if not body.boolean("skip_special_tokens", True):
         yield from set(vocabulary.special_spellings.values()).difference(() if keeps_stop else vocabulary.end_tokens)
     name = "preserved_tokens"

@@ -1,15 +1,17 @@
 """Brings every spelling of a prompt to token ids."""
 
 from array import array
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
 
+from manyslot.server.api.options import read_limit
 from manyslot.server.api.service import Service
-from manyslot.server.api.truncation import truncated
-from manyslot.server.errors import ApiError, field_error
+from manyslot.server.errors import ApiError, as_api_error, field_error
 from manyslot.server.generation.admission import about_input
-from manyslot.server.http.fields import Fields, describe
-from manyslot.server.http.responses import as_api_error
+from manyslot.server.http.fields import Fields, describe, token_id
 from manyslot.slots.errors import RequestError
+
+Tokens = TypeVar("Tokens", bound=Sequence[int])
 
 
 async def read_prompts(body: Fields, name: str, service: Service, most: int = 0) -> "list[array[int]]":
@@ -25,7 +27,7 @@ async def read_prompts(body: Fields, name: str, service: Service, most: int = 0)
     prompts = value if several else [value]
     if most and len(prompts) > most:
         raise field_error(name, f"holds {len(prompts):,} inputs, and the most is {most:,}. Send fewer at a time.")
-    service.dispatcher.check_room(1 if most else len(prompts))  # before any work is spent on them
+    service.open_requests.check_room(1 if most else len(prompts))  # before any work is spent on them
     add_special = body.boolean("add_special_tokens", True)
     body.values = {**body.values, name: None}
 
@@ -36,13 +38,13 @@ async def read_prompts(body: Fields, name: str, service: Service, most: int = 0)
             raise about_input(as_api_error(error), index, len(prompts)) from None
         return truncated(array("I", tokens), body, service.context_tokens)
 
-    return await service.off_loop(body.size_bytes, lambda: list(map(encode, range(len(prompts)))))
+    return await service.threads.run_if_long(body.size_bytes, lambda: list(map(encode, range(len(prompts)))))
 
 
 def encode_prompt(
     prompt: Any, name: str, service: Service, *, add_special: bool = True, parse_special: bool = True
 ) -> list[int]:
-    """One prompt. Blocks: call it through `service.off_loop`."""
+    """One prompt. Blocks: call it through `service.threads.run_if_long`."""
     if isinstance(prompt, dict):
         if prompt.get("multimodal_data"):
             raise ApiError(400, "Images, audio and video are not supported: this server takes text only.")
@@ -55,13 +57,19 @@ def encode_prompt(
             first = add_special and position == 0
             tokens += service.vocabulary.encode(part, add_special=first, parse_special=parse_special)
         else:
-            tokens.append(checked_token(part, name, service.vocabulary.size))
+            tokens.append(token_id(name, part, service.vocabulary.size))
     return tokens
 
 
-def checked_token(value: Any, name: str, vocabulary_size: int) -> int:
-    if type(value) is not int:
-        raise field_error(name, f"a token id must be a whole number, but one is {describe(value)}.")
-    if not 0 <= value < vocabulary_size:
-        raise field_error(name, f"token id {value} is outside the vocabulary, which ends at {vocabulary_size - 1}.")
-    return value
+def truncated(tokens: Tokens, body: Fields, context_tokens: int) -> Tokens:
+    """Obeys vLLM's `truncate_prompt_tokens`, of which -1 keeps what fits beside the answer."""
+    kept = body.integer("truncate_prompt_tokens", None, -1, 2**63)
+    if kept is None:
+        return tokens
+    if (side := body.string("truncation_side", "left")) not in ("left", "right"):
+        raise body.error("truncation_side", f"must be 'left' or 'right', but is '{side}'.")
+    if kept < 0:
+        kept = context_tokens - max(read_limit(body), 1)
+    if kept < 1:
+        raise body.error("truncate_prompt_tokens", "leaves nothing of the prompt. Raise it, or lower 'max_tokens'.")
+    return cast(Tokens, tokens[:kept] if side == "right" else tokens[-kept:])

@@ -1,19 +1,17 @@
-"""Reads the sampler's settings, under llama.cpp's names and vLLM's."""
+"""Reads the sampler's options, under llama.cpp's names and vLLM's."""
 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import orjson
 
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.api.constraints import read_constraint
 from manyslot.server.http.fields import FLOAT32_MAX, INT32_MAX, MAX_LISTED_CHARACTERS, Fields, bounded_strings, describe
 from manyslot.slots.request import Sampling
-
-if TYPE_CHECKING:
-    from manyslot.native.tokeniser.vocabulary import Vocabulary
 
 WHOLE_CONTEXT: Final = INT32_MAX  # a penalty's window, which clients write as -1
 MAX_CHAIN_STEPS: Final = 32
@@ -59,7 +57,7 @@ SAMPLING_NUMBERS: Final = (*_ANY_NUMBERS, *_CLAMPED_NUMBERS, *_COUNTS, *WINDOWS,
 Biases = tuple[tuple[int, float], ...]
 
 
-def read_sampling(body: Fields, defaults: Sampling, vocabulary: "Vocabulary") -> Sampling:
+def read_sampling(body: Fields, defaults: Sampling, vocabulary: Vocabulary) -> Sampling:
     given: dict[str, Any] = _repetition_penalty(body)
     given |= {name: body.number(name, None) for name in _ANY_NUMBERS if name in body}
     given |= {
@@ -129,12 +127,12 @@ def _letter(body: Fields, name: str) -> str:
     raise body.error("samplers", f"{name[:40]!r} is not a step. These are: {steps}.")
 
 
-def _biases(body: Fields, defaults: Biases, vocabulary: "Vocabulary") -> Biases:
+def _biases(body: Fields, defaults: Biases, vocabulary: Vocabulary) -> Biases:
     biases = tuple(_logit_bias(body, vocabulary)) if "logit_bias" in body else defaults
     return biases + tuple((token, -math.inf) for token in _bad_tokens(body, vocabulary))
 
 
-def _logit_bias(body: Fields, vocabulary: "Vocabulary") -> Iterator[tuple[int, float]]:
+def _logit_bias(body: Fields, vocabulary: Vocabulary) -> Iterator[tuple[int, float]]:
     value = body.raw("logit_bias")
     if not isinstance(value, dict | list):
         raise body.error("logit_bias", "must be a list of [token, bias] pairs, or an object of token: bias.")
@@ -169,7 +167,7 @@ def _pair(body: Fields, index: int, entry: Any) -> tuple[Any, Any]:
     raise body.error(f"logit_bias[{index}]", "must be a pair: [token, bias].")
 
 
-def _bad_tokens(body: Fields, vocabulary: "Vocabulary") -> Iterator[int]:
+def _bad_tokens(body: Fields, vocabulary: Vocabulary) -> Iterator[int]:
     """As in vLLM, a word is banned with and without a space before it."""
     for index, word in enumerate(bounded_strings(body, "bad_words")):
         bare, spaced = (

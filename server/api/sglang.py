@@ -8,12 +8,12 @@ from typing import Any, Final
 
 from fastapi import Request, Response
 
-from manyslot.server.api.neutral import neutral_settings
-from manyslot.server.api.options import Settings, read_cache_salt, refuse_unoffered
+from manyslot.server.api.options import neutral_options, read_cache_salt, refuse_unoffered
 from manyslot.server.api.prompts import read_prompts
 from manyslot.server.api.service import Service, service_of
-from manyslot.server.generation.generation import Generation
-from manyslot.server.generation.updates import Job, Piece, Result, Stop
+from manyslot.server.generation.choice import Generation
+from manyslot.server.generation.options import Options, Prompt
+from manyslot.server.generation.updates import NewText, Result, Stop
 from manyslot.server.http.fields import Fields
 from manyslot.server.http.responses import Json, json_reply
 from manyslot.server.http.streams import DONE, event_stream, sse
@@ -32,15 +32,15 @@ async def generate(http: Request, body: Fields) -> Response:
     stream = body.boolean("stream", False)
     is_batch = isinstance(body.raw(name), list) and int not in map(type, body.raw(name)[:1])
     prompts = await read_prompts(body, name, service)
-    settings = await service.off_loop(body.size_bytes, lambda: _settings_for_each(service, body, len(prompts)))
+    options = await service.threads.run_if_long(body.size_bytes, lambda: _options_for_each(service, body, len(prompts)))
     ids = body.strings("rid", None) or [uuid.uuid4().hex for _ in prompts]
     if max(map(len, ids)) > MAX_ID_CHARACTERS:
         raise body.error("rid", f"an id may have at most {MAX_ID_CHARACTERS:,} characters.")
     if len(ids) not in (1, len(prompts)):
         raise body.error("rid", f"has {len(ids)} entries for {len(prompts)} prompts.")
-    jobs = [Job(tokens, replace(own, stream=stream)) for tokens, own in zip(prompts, settings, strict=True)]
-    generation = await service.submit(http, jobs)
-    names = [ids[index % len(ids)] for index, job in enumerate(jobs) for _ in range(job.settings.completions)]
+    pairs = zip(prompts, options, strict=True)
+    generation = await service.submit(http, [Prompt(tokens, replace(own, stream=stream)) for tokens, own in pairs])
+    names = [ids[index % len(ids)] for index, own in enumerate(options) for _ in range(own.completions)]
     several = is_batch or len(names) > 1
     if stream:
         return await event_stream(generation, _events(generation, names, several))
@@ -48,17 +48,17 @@ async def generate(http: Request, body: Fields) -> Response:
     return json_reply(replies if several else replies[0])
 
 
-def _settings_for_each(service: Service, body: Fields, prompts: int) -> list[Settings]:
+def _options_for_each(service: Service, body: Fields, prompts: int) -> list[Options]:
     if isinstance(body.raw("sampling_params"), list):
         each = list(body.objects("sampling_params", _for_each(body, "sampling_params", prompts)))
-        settings = [_read_settings(service, parameters) for parameters in each]
+        options = [_read_options(service, parameters) for parameters in each]
     else:
         each = [body.object("sampling_params")] * prompts
-        settings = [_read_settings(service, each[0])] * prompts
+        options = [_read_options(service, each[0])] * prompts
     salts, keys = _for_each(body, "cache_salt", prompts), _for_each(body, "extra_key", prompts)
     return [
         replace(own, cache_salt=read_cache_salt(Fields({"cache_salt": salt, "extra_key": key}), parameters))
-        for own, parameters, salt, key in zip(settings, each, salts, keys, strict=True)
+        for own, parameters, salt, key in zip(options, each, salts, keys, strict=True)
     ]
 
 
@@ -71,12 +71,13 @@ def _for_each(body: Fields, name: str, prompts: int) -> list[Any]:
     return given
 
 
-def _read_settings(service: Service, parameters: Fields) -> Settings:
+def _read_options(service: Service, parameters: Fields) -> Options:
     constraints = [Constraint(kind, text) for name, kind in _GRAMMARS.items() if (text := parameters.string(name, ""))]
     if len(constraints) > 1:
         raise parameters.error("json_schema", "only one of json_schema, regex and ebnf may be set.")
     constraint = constraints[0] if constraints else None
-    return neutral_settings(service, parameters.without(*_GRAMMARS), constraint, DEFAULT_NEW_TOKENS)
+    fields = parameters.without(*_GRAMMARS)
+    return neutral_options(fields, service.defaults, service.vocabulary, constraint, DEFAULT_NEW_TOKENS)
 
 
 def _reply(generation: Generation, names: list[str], index: int, text: str, tokens: list[int]) -> Json:
@@ -110,7 +111,7 @@ async def _events(generation: Generation, names: list[str], several: bool) -> As
         index = update.index
         if isinstance(update, Result):
             reply = _final(generation, names, update)
-        elif isinstance(update, Piece) and not update.last:
+        elif isinstance(update, NewText) and not update.last:
             texts[index] += update.text
             tokens[index] += [event.token for event in update.tokens]
             reply = _reply(generation, names, index, texts[index], tokens[index])

@@ -8,16 +8,16 @@ import orjson
 from fastapi import APIRouter, Request, Response
 
 from manyslot import __version__
-from manyslot.server.api.neutral import neutral_settings
-from manyslot.server.api.options import Settings, read_cache_salt
+from manyslot.server.api.options import neutral_options, read_cache_salt
 from manyslot.server.api.service import Service, service_of
 from manyslot.server.chat.grammar import schema_constraint
-from manyslot.server.errors import ApiError, use_error_shape
-from manyslot.server.generation.generation import Generation
-from manyslot.server.generation.updates import Job, Piece, Result, Stop
+from manyslot.server.errors import ApiError
+from manyslot.server.generation.choice import Generation
+from manyslot.server.generation.options import Options, Prompt
+from manyslot.server.generation.updates import NewText, Result, Stop
 from manyslot.server.http.body import read_body
 from manyslot.server.http.fields import FLOAT32_MAX, MAX_LISTED_STRINGS, Fields
-from manyslot.server.http.responses import Json, json_list, json_reply
+from manyslot.server.http.responses import Json, json_list, json_reply, use_error_format
 from manyslot.server.http.streams import event_stream, sse
 from manyslot.slots.request import Constraint, GrammarKind
 
@@ -50,26 +50,26 @@ async def info(http: Request) -> Response:
 
 
 async def generate(http: Request, body: Fields) -> Response:
-    use_error_shape(http.scope, tgi_shape)
+    use_error_format(http.scope, tgi_error)
     return json_reply(await (await _start(http, body, stream=False)).whole())
 
 
 @router.post("/generate_stream")
 async def generate_stream(http: Request) -> Response:
-    use_error_shape(http.scope, tgi_shape)
+    use_error_format(http.scope, tgi_error)
     return await (await _start(http, await read_body(http), stream=True)).streamed()
 
 
 @router.post("/")
 async def generate_either(http: Request) -> Response:
-    use_error_shape(http.scope, tgi_shape)
+    use_error_format(http.scope, tgi_error)
     body = await read_body(http)
     stream = body.boolean("stream", False)
     answer = await _start(http, body, stream=stream, full_text=True)
     return await answer.streamed() if stream else json_reply([await answer.whole()])
 
 
-def tgi_shape(error: ApiError) -> tuple[int, Json]:
+def tgi_error(error: ApiError) -> tuple[int, Json]:
     known = {400: (422, "validation"), 500: (424, "generation"), 503: (503, "overloaded")}
     status, kind = known.get(error.status, (error.status, "validation"))
     return status, {"error": error.message, "error_type": kind}
@@ -81,25 +81,29 @@ async def _start(http: Request, body: Fields, *, stream: bool, full_text: bool =
         raise body.error("inputs", "must not be empty.")
     details = parameters.boolean("details", False)
     echo = inputs if parameters.boolean("return_full_text", full_text) else ""
-    settings = await service.off_loop(body.size_bytes, lambda: _read_settings(service, parameters, stream or details))
-    settings = replace(settings, cache_salt=read_cache_salt(body, parameters))
+    options = await service.threads.run_if_long(
+        body.size_bytes, lambda: _read_options(service, parameters, stream or details)
+    )
+    options = replace(options, cache_salt=read_cache_salt(body, parameters))
     kept_tokens = parameters.integer("truncate", 0, 1)
     tokens = await service.encode(inputs, add_special=True, parse_special=True)
-    generation = await service.submit(http, [Job(tokens[-kept_tokens:], settings)])
-    return _Answer(service, generation, echo, details, sampled=settings.sampling.temperature > 0)
+    generation = await service.submit(http, [Prompt(tokens[-kept_tokens:], options)])
+    return _Answer(service, generation, echo, details, sampled=options.sampling.temperature > 0)
 
 
-def _read_settings(service: Service, parameters: Fields, by_token: bool) -> Settings:
+def _read_options(service: Service, parameters: Fields, by_token: bool) -> Options:
     parameters.integer("max_new_tokens", None, 1)
     constraint = _constraint(parameters.object("grammar"))
-    settings = neutral_settings(service, parameters.without("grammar"), constraint, DEFAULT_NEW_TOKENS)
-    if settings.completions != 1 or not settings.max_new_tokens:
+    options = neutral_options(
+        parameters.without("grammar"), service.defaults, service.vocabulary, constraint, DEFAULT_NEW_TOKENS
+    )
+    if options.completions != 1 or not options.max_new_tokens:
         raise ApiError(400, "This route gives one answer of at least one token. Use /v1/completions for others.")
     top_tokens = parameters.integer("top_n_tokens", 0, 0, service.vocabulary.size)
-    sampling = replace(settings.sampling, n_probs=top_tokens if by_token else None, post_sampling_probs=False)
+    sampling = replace(options.sampling, n_probs=top_tokens if by_token else None, post_sampling_probs=False)
     if not parameters.boolean("do_sample", False) and not any(name in parameters for name in _ASK_FOR_SAMPLING):
         sampling = replace(sampling, temperature=0.0)
-    return replace(settings, sampling=sampling, keep_stop_string=True, stream=by_token)
+    return replace(options, sampling=sampling, keep_stop_string=True, stream=by_token)
 
 
 def _constraint(grammar: Fields) -> Constraint | None:
@@ -131,14 +135,14 @@ class _Answer:
         top_tokens: list[orjson.Fragment] = []
         if self.details:
             async for piece in self.generation:
-                for entry in self._tokens(piece) if isinstance(piece, Piece) else ():
+                for entry in self._tokens(piece) if isinstance(piece, NewText) else ():
                     tokens.append(entry["token"])
                     top_tokens.append(json_list(entry.get("top_tokens", ())))
         (result,) = await self.generation.results()
         reply: Json = {"generated_text": self.echo + result.text}
         if self.details:
             reply["details"] = {**self._details(result), "prefill": [], "tokens": tokens}
-            if result.job.settings.sampling.n_probs:
+            if result.options.sampling.n_probs:
                 reply["details"]["top_tokens"] = top_tokens
         return reply
 
@@ -148,20 +152,20 @@ class _Answer:
     async def _events(self) -> AsyncIterator[bytes]:
         held: Json = {}  # the last token's event, which carries the whole text
         async for update in self.generation:
-            if isinstance(update, Piece):
+            if isinstance(update, NewText):
                 for index, token in enumerate(self._tokens(update), update.predicted_tokens - len(update.tokens) + 1):
                     held = {"index": index, **token, "generated_text": None, "details": None}
                     if not update.last or index < update.predicted_tokens:
                         yield sse(held)
             elif isinstance(update, Result):
-                details = {**self._details(update), "input_length": len(update.job.tokens)} if self.details else None
+                details = {**self._details(update), "input_length": len(update.prompt)} if self.details else None
                 yield sse(held | {"generated_text": self.echo + update.text, "details": details})
 
     def _details(self, result: Result) -> Json:
         seed = result.seed if self.sampled else None
         return {"finish_reason": FINISH_REASONS[result.stop], "generated_tokens": len(result.tokens), "seed": seed}
 
-    def _tokens(self, piece: Piece) -> Iterator[Json]:
+    def _tokens(self, piece: NewText) -> Iterator[Json]:
         for event in piece.tokens:
             assert event.probabilities is not None
             drawn, top = event.probabilities

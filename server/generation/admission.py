@@ -1,80 +1,146 @@
-"""Refuses jobs that can never be served, before any stream begins."""
+"""Turns prompts into the engine's requests. What can never be served is refused before any stream begins."""
 
+import math
+import secrets
+from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Final
 
-from manyslot.server.errors import ApiError, field_error
-from manyslot.server.generation.choice import bytes_per_token
+from manyslot.native.tokeniser.vocabulary import Vocabulary
+from manyslot.server.errors import CONTEXT_EXCEEDED, ApiError, field_error
+from manyslot.server.generation.choice import Choice, Generation, bytes_per_token
+from manyslot.server.generation.detokeniser import Pieces
 from manyslot.server.generation.memory import Account
-from manyslot.server.generation.updates import Job
+from manyslot.server.generation.open_requests import OpenRequests
+from manyslot.server.generation.options import RANDOM_SEED, Options, Prompt
 from manyslot.server.model.facts import ModelFacts
-from manyslot.slots.request import Pooling
+from manyslot.server.threads import WorkQueue
+from manyslot.slots.request import Constraint, Pooling, Request
 
 FREE_N_PROBS: Final = 128
 MAX_PROBABILITIES: Final = 1 << 18
-MAX_COPIED_BYTES: Final = 32 << 20  # each result has its own copy of the settings, in the engine and in the reply
+MAX_COPIED_BYTES: Final = 32 << 20  # each result has its own copy of the options, in the engine and in the reply
 MAX_SALT_CHARACTERS: Final = 1 << 16  # a slot keeps its last one
 PROMPT_TOKEN_BYTES: Final = 16  # in both processes, and on the way between them
 RESULT_BYTES: Final = 8192
 EMBEDDING_VALUE_BYTES: Final = 24  # as a float and as text
 
 
-def check_jobs(jobs: Sequence[Job], context_tokens: int, model: ModelFacts, slots: int, account: Account) -> None:
-    """Also sets aside the memory that they are sure to need."""
-    held_bytes = copied_bytes = sure_bytes = probabilities = results = 0
-    for index, job in enumerate(jobs):
-        try:
-            _check_job(job, context_tokens, model.trained_tokens, slots)
-        except ApiError as error:
-            raise about_input(error, index, len(jobs)) from None
-        settings, prompt_tokens = job.settings, len(job.tokens)
-        results += settings.completions
-        copied_bytes += settings.size_bytes * settings.completions
-        held_bytes += prompt_tokens * PROMPT_TOKEN_BYTES + RESULT_BYTES * settings.completions
-        if settings.pooling is not None:
-            rows = prompt_tokens if settings.pooling is Pooling.NONE else 1
-            held_bytes += rows * model.embedding_width * EMBEDDING_VALUE_BYTES
-        limit = context_tokens if settings.max_new_tokens is None else settings.max_new_tokens
-        most_tokens = min(limit, context_tokens - prompt_tokens) * settings.completions
-        if (n_probs := settings.sampling.n_probs or 0) > FREE_N_PROBS:
-            probabilities += n_probs * most_tokens
-        if settings.ignore_eos and not settings.stop:
-            sure_bytes += most_tokens * bytes_per_token(settings)
-    if probabilities > MAX_PROBABILITIES:
-        raise field_error(
-            "n_probs",
-            f"over {FREE_N_PROBS}, n_probs times n_predict may be at most {MAX_PROBABILITIES:,}, over all results.",
+@dataclass(frozen=True)
+class Admission:
+    open_requests: OpenRequests
+    model: ModelFacts
+    vocabulary: Vocabulary
+    shown: Pieces
+    spelled_out: Pieces
+    grammar_threads: WorkQueue
+    context_tokens: int
+    slots: int
+
+    async def submit(self, prompts: Sequence[Prompt], owner: int, account: Account, arrived_at: float) -> Generation:
+        """Admits all of the prompts, or none."""
+        self._set_memory_aside(prompts, account)
+        count = sum(options.completions for _, options in prompts)
+        at_once = count if prompts[0].options.pooling is None else min(count, self.slots)
+        self.open_requests.check_room(at_once)
+        enforced: dict[Constraint | None, Constraint] = {}
+        for wanted in filter(None, {options.sampling.constraint for _, options in prompts}):
+            enforced[wanted] = await self.grammar_threads.run(partial(enforceable, wanted, self.vocabulary))
+        self.open_requests.check_room(at_once)  # others may have come in meanwhile
+
+        is_streamed = any(options.stream for _, options in prompts)
+        generation = Generation(self.open_requests.cancel, account, arrived_at, is_streamed)
+        for tokens, options in prompts:
+            tokens = tokens if isinstance(tokens, array) else array("I", tokens)
+            for completion in range(options.completions):
+                request = self._request(tokens, options, completion, enforced.get(options.sampling.constraint), owner)
+                generation.choices.append(Choice(generation, options, request, self.shown, self.spelled_out))
+        generation.unsent.extend(generation.choices[at_once:])
+        self.open_requests.admit(generation.choices[:at_once])
+        return generation
+
+    def _set_memory_aside(self, prompts: Sequence[Prompt], account: Account) -> None:
+        held_bytes = copied_bytes = sure_bytes = probabilities = results = 0
+        for index, (tokens, options) in enumerate(prompts):
+            try:
+                self._check(len(tokens), options)
+            except ApiError as error:
+                raise about_input(error, index, len(prompts)) from None
+            results += options.completions
+            copied_bytes += options.size_bytes * options.completions
+            held_bytes += len(tokens) * PROMPT_TOKEN_BYTES + RESULT_BYTES * options.completions
+            if options.pooling is not None:
+                rows = len(tokens) if options.pooling is Pooling.NONE else 1
+                held_bytes += rows * self.model.embedding_width * EMBEDDING_VALUE_BYTES
+            limit = self.context_tokens if options.max_new_tokens is None else options.max_new_tokens
+            most_tokens = min(limit, self.context_tokens - len(tokens)) * options.completions
+            if (n_probs := options.sampling.n_probs or 0) > FREE_N_PROBS:
+                probabilities += n_probs * most_tokens
+            if options.ignore_eos and not options.stop:
+                sure_bytes += most_tokens * bytes_per_token(options)
+        if probabilities > MAX_PROBABILITIES:
+            raise field_error(
+                "n_probs",
+                f"over {FREE_N_PROBS}, n_probs times n_predict may be at most {MAX_PROBABILITIES:,}, over all results.",
+            )
+        if results > 1 and copied_bytes > MAX_COPIED_BYTES:
+            raise ApiError(
+                400,
+                f"Repeated for each of {results:,} results, the logit biases, grammar and other settings come to over "
+                f"{MAX_COPIED_BYTES >> 20} MiB. Ask for fewer results at a time.",
+            )
+        account.hold(held_bytes + copied_bytes, "its prompts and results")
+        account.check(sure_bytes, "its answers")
+
+    def _check(self, prompt_tokens: int, options: Options) -> None:
+        if not prompt_tokens:
+            raise ApiError(400, "The prompt has no tokens. Send some text.")
+        if prompt_tokens >= self.context_tokens:
+            cure = "" if self.context_tokens >= self.model.trained_tokens else ", or start the server with a larger -c"
+            raise ApiError(
+                400,
+                f"The prompt ({prompt_tokens} tokens) exceeds the available context size ({self.context_tokens} "
+                f"tokens for prompt and answer together). Shorten the prompt{cure}.",
+                kind=CONTEXT_EXCEEDED,
+                details={"n_prompt_tokens": prompt_tokens, "n_ctx": self.context_tokens},
+            )
+        if not 1 <= (count := options.completions) <= self.slots:
+            raise field_error("n", f"this, or n_cmpl, must be from 1 to {self.slots} (-np), but is {count}.")
+        if len(options.cache_salt) > MAX_SALT_CHARACTERS:
+            raise field_error("cache_salt", f"may have at most {MAX_SALT_CHARACTERS:,} characters.")
+
+    def _request(
+        self, tokens: Sequence[int], options: Options, completion: int, constraint: Constraint | None, owner: int
+    ) -> Request:
+        end_tokens = self.vocabulary.end_tokens
+        banned = {*self.vocabulary.suppressed_tokens, *(end_tokens if options.ignore_eos else ())}
+        biases = options.sampling.logit_bias + tuple((token, -math.inf) for token in sorted(banned))
+        seed = secrets.randbelow(RANDOM_SEED) if options.seed is None else options.seed + completion
+        return Request(
+            id=self.open_requests.new_id(),
+            tokens=tokens,
+            sampling=replace(options.sampling, seed=seed % 2**64, logit_bias=biases, constraint=constraint),
+            max_new_tokens=options.max_new_tokens,
+            stop_tokens=end_tokens | options.stop_tokens if options.stop_tokens else end_tokens,
+            cache_prompt=options.cache_prompt,
+            cache_salt=options.cache_salt,
+            owner=owner,
+            slot=None if options.slot is None else options.slot % self.slots,
+            report_progress=True,  # /slots and /status show it
+            pooling=options.pooling,
         )
-    if results > 1 and copied_bytes > MAX_COPIED_BYTES:
-        raise ApiError(
-            400,
-            f"Repeated for each of {results:,} results, the logit biases, grammar and other settings come to over "
-            f"{MAX_COPIED_BYTES >> 20} MiB. Ask for fewer results at a time.",
-        )
-    account.hold(held_bytes + copied_bytes, "its prompts and results")
-    account.check(sure_bytes, "its answers")
+
+
+def enforceable(constraint: Constraint, vocabulary: Vocabulary) -> Constraint:
+    """The constraint as the engine will enforce it. Raises `RequestError` if it is invalid."""
+    from manyslot.native.grammar.constraints import check_constraint  # llguidance loads when first needed
+
+    return check_constraint(constraint, vocabulary)
 
 
 def about_input(error: ApiError, index: int, inputs: int) -> ApiError:
     """Names the one at fault among several."""
     prefix = f"Input {index}: " if inputs > 1 else ""
     return ApiError(error.status, prefix + error.message, kind=error.kind, details=error.details)
-
-
-def _check_job(job: Job, context_tokens: int, trained_tokens: int, slots: int) -> None:
-    settings, prompt_tokens = job.settings, len(job.tokens)
-    if not prompt_tokens:
-        raise ApiError(400, "The prompt has no tokens. Send some text.")
-    if prompt_tokens >= context_tokens:
-        cure = "" if context_tokens >= trained_tokens else ", or start the server with a larger -c"
-        raise ApiError(
-            400,
-            f"The prompt ({prompt_tokens} tokens) exceeds the available context size ({context_tokens} "
-            f"tokens for prompt and answer together). Shorten the prompt{cure}.",
-            kind="exceed_context_size_error",
-            details={"n_prompt_tokens": prompt_tokens, "n_ctx": context_tokens},
-        )
-    if not 1 <= settings.completions <= slots:
-        raise field_error("n", f"this, or n_cmpl, must be from 1 to {slots} (-np), but is {settings.completions}.")
-    if len(settings.cache_salt) > MAX_SALT_CHARACTERS:
-        raise field_error("cache_salt", f"may have at most {MAX_SALT_CHARACTERS:,} characters.")

@@ -1,25 +1,138 @@
-"""One answer in the making: the engine's events for one `Request` become text, timings and a result."""
+"""A request's answers in the making. The engine's events go in, and a dialect reads updates out."""
 
+import asyncio
+from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.server.api.options import Settings
-from manyslot.server.generation.detokeniser import Spellings, TextCutter
-from manyslot.server.generation.generation import Generation
-from manyslot.server.generation.updates import Job, Piece, PromptProgress, Result, Stop, Timings
+from manyslot.server.errors import CLIENT_GONE, ApiError, client_gone
+from manyslot.server.generation.detokeniser import Detokeniser, Pieces
+from manyslot.server.generation.memory import Account
+from manyslot.server.generation.options import Options
+from manyslot.server.generation.updates import NewText, PromptProgress, Result, Stop, Timings, Update
 from manyslot.slots.events import Finish, Progress, Started, Token
 from manyslot.slots.request import Request
 
+MAX_UNREAD_UPDATES: Final = 4096  # for each choice, beyond what the socket's buffers hold
 TOKEN_BYTES: Final = 256  # of a drawn token or an alternative to it: as objects, and then in the reply
 _TOKENS_HELD_AHEAD: Final = 16
 _UNBOUNDED_SETTINGS: Final = ("stop", "stop_tokens", "cache_salt", "preserved_tokens")
 
 
-def bytes_per_token(settings: Settings) -> int:
-    return TOKEN_BYTES * (1 + (settings.sampling.n_probs or 0))
+def bytes_per_token(options: Options) -> int:
+    return TOKEN_BYTES * (1 + (options.sampling.n_probs or 0))
+
+
+class Generation:
+    """`async for` gives the updates of all choices, interleaved; `results()` skips to the end.
+
+    Either raises `ApiError` if any choice fails or the client leaves, and the other choices then stop too.
+    `choices[index]` has `.prompt_tokens`, `.cached_tokens`, `.slot` and `.timings()`, as of now.
+    """
+
+    def __init__(
+        self, cancel: Callable[["Choice"], None], account: Account, arrived_at: float, is_streamed: bool
+    ) -> None:
+        self.choices: list[Choice] = []
+        self.unsent: deque[Choice] = deque()  # each takes the place in the queue of one that finishes
+        self.account = account
+        self.arrived_at = arrived_at
+        self.is_streamed = is_streamed
+        self._cancel = cancel
+        self._loop = asyncio.get_running_loop()
+        self._unread: deque[Update] = deque()
+        self._results: list[Result] = []
+        self._started = False
+        self._error: ApiError | None = None
+        self._reader: asyncio.Future[None] | None = None
+
+    async def started(self) -> None:
+        """Returns once a choice has its slot."""
+        while not self._started:
+            await self._next_news()
+
+    async def results(self) -> list[Result]:
+        """In `index` order."""
+        self.is_streamed = False
+        while len(self._results) < len(self.choices):
+            await self._next_news()
+        return sorted(self._results, key=lambda result: result.index)
+
+    def timings_at(self, update: NewText | PromptProgress) -> Timings:
+        """As of that update, since its reader may be behind."""
+        choice = self.choices[update.index]
+        if isinstance(update, NewText):
+            return choice.timings(update.predicted_tokens)
+        computed_tokens = update.processed_tokens - update.cached_tokens
+        return choice.timings(0)._replace(computed_tokens=computed_tokens, prompt_ms=update.elapsed_ms)
+
+    def summary(self) -> str:
+        """For the log: counts and times, no text."""
+        choices, first = self.choices, self.choices[0]
+        ending = "/".join(sorted({result.stop.value for result in self._results}))
+        if self._error or not ending:
+            ending = f"error {self._error.status}" if self._error and self._error.status != CLIENT_GONE else "hang-up"
+        return (
+            f"{sum(choice.prompt_tokens for choice in choices)} prompt tokens "
+            f"({sum(choice.cached_tokens for choice in choices)} cached), "
+            f"{sum(len(choice.tokens) for choice in choices)} generated, slot {first.slot}, "
+            f"queued {1000 * (first.started_at - first.arrived_at):.0f} ms, "
+            f"first token at {1000 * (first.first_token_at - first.arrived_at):.0f} ms, ended by {ending}"
+        )
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> Update:
+        while not self._unread:
+            if len(self._results) == len(self.choices):
+                raise StopAsyncIteration
+            await self._next_news()
+        return self._unread.popleft()
+
+    def _next_news(self) -> asyncio.Future[None]:
+        if self._error:
+            raise self._error
+        self._reader = self._loop.create_future()
+        return self._reader
+
+    def _wake_reader(self) -> None:
+        if (reader := self._reader) and not reader.done():
+            reader.set_result(None)
+
+    def note_start(self) -> None:
+        self._started = True
+        self._wake_reader()
+
+    def publish(self, update: Update) -> None:
+        if self._error:
+            return
+        if type(update) is Result:
+            self._results.append(update)
+        self._unread.append(update)
+        if len(self._unread) > MAX_UNREAD_UPDATES * len(self.choices):
+            self.fail(ApiError(408, f"The stream ends here: {len(self._unread):,} of its events lay unread."))
+        self._wake_reader()
+
+    def fail(self, error: ApiError) -> None:
+        """Stops whatever still runs. The reader gets the updates so far, then the error."""
+        if self._error or len(self._results) == len(self.choices):
+            return
+        self._error = error
+        self.unsent.clear()
+        for choice in self.choices:
+            self._cancel(choice)
+        self._wake_reader()
+
+    def close(self) -> None:
+        """Also undoes the cycles through its choices and its error, which only a rare full collection would free."""
+        self.fail(client_gone())
+        self._error = client_gone()
+        self.choices, self._results, self.unsent, self._unread = [], [], deque(), deque()
 
 
 class SlotUse(NamedTuple):
@@ -33,22 +146,18 @@ class SlotUse(NamedTuple):
     processed_tokens: int
     generated_tokens: int
     has_new_line: bool
-    settings: Settings
+    options: Options
 
 
 class Choice:
+    """One answer: the engine's events for one `Request` become text, timings and a result."""
+
     def __init__(
-        self,
-        generation: Generation,
-        job: Job,
-        request: Request,
-        shown: Spellings,
-        spelled_out: Spellings,
-        arrived_at: float,
+        self, generation: Generation, options: Options, request: Request, shown: Pieces, spelled_out: Pieces
     ) -> None:
         self.generation = generation
         self.index = len(generation.choices)
-        self.job = job
+        self.options = options
         self.request = request
         self.prompt_tokens = len(request.tokens)
         self.slot = -1
@@ -58,21 +167,21 @@ class Choice:
         self._drafted_tokens = self._accepted_tokens = 0
         self.tokens: list[Token] = []
         self.embedding: NDArray[np.float32] | None = None
-        self.arrived_at = self.started_at = self.first_token_at = self.last_token_at = arrived_at
+        self.arrived_at = self.started_at = self.first_token_at = self.last_token_at = generation.arrived_at
         self._shown = shown
         self._spelled_out = spelled_out
-        self._cutter = TextCutter(job.settings)
+        self._detokeniser = Detokeniser(options)
         self._texts: list[str] = []
         self._reported_tokens = self._held_tokens = 0
 
     def slot_use(self, *, is_open: bool) -> SlotUse:
-        request, settings = self.request, self.job.settings
-        sampling = replace(settings.sampling, logit_bias=(), dry_sequence_breakers=(), constraint=None)
-        emptied = {name: getattr(Settings, name) for name in _UNBOUNDED_SETTINGS}
+        request, options = self.request, self.options
+        sampling = replace(options.sampling, logit_bias=(), dry_sequence_breakers=(), constraint=None)
+        emptied = {name: getattr(Options, name) for name in _UNBOUNDED_SETTINGS}
         counts = self.prompt_tokens, self.cached_tokens, self.processed_tokens, len(self.tokens)
         has_new_line = "\n" in "".join(self._texts)
         return SlotUse(
-            request.id, request.owner, is_open, *counts, has_new_line, replace(settings, sampling=sampling, **emptied)
+            request.id, request.owner, is_open, *counts, has_new_line, replace(options, sampling=sampling, **emptied)
         )
 
     def timings(self, predicted_tokens: int | None = None) -> Timings:
@@ -102,7 +211,7 @@ class Choice:
             return
         self.processed_tokens = event.computed_tokens
         self.first_token_at = self.last_token_at = event.at
-        if self.job.settings.return_progress:
+        if self.options.return_progress:
             elapsed_ms = 1000 * (event.at - self.started_at)
             self.generation.publish(
                 PromptProgress(self.index, self.prompt_tokens, self.cached_tokens, self.processed_tokens, elapsed_ms)
@@ -110,10 +219,10 @@ class Choice:
 
     def add(self, event: Token) -> Stop | None:
         """Returns a reason if the text itself ends the answer, which the engine cannot know."""
-        tokens, settings, cutter = self.tokens, self.job.settings, self._cutter
+        tokens, options, detokeniser = self.tokens, self.options, self._detokeniser
         if len(tokens) == self._held_tokens:
             ahead = 1 if event.probabilities else _TOKENS_HELD_AHEAD
-            self.generation.account.hold(ahead * bytes_per_token(settings), "its answers so far")
+            self.generation.account.hold(ahead * bytes_per_token(options), "its answers so far")
             self._held_tokens += ahead
         if not tokens:
             self.first_token_at = event.at
@@ -122,26 +231,26 @@ class Choice:
         tokens.append(event)
         self._drafted_tokens += event.drafted_tokens
         self._accepted_tokens += event.was_drafted
-        is_hidden = event.finish and event.token in settings.stop_tokens and not settings.keep_stop_string
-        piece = "" if is_hidden else self._spelling(event.token)
+        is_hidden = event.finish and event.token in options.stop_tokens and not options.keep_stop_string
+        piece = b"" if is_hidden else self._piece(event.token)
         overdue = (
-            settings.newline_deadline_ms > 0
-            and b"\n" in self._shown.exact(event.token)
-            and 1000 * (event.at - self.first_token_at) > settings.newline_deadline_ms
+            options.newline_deadline_ms > 0
+            and b"\n" in piece
+            and 1000 * (event.at - self.first_token_at) > options.newline_deadline_ms
         )
         last = overdue or event.finish is not None
-        text = cutter.add(piece, last)
+        text = detokeniser.add(piece, last)
         if text is None:
             return None
         self._texts.append(text)
-        stop = Stop.STRING if cutter.stop_string else Stop.LIMIT if overdue or cutter.dedented else None
-        if self.generation.wants_pieces:
+        stop = Stop.STRING if detokeniser.stop_string else Stop.LIMIT if overdue or detokeniser.dedented else None
+        if self.generation.is_streamed:
             unreported, self._reported_tokens = tokens[self._reported_tokens :], len(tokens)
-            self.generation.publish(Piece(self.index, text, unreported, len(tokens), last or stop is not None))
+            self.generation.publish(NewText(self.index, text, unreported, len(tokens), last or stop is not None))
         return stop
 
-    def _spelling(self, token: int) -> str | bytes:
-        return (self._spelled_out if token in self.job.settings.preserved_tokens else self._shown)[token]
+    def _piece(self, token: int) -> bytes:
+        return (self._spelled_out if token in self.options.preserved_tokens else self._shown)[token]
 
     def result(self, stop: Stop, finish: Finish | None, at: float) -> Result:
         if not self.tokens:
@@ -149,14 +258,15 @@ class Choice:
         text = "".join(self._texts)
         return Result(
             index=self.index,
-            job=self.job,
+            prompt=self.request.tokens,
+            options=self.options,
             slot=self.slot,
             seed=self.request.sampling.seed,
             text=text,
             tokens=self.tokens,
             visible_tokens=self.tokens[: self._tokens_within(text)] if stop is Stop.STRING else self.tokens,
             stop=stop,
-            stop_string=self._cutter.stop_string,
+            stop_string=self._detokeniser.stop_string,
             truncated=finish is Finish.CONTEXT_FULL,
             timings=self.timings(),
             elapsed_s=at - self.arrived_at,
@@ -167,7 +277,6 @@ class Choice:
         bytes_left = len(text.encode())
         for count, event in enumerate(self.tokens):
             if bytes_left <= 0:
-                return min(count, len(self.tokens) - 1 + self.job.settings.keep_stop_string)
-            piece = self._spelling(event.token)
-            bytes_left -= len(piece.encode() if isinstance(piece, str) else piece)
+                return min(count, len(self.tokens) - 1 + self.options.keep_stop_string)
+            bytes_left -= len(self._piece(event.token))
         return len(self.tokens)

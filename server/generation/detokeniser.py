@@ -1,39 +1,36 @@
 """The one path from tokens to text: whole characters, stop strings, and what is held back for them."""
 
 import codecs
+import io
 from bisect import bisect_left
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
-from manyslot.server.api.options import Settings
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.chat.formats.base import ThinkingTags
+from manyslot.server.generation.options import Options
 
-if TYPE_CHECKING:
-    from manyslot.native.tokeniser.vocabulary import Vocabulary
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Spellings(dict[int, str | bytes]):
-    """Each token's piece, looked up once: a string if it is whole UTF-8, else bytes."""
+class Pieces(dict[int, bytes]):
+    """Each token's bytes, looked up once."""
 
-    def __init__(self, vocabulary: "Vocabulary", *, special: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, *, special: bool) -> None:
+        """`special` spells control tokens out."""
         self._vocabulary = vocabulary
         self._special = special
 
-    def __missing__(self, token: int) -> str | bytes:
-        piece = self._vocabulary.piece(token, special=self._special)
-        try:
-            self[token] = piece.decode()
-        except UnicodeDecodeError:
-            self[token] = piece
-        return self[token]
-
-    def exact(self, token: int) -> bytes:
-        piece = self[token]
-        return piece.encode() if isinstance(piece, str) else piece
+    def __missing__(self, token: int) -> bytes:
+        return self.setdefault(token, self._vocabulary.piece(token, special=self._special))
 
     def whole_characters(self, token: int) -> str:
         """The piece without a character that its end cuts."""
-        piece = self[token]
-        return piece if isinstance(piece, str) else codecs.utf_8_decode(piece, "replace", False)[0]
+        return _Utf8Decoder("replace").decode(self[token])
+
+    def text(self, tokens: Iterable[int]) -> str:
+        text = io.BytesIO()  # `join` would take 80 bytes a token
+        text.writelines(map(self.__getitem__, tokens))
+        return text.getvalue().decode(errors="replace")
 
 
 class _Thoughts:
@@ -46,12 +43,12 @@ class _Thoughts:
         self._tail = ""  # may begin the closing one
 
     @classmethod
-    def of(cls, settings: Settings) -> "_Thoughts | None":
+    def of(cls, options: Options) -> "_Thoughts | None":
         """None also if the thoughts are part of the content, or if a stop string names one of their tags."""
-        syntax = settings.reply_syntax
-        if not (settings.stop and syntax and syntax.thinking) or syntax.thoughts_in_content:
+        syntax = options.reply_syntax
+        if not (options.stop and syntax.thinking) or syntax.thoughts_in_content:
             return None
-        if any(syntax.thinking.opening in stop or syntax.thinking.closing in stop for stop in settings.stop):
+        if any(syntax.thinking.opening in stop or syntax.thinking.closing in stop for stop in options.stop):
             return None
         return cls(syntax.thinking, syntax.thinking_open)
 
@@ -76,28 +73,25 @@ class _Thoughts:
         return piece.removesuffix(answer), answer
 
 
-class TextCutter:
+class Detokeniser:
     """Decides, token by token, how much of one answer's text can be sent."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._stops = sorted(settings.stop)
-        self._tokens_before_stops = settings.sampling.min_tokens
-        self._thoughts = _Thoughts.of(settings)
-        self._keeps_stop = settings.keep_stop_string
-        self._least_indent = settings.least_indent
-        self._cut_character = b""
+    def __init__(self, options: Options) -> None:
+        self._stops = sorted(options.stop)
+        self._tokens_before_stops = options.sampling.min_tokens
+        self._thoughts = _Thoughts.of(options)
+        self._keeps_stop = options.keep_stop_string
+        self._least_indent = options.least_indent
+        self._decoder = _Utf8Decoder("replace")
         self._unsent: list[str] = []
         self._begun = ""  # the longest end of the text so far that may begin a stop string
         self._indent: int | None = None  # of the current line, until its text begins
         self.stop_string = ""
         self.dedented = False
 
-    def add(self, piece: str | bytes, last: bool) -> str | None:
+    def add(self, token_bytes: bytes, last: bool) -> str | None:
         """The text to send, or None while it ends inside a character. `last` releases all that is held."""
-        if self._cut_character or isinstance(piece, bytes):
-            pending = self._cut_character + (piece.encode() if isinstance(piece, str) else piece)
-            piece, used = codecs.utf_8_decode(pending, "replace", last)
-            self._cut_character = pending[used:]
+        piece = self._decoder.decode(token_bytes, last)
         if self._thoughts:
             thoughts, piece = self._thoughts.split(piece, last)
             self._unsent.append(thoughts)
@@ -108,7 +102,7 @@ class TextCutter:
             text = "".join(self._unsent)
             return text[: len(text) - excess]
         if not (last or self.dedented):
-            if self._cut_character:
+            if self._decoder.getstate()[0]:
                 return None
             if self._begun and not self._keeps_stop:
                 return ""

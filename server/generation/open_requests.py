@@ -5,12 +5,11 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Final
 
-from manyslot.server.errors import ApiError
+from manyslot.server.errors import ApiError, as_api_error
 from manyslot.server.flags.config import Config
 from manyslot.server.generation.choice import Choice, SlotUse
-from manyslot.server.generation.statistics import Tally
+from manyslot.server.generation.metrics import Metrics
 from manyslot.server.generation.updates import Stop
-from manyslot.server.http.responses import as_api_error
 from manyslot.slots.events import (
     Embedded,
     Event,
@@ -18,7 +17,6 @@ from manyslot.slots.events import (
     Fault,
     Finish,
     Finished,
-    Load,
     Progress,
     Report,
     SlotDone,
@@ -34,12 +32,11 @@ def _error_of(event: Failed) -> ApiError:
     return ApiError(_STATUSES[event.fault], event.message)
 
 
-class Dispatcher:
-    def __init__(self, config: Config, send: Callable[[Command], None], pool_pages: int) -> None:
+class OpenRequests:
+    def __init__(self, config: Config, send: Callable[[Command], None], pool_pages: int, model_name: str) -> None:
         self.open: dict[int, Choice] = {}  # in order of arrival
         self.last_in_slot: dict[int, Choice | SlotUse] = {}
-        self.load = Load(pool_pages=pool_pages)
-        self.tally = Tally()
+        self.metrics = Metrics(model_name, pool_pages, self.running_and_waiting)
         self.closed: ApiError | None = None  # why nothing more is admitted
         self.capacity = config.slots + config.max_queue
         self._send = send
@@ -50,7 +47,7 @@ class Dispatcher:
         return next(self._ids)
 
     def has_work(self) -> bool:
-        return bool(self.open or self._slot_commands or self.load.running)
+        return bool(self.open or self._slot_commands or self.metrics.load.running)
 
     def running_and_waiting(self) -> tuple[int, int]:
         """Waiting is queued or preempted. Unlike the engine's count, it includes arrivals during this step."""
@@ -67,7 +64,7 @@ class Dispatcher:
                 "(-np plus --max-queue). Send fewer at a time.",
             )
         if (held := len(self.open) + len(self._slot_commands)) + count > self.capacity:
-            self.tally.refused += 1
+            self.metrics.totals.refused += 1
             raise ApiError(
                 503,
                 f"The queue is full: {held:,} requests are open, of {self.capacity:,} at most "
@@ -106,8 +103,7 @@ class Dispatcher:
                 outcome.set_exception(error)
 
     def take_report(self, report: Report) -> None:
-        self.load = report.load
-        self.tally.count_step(report)
+        self.metrics.count_step(report)
         for requests, preempted in ((report.preempted, True), (report.resumed, False)):
             for request in requests:
                 if choice := self.open.get(request):
@@ -124,7 +120,7 @@ class Dispatcher:
 
     def _take(self, choice: Choice, event: Event) -> None:
         if type(event) is Token:
-            self.tally.count_token(choice, event)
+            self.metrics.count_token(choice, event)
             if stop := choice.add(event):
                 self._send(Cancel(event.request))
                 self._finish(choice, stop, event.finish, event.at)
@@ -133,7 +129,7 @@ class Dispatcher:
             case Started():
                 self.last_in_slot[event.slot] = choice
                 choice.start(event)
-                self.tally.count_start(choice)
+                self.metrics.count_start(choice)
             case Progress():
                 choice.advance(event)
             case Embedded():
@@ -156,7 +152,7 @@ class Dispatcher:
             return False
         if self.last_in_slot.get(choice.slot) is choice:
             self.last_in_slot[choice.slot] = choice.slot_use(is_open=False)
-        self.tally.count_end(choice, finished=finished)
+        self.metrics.count_end(choice, finished=finished)
         return True
 
     def _end_slot_command(self, event: Event) -> None:

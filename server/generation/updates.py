@@ -1,4 +1,4 @@
-"""What a dialect hears about a job: pieces of text, perhaps progress, then one result for each `index`."""
+"""What a dialect hears about each answer: new text, perhaps progress, then one result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,15 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.server.api.options import Settings
+from manyslot.server.generation.options import Options
 from manyslot.slots.events import Token
-
-
-class Job(NamedTuple):
-    """One prompt. It gives `settings.completions` results."""
-
-    tokens: Sequence[int]
-    settings: Settings
 
 
 class Stop(StrEnum):
@@ -57,7 +50,7 @@ def ratio(amount: float, divisor: float) -> float:
 
 
 @dataclass(slots=True)
-class Piece:
+class NewText:
     """New text, in whole characters and perhaps empty. Joined, an index's pieces equal its result's text."""
 
     index: int
@@ -86,7 +79,8 @@ class PromptProgress:
 @dataclass(slots=True)
 class Result:
     index: int
-    job: Job
+    prompt: Sequence[int]
+    options: Options
     slot: int
     seed: int  # the one really used
     text: str
@@ -97,12 +91,12 @@ class Result:
     truncated: bool  # the context is full
     timings: Timings
     elapsed_s: float  # since arrival
-    embedding: NDArray[np.float32] | None  # rows, not normalised; only with `settings.pooling`
+    embedding: NDArray[np.float32] | None  # rows, not normalised; only with `options.pooling`
 
     @property
     def token_entries(self) -> int:
         """The drawn tokens and their listed alternatives: a measure of the work of writing the reply."""
-        return len(self.tokens) * (1 + (self.job.settings.sampling.n_probs or 0))
+        return len(self.tokens) * (1 + (self.options.sampling.n_probs or 0))
 
 
-Update = Piece | PromptProgress | Result
+Update = NewText | PromptProgress | Result

@@ -12,10 +12,10 @@ from starlette.requests import Request as HttpRequest
 
 from manyslot.server.errors import ApiError, client_gone
 from manyslot.server.generation.memory import MOST_BYTES
-from manyslot.server.generation.threads import WorkLine
 from manyslot.server.http.context import context_of
 from manyslot.server.http.fields import Fields, describe
 from manyslot.server.json_size import count_values
+from manyslot.server.threads import WorkQueue
 
 MAX_BODY_BYTES: Final = 16 << 20
 MAX_JSON_DEPTH: Final = 255  # orjson's limit for writing
@@ -23,10 +23,10 @@ SMALL_BODY_BYTES: Final = 1 << 16  # parsed on the event loop
 VALUE_BYTES: Final = 64  # about what Python needs for a parsed value, beside its text
 
 
-class Intake:
+class BodyReader:
     def __init__(self, stall_s: float) -> None:
         self._stall_s = stall_s
-        self._parsing = WorkLine("large bodies", threads=1, most_jobs=MOST_BYTES // SMALL_BODY_BYTES)
+        self._parsing = WorkQueue("large bodies", threads=1, most_tasks=MOST_BYTES // SMALL_BODY_BYTES)
 
     async def read(self, http: HttpRequest) -> Fields:
         context = context_of(http)
@@ -59,7 +59,7 @@ class Intake:
 
 async def read_body(http: HttpRequest) -> Fields:
     """The body as a JSON object, whatever `Content-Type` says."""
-    intake: Intake = http.app.state.intake
+    intake: BodyReader = http.app.state.intake
     return await intake.read(http)
 
 
@@ -70,9 +70,8 @@ def _check_length(size_bytes: int) -> None:
 
 def _as_utf8(body: bytes) -> bytes:
     """Windows tools write byte-order marks and UTF-16."""
-    encoding = json.detect_encoding(body)
     try:
-        return body if encoding == "utf-8" else body.decode(encoding).encode()
+        return body.decode(json.detect_encoding(body)).encode()
     except UnicodeError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}") from None
 

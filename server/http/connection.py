@@ -16,8 +16,8 @@ import orjson
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from manyslot.server.errors import ApiError, llamacpp_shape
-from manyslot.server.http.responses import REPLY_BYTES, RETRY_AFTER_S
+from manyslot.server.errors import ApiError
+from manyslot.server.http.responses import REPLY_BYTES, RETRY_AFTER_S, llamacpp_error
 
 MAX_UNREAD_BYTES: Final = 512 << 20
 
@@ -28,7 +28,7 @@ class Member(Protocol):
     def drop(self) -> None: ...
 
 
-class Crowd:
+class Connections:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._members: set[Member] = set()
@@ -110,7 +110,7 @@ class HttpConnection(HttpToolsProtocol):
     """Times the headers and the writes. `read_body` times the body."""
 
     stall_s: float
-    crowd: Crowd
+    all_connections: Connections
     cycle: Any  # None between requests
     flow: _Flow
     _timer: asyncio.TimerHandle | None = None
@@ -126,13 +126,13 @@ class HttpConnection(HttpToolsProtocol):
         super().connection_made(transport)
         self.flow = _Flow(transport)
         self._set_timer(self.stall_s, self.drop)
-        self.crowd.join(self)
+        self.all_connections.join(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_timer()
         self._unset_keepalive_if_required()
         self._is_closing, self._expecting, self._unparsed = True, _Expecting.NOTHING, b""
-        self.crowd.leave(self)
+        self.all_connections.leave(self)
         super().connection_lost(exc)
 
     def _set_timer(self, delay_s: float, action: Callable[[], None]) -> None:
@@ -213,7 +213,7 @@ class HttpConnection(HttpToolsProtocol):
         self._body_bytes_left = int(dict(self.headers).get(b"content-length", 0))
         if not self._is_closing:
             self._cancel_timer()
-            self.crowd.note_busy(self)
+            self.all_connections.note_busy(self)
             super().on_headers_complete()
             self.cycle.transport = _ReplyTransport(self.transport.write, self.transport.is_closing, self._close)
         self.headers = []  # trailers land here, and must not pass for headers
@@ -237,7 +237,7 @@ class HttpConnection(HttpToolsProtocol):
         self.cycle, self.scope = None, {}  # type: ignore[typeddict-item]  # or an idle connection would keep its request
         self._has_served = True
         if not self._is_closing:
-            self.crowd.note_idle(self)
+            self.all_connections.note_idle(self)
             super().on_response_complete()
             self._parse()
 
@@ -245,11 +245,11 @@ class HttpConnection(HttpToolsProtocol):
         super().pause_writing()
         self._set_timer(self.stall_s, self.drop)
         reply_bytes: Any = self.scope.get(REPLY_BYTES, 0) if self.scope else 0
-        self.crowd.note_unread(self, reply_bytes + self.transport.get_write_buffer_size())
+        self.all_connections.note_unread(self, reply_bytes + self.transport.get_write_buffer_size())
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self.crowd.note_reading(self)
+        self.all_connections.note_reading(self)
         if not self._is_closing:
             self._cancel_timer()
             self._parse()
@@ -266,7 +266,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def _say_last(self, status: int, reason: str, more_headers: bytes = b"") -> None:
         if not (self._is_closing or self.transport.is_closing() or (self.cycle and self.cycle.response_started)):
-            body = orjson.dumps(llamacpp_shape(ApiError(status, reason))[1])
+            body = orjson.dumps(llamacpp_error(ApiError(status, reason))[1])
             self.transport.write(
                 b"%bcontent-type: application/json; charset=utf-8\r\ncontent-length: %d\r\n%b"
                 b"connection: close\r\n\r\n%b" % (STATUS_LINE[status], len(body), more_headers, body)
@@ -286,7 +286,7 @@ class HttpConnection(HttpToolsProtocol):
         if is_between_requests:
             self._expecting, self._unparsed = _Expecting.NOTHING, b""
         self._is_closing, self._linger_until = True, self.loop.time() + min(LINGER_S, self.stall_s)
-        self.crowd.note_busy(self)
+        self.all_connections.note_busy(self)
         self._unset_keepalive_if_required()
         if self.transport.can_write_eof():  # TLS cannot
             self.transport.write_eof()
@@ -303,7 +303,7 @@ class HttpConnection(HttpToolsProtocol):
     def _close_now(self) -> None:
         """The transport first sends what it holds, for which it would wait for ever."""
         self._is_closing, self._expecting = True, _Expecting.NOTHING
-        self.crowd.note_busy(self)
+        self.all_connections.note_busy(self)
         self._set_timer(self.stall_s, self.drop)
         self.transport.close()
 

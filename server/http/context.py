@@ -7,7 +7,7 @@ from typing import Final
 from starlette.requests import Request as HttpRequest
 from starlette.types import Receive, Scope
 
-from manyslot.server.generation.generation import Generation
+from manyslot.server.generation.choice import Generation
 from manyslot.server.generation.memory import Account, RequestMemory
 
 _KEY: Final = "manyslot.context"

@@ -122,11 +122,7 @@ class Fields:
 
     def token(self, name: str, value: Any, vocabulary_size: int) -> int:
         """One of the token ids that the field holds."""
-        if type(value) not in (int, float) or not float(value).is_integer():
-            raise self.error(name, f"a token id must be a whole number, but one is {describe(value)}.")
-        if not 0 <= value < vocabulary_size:
-            raise self.error(name, f"token id {value} is outside the vocabulary, which ends at {vocabulary_size - 1}.")
-        return int(value)
+        return token_id(self._path + name, value, vocabulary_size)
 
     def _in_range(self, name: str, value: float, low: float, high: float, clamp: bool) -> float:
         if clamp:
@@ -144,3 +140,11 @@ def bounded_strings(body: Fields, name: str) -> tuple[str, ...]:
         most = f"{MAX_LISTED_STRINGS} strings and {MAX_LISTED_CHARACTERS:,} characters"
         raise body.error(name, f"may hold at most {most}.")
     return strings
+
+
+def token_id(name: str, value: Any, vocabulary_size: int) -> int:
+    if type(value) not in (int, float) or not float(value).is_integer():
+        raise field_error(name, f"a token id must be a whole number, but one is {describe(value)}.")
+    if not 0 <= value < vocabulary_size:
+        raise field_error(name, f"token id {value} is outside the vocabulary, which ends at {vocabulary_size - 1}.")
+    return int(value)

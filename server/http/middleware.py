@@ -25,7 +25,7 @@ _HEALTH_PATHS: Final = ("/health", "/v1/health")
 log = logging.getLogger(__name__)
 
 
-class Gate:
+class Middleware:
     """Plain ASGI: the framework's middleware would cost a task and a queue for every token."""
 
     def __init__(self, routes: FastAPI, config: Config) -> None:

@@ -1,8 +1,7 @@
 """Replies that are one JSON value, errors included."""
 
 import io
-import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any, Final
 
@@ -10,16 +9,14 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from manyslot.server.errors import ApiError, error_shape
-from manyslot.slots.errors import RequestError
+from manyslot.server.errors import CONTEXT_EXCEEDED, ApiError
 
 RETRY_AFTER_S: Final = 1
 REPLY_BYTES: Final = "manyslot.reply_bytes"  # a key of a request's ASGI scope
+_ERROR_FORMAT: Final = "manyslot.error_format"
 _SLICE_BYTES: Final = 1 << 18
 
 Json = dict[str, Any]
-
-log = logging.getLogger(__name__)
 
 
 def json_reply(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -59,15 +56,25 @@ def json_list(items: Iterable[Any], at_a_time: int = 1024) -> orjson.Fragment:
     return orjson.Fragment(text.getvalue())
 
 
-def as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, RequestError):
-        return ApiError(400, str(error))
-    log.error("A request met a bug in the server", exc_info=error)
-    return ApiError(500, f"The server failed on this request ({type(error).__name__}). Its log has the details.")
+ErrorFormat = Callable[[ApiError], tuple[int, Any]]  # gives the status and the JSON body
+
+
+def llamacpp_error(error: ApiError) -> tuple[int, Json]:
+    # LangChain trims a conversation when it finds OpenAI's code anywhere in the error. Our `code` is the status.
+    message = f"{error.message} (context_length_exceeded)" if error.kind == CONTEXT_EXCEEDED else error.message
+    return error.status, {"error": {"code": error.status, "message": message, "type": error.kind, **error.details}}
+
+
+def use_error_format(scope: Scope, formatter: ErrorFormat) -> None:
+    """Later errors of this request (`http.scope`), plain or in a stream, take this format instead of llama.cpp's."""
+    scope[_ERROR_FORMAT] = formatter
+
+
+def error_format(scope: Scope) -> ErrorFormat:
+    formatter: ErrorFormat = scope.get(_ERROR_FORMAT, llamacpp_error)
+    return formatter
 
 
 def error_reply(scope: Scope, error: ApiError) -> Response:
-    status, content = error_shape(scope)(error)
+    status, content = error_format(scope)(error)
     return json_reply(content, status, {"Retry-After": str(RETRY_AFTER_S)} if error.status == 503 else None)

@@ -10,9 +10,9 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from manyslot.server.errors import ApiError, error_shape
-from manyslot.server.generation.generation import Generation
-from manyslot.server.http.responses import as_api_error
+from manyslot.server.errors import ApiError, as_api_error
+from manyslot.server.generation.choice import Generation
+from manyslot.server.http.responses import error_format
 
 DONE: Final = b"data: [DONE]\n\n"
 _PING: Final = b":\n\n"
@@ -42,9 +42,8 @@ async def event_stream(
     `events` is read once there is a slot, and each of its items is one HTTP chunk. A later error ends the stream with
     `error_event`: by default, `sse` of the request's error shape.
     """
-    first = generation.choices[0]
-    interval_s = first.job.settings.ping_interval_s
-    until_ping_s = max(first.arrived_at + interval_s - time.monotonic(), _SHORTEST_SILENCE_S)
+    interval_s = generation.choices[0].options.ping_interval_s
+    until_ping_s = max(generation.arrived_at + interval_s - time.monotonic(), _SHORTEST_SILENCE_S)
     with suppress(TimeoutError):
         async with asyncio.timeout(until_ping_s if interval_s > 0 else None):
             await generation.started()
@@ -83,7 +82,7 @@ class _EventStream(Response):
                 self._written_at = now()
         except Exception as cause:
             error = as_api_error(cause)
-            ending = self._error_event(error) if self._error_event else sse(error_shape(scope)(error)[1])
+            ending = self._error_event(error) if self._error_event else sse(error_format(scope)(error)[1])
         finally:
             if pings:
                 pings.cancel()

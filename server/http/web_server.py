@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 
 from manyslot.native.errors import StartupError
 from manyslot.server.flags.config import Config
-from manyslot.server.http.connection import Crowd, HttpConnection
+from manyslot.server.http.connection import Connections, HttpConnection
 
 KEEP_ALIVE_S = 120  # longer than clients' and proxies' own, so that they never reuse a connection as it closes
 LAST_WRITES_S = 1
@@ -34,7 +34,7 @@ def _most_connections(config: Config) -> int:
 
 class WebServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, config: Config) -> None:
-        shared = {"stall_s": config.timeout_s, "crowd": Crowd(_most_connections(config))}
+        shared = {"stall_s": config.timeout_s, "all_connections": Connections(_most_connections(config))}
         self._connection_class = type("Connection", (HttpConnection,), shared)
         settings = uvicorn.Config(
             app,

@@ -1,20 +1,13 @@
-"""Loads the HTTP side's share of the model: its facts, vocabulary, chat template and defaults."""
+"""Loads the HTTP side's share of the model: its facts, vocabulary and chat template."""
 
 import logging
-from dataclasses import replace
 from typing import NamedTuple
 
-from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.tokeniser.vocabulary import Vocabulary
-from manyslot.server.api.options import Settings, read_settings
 from manyslot.server.chat.prompt import Chat, ChatSettings
-from manyslot.server.errors import ApiError
 from manyslot.server.flags.config import Config
-from manyslot.server.flags.parser import request_defaults
-from manyslot.server.http.fields import Fields
 from manyslot.server.model.facts import ModelFacts, apply_overrides, read_facts
-from manyslot.slots.errors import RequestError
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +16,6 @@ class LoadedModel(NamedTuple):
     facts: ModelFacts
     vocabulary: Vocabulary
     chat: Chat
-    defaults: Settings
 
 
 def load_model(file: GgufFile, config: Config) -> LoadedModel:
@@ -49,20 +41,4 @@ def load_model(file: GgufFile, config: Config) -> LoadedModel:
     chat = Chat(vocabulary, file.metadata, chat_settings)
     for guess in chat.guesses:
         log.warning("%s", guess)
-    return LoadedModel(facts, vocabulary, chat, _defaults(facts, vocabulary, config))
-
-
-def _defaults(facts: ModelFacts, vocabulary: Vocabulary, config: Config) -> Settings:
-    body = Fields(facts.request_defaults() | request_defaults(config))
-    try:
-        defaults = read_settings(body, Settings(ping_interval_s=config.ping_interval_s), vocabulary)
-        if constraint := defaults.sampling.constraint:
-            from manyslot.native.grammar.constraints import check_constraint  # llguidance loads when first needed
-
-            check_constraint(constraint, vocabulary)
-    except (ApiError, RequestError) as error:
-        raise StartupError(f"A default for requests, from a flag or the model file, is unusable. {error}") from None
-    if (given := config.dry_sequence_breakers) is not None:
-        breakers = tuple(breaker for breaker in given if breaker not in ("none", ""))
-        return replace(defaults, sampling=replace(defaults.sampling, dry_sequence_breakers=breakers))
-    return defaults
+    return LoadedModel(facts, vocabulary, chat)

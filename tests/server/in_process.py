@@ -8,10 +8,11 @@ import httpx
 
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.api.app import create_app
+from manyslot.server.api.options import default_options
 from manyslot.server.api.service import Service
 from manyslot.server.flags.parser import parse
-from manyslot.server.generation.open_requests import Dispatcher
-from manyslot.server.http.middleware import Gate
+from manyslot.server.generation.open_requests import OpenRequests
+from manyslot.server.http.middleware import Middleware
 from manyslot.server.model.backend import engine_settings
 from manyslot.server.model.loading import load_model
 from manyslot.slots.engine import Engine
@@ -24,24 +25,27 @@ async def in_process(model, *flags):
     backend = parrot.load(model, config)
     settings = engine_settings(config, backend)
     engine, app = Engine(backend.runner, backend.sampler, settings), create_app(config)
-    dispatcher = Dispatcher(config, engine.accept, backend.runner.pool_pages)
+    open_requests = OpenRequests(config, engine.accept, backend.runner.pool_pages, "parrot")
     ready = SimpleNamespace(context_tokens=settings.context_tokens, engine={}, drafts=False, slots=config.slots)
-    app.state.service = Service(config, load_model(GgufFile(model), config), ready, dispatcher)
-    gate = Gate(app, config)
-    gate.closed_because = ""
+    loaded = load_model(GgufFile(model), config)
+    app.state.service = Service(config, loaded, default_options(config, loaded), ready, open_requests)
+    middleware = Middleware(app, config)
+    middleware.closed_because = ""
 
     async def step():
         while True:
             if engine.busy:
-                dispatcher.take_report(engine.step())
+                open_requests.take_report(engine.step())
             await asyncio.sleep(0 if engine.busy else 0.001)
 
     async with (
         asyncio.TaskGroup() as tasks,
-        httpx.AsyncClient(transport=httpx.ASGITransport(gate), base_url="http://localhost") as http,
+        httpx.AsyncClient(transport=httpx.ASGITransport(middleware), base_url="http://localhost") as http,
     ):
         stepping = tasks.create_task(step())
-        yield SimpleNamespace(http=http, gate=gate, service=app.state.service, dispatcher=dispatcher, engine=engine)
+        yield SimpleNamespace(
+            http=http, middleware=middleware, service=app.state.service, open_requests=open_requests, engine=engine
+        )
         stepping.cancel()
 
 

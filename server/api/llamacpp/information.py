@@ -1,53 +1,21 @@
-"""Routes that describe the server: health, the page, properties and metrics."""
+"""/props and /lora-adapters, which describe the server."""
 
 from dataclasses import replace
-from functools import cache
-from importlib import resources
-from typing import Final
 
 from fastapi import APIRouter, Request, Response
 
 from manyslot import __version__
-from manyslot.server.api.llamacpp.echo import numeric_settings
+from manyslot.server.api.llamacpp.reply import numeric_settings
 from manyslot.server.api.service import Service, service_of
 from manyslot.server.chat.formats.base import ReplySyntax
-from manyslot.server.errors import not_found, switched_off
-from manyslot.server.http.responses import SpelledName, json_reply
-
-_PAGE_HEADERS: Final = {
-    "content-security-policy": "default-src 'self' 'unsafe-inline' data:",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
+from manyslot.server.errors import switched_off
+from manyslot.server.http.responses import json_reply
 
 router = APIRouter()
 
 
-@router.get("/health")
-@router.head("/health")
-@router.get("/v1/health")
-@router.head("/v1/health")
-async def health() -> Response:
-    return json_reply({"status": "ok"})
-
-
-@cache
-def _page() -> bytes:
-    return (resources.files("manyslot.server") / "page" / "index.html").read_bytes()
-
-
-@router.get("/")
-@router.head("/")
-@router.get("/index.html")
-@router.head("/index.html")
-async def page(http: Request) -> Response:
-    if not http.app.state.config.ui:
-        raise not_found()
-    return Response(_page(), headers=_PAGE_HEADERS, media_type="text/html")
-
-
 def _spelling(token: int, service: Service) -> str:
-    return service.decode([token]) if token >= 0 else ""
+    return service.spelled_out.text([token]) if token >= 0 else ""
 
 
 def _chat_syntax(service: Service) -> ReplySyntax:
@@ -107,14 +75,3 @@ async def change_properties(http: Request) -> Response:
 async def lora_adapters(http: Request) -> Response:
     adapters = enumerate(service_of(http).config.adapters)
     return json_reply([{"id": index, "path": path, "scale": scale} for index, (path, scale) in adapters])
-
-
-@router.get("/metrics")
-async def metrics(http: Request) -> Response:
-    service = service_of(http)
-    if service.metrics is None:
-        raise switched_off("GET /metrics", "--metrics")
-    reply = Response(service.metrics.page(), headers={"content-type": "text/plain; version=0.0.4"})
-    name = SpelledName(b"Process-Start-Time-Unix")  # scripts match its capitals
-    reply.raw_headers.append((name, b"%d" % service.created))
-    return reply

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from fastapi import APIRouter, Request, Response
 
-from manyslot.server.api.llamacpp.echo import numeric_settings
+from manyslot.server.api.llamacpp.reply import numeric_settings
 from manyslot.server.api.service import Service, service_of
 from manyslot.server.errors import ApiError, switched_off
 from manyslot.server.generation.choice import Choice
@@ -36,7 +36,7 @@ async def slots(http: Request) -> Response:
 
 
 def _slot(number: int, service: Service, owner: int) -> dict[str, Any]:
-    last = service.dispatcher.last_in_slot.get(number)
+    last = service.open_requests.last_in_slot.get(number)
     use = last.slot_use(is_open=True) if isinstance(last, Choice) else last
     entry = {
         "id": number,
@@ -50,13 +50,13 @@ def _slot(number: int, service: Service, owner: int) -> dict[str, Any]:
     entry |= {"n_prompt_tokens": use.prompt_tokens}
     if use.owner != owner:
         return entry | {"next_token": [next_token]}
-    limit = use.settings.max_new_tokens
+    limit = use.options.max_new_tokens
     next_token |= {"has_new_line": use.has_new_line, "n_remain": -1 if limit is None else limit - use.generated_tokens}
     return entry | {
         "id_task": use.request,
         "n_prompt_tokens_processed": use.processed_tokens - use.cached_tokens,
         "n_prompt_tokens_cache": use.cached_tokens,
-        "params": numeric_settings(use.settings),
+        "params": numeric_settings(use.options),
         "next_token": [next_token],
     }
 
@@ -80,7 +80,7 @@ async def act_on_slot(http: Request) -> Response:
         name = _file_name(await read_body(http))
     began = time.monotonic()
     path = name and os.path.abspath(os.path.join(folder, name))
-    done = await service.dispatcher.act_on_slot(action, int(number) % service.config.slots, path, context.owner)
+    done = await service.open_requests.act_on_slot(action, int(number) % service.config.slots, path, context.owner)
     if action is SlotAction.ERASE:
         return json_reply({"id_slot": done.slot, "n_erased": done.tokens})
     amounts = dict(zip(_RESULT_KEYS[action], (done.tokens, done.file_bytes), strict=True))

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from manyslot.server.api.embeddings import embed, rows_of
-from manyslot.server.api.prompts import checked_token, encode_prompt
+from manyslot.server.api.prompts import encode_prompt
 from manyslot.server.api.service import service_of
 from manyslot.server.http.body import read_body
 from manyslot.server.http.responses import json_list
@@ -23,7 +23,10 @@ async def tokenize(http: Request) -> Response:
 
     def with_piece(token: int) -> dict[str, Any]:
         piece = service.spelled_out[token]
-        return {"id": token, "piece": piece if isinstance(piece, str) else list(piece)}
+        try:
+            return {"id": token, "piece": piece.decode()}
+        except UnicodeDecodeError:
+            return {"id": token, "piece": list(piece)}
 
     def reply() -> dict[str, Any]:
         tokens = encode_prompt(content, "content", service, add_special=add_special, parse_special=parse_special)
@@ -38,8 +41,8 @@ async def detokenize(http: Request) -> Response:
     tokens: list[Any] = body.array("tokens", [])
 
     def reply() -> dict[str, str]:
-        checked = [checked_token(token, "tokens", service.vocabulary.size) for token in tokens]
-        return {"content": service.decode(checked)}
+        checked = [body.token("tokens", token, service.vocabulary.size) for token in tokens]
+        return {"content": service.spelled_out.text(checked)}
 
     return await service.reply(len(tokens), reply)
 

@@ -7,19 +7,19 @@ from typing import Final, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
-from manyslot.server.api.chat import chat_job, chat_prompt
+from manyslot.server.api.chat import chat_prompt, submit_chat
 from manyslot.server.api.openai.conversation import last_reply, read_conversation, uses_functions
 from manyslot.server.api.openai.reply import envelope, finish_reason, logprobs, usage, verbose_details, whole_reply
-from manyslot.server.api.options import Settings
 from manyslot.server.api.service import Service, service_of
 from manyslot.server.chat.conversation import Message
 from manyslot.server.chat.formats.base import ReplySyntax
 from manyslot.server.chat.parser import Delta, Part, whole_message
-from manyslot.server.generation.generation import Generation
-from manyslot.server.generation.updates import Piece, Result
+from manyslot.server.generation.choice import Generation
+from manyslot.server.generation.options import Options
+from manyslot.server.generation.updates import NewText, Result
 from manyslot.server.http.body import read_body
 from manyslot.server.http.fields import Fields
-from manyslot.server.http.responses import Json, json_reply
+from manyslot.server.http.responses import Json, json_list, json_reply
 from manyslot.server.http.streams import DONE, event_stream, sse
 from manyslot.slots.events import Token
 
@@ -31,7 +31,6 @@ router = APIRouter()
 class _Form(NamedTuple):
     """How a request wants its reply written."""
 
-    syntax: ReplySyntax
     echo: Message  # goes before what the model writes
     shows_thoughts: bool
     as_function_call: bool
@@ -55,25 +54,30 @@ async def input_tokens(http: Request) -> Response:
     return json_reply({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
 
 
+@router.post("/v1/chat/completions/render")
+async def render_chat(http: Request) -> Response:
+    """vllm-router asks for a request's tokens in order to find the replica with that prefix."""
+    tokens = (await chat_prompt(http, await read_body(http), read_conversation)).tokens
+    return await service_of(http).reply(len(tokens), lambda: {"token_ids": json_list(tokens)})
+
+
 @router.post("/v1/chat/completions")
 @router.post("/chat/completions")
 async def chat_completions(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
-    settings = _with_logprobs(body, await service.read_settings(body), service.vocabulary.size)
-    prompt = await chat_prompt(http, body, read_conversation)
-    form = await _read_form(service, body, prompt.syntax)
-    generation = await service.submit(http, [chat_job(prompt, settings)])
-    if settings.stream:
-        return await event_stream(generation, _chunks(service, settings, generation, form))
+    options = _with_logprobs(body, await service.read_options(body), service.vocabulary.size)
+    form = await _read_form(service, body)
+    generation = await submit_chat(http, body, read_conversation, options)
+    if options.stream:
+        return await event_stream(generation, _chunks(service, options, generation, form))
     choice = partial(_whole_choice, service, form)
     return await whole_reply(service, "chat.completion", await generation.results(), choice)
 
 
-async def _read_form(service: Service, body: Fields, syntax: ReplySyntax) -> _Form:
+async def _read_form(service: Service, body: Fields) -> _Form:
     echoes = body.boolean("echo", False) and (body.raw("continue_final_message") or service.config.prefill_assistant)
-    begun = await service.off_loop(body.size_bytes, lambda: last_reply(body)) if echoes else None
+    begun = await service.threads.run_if_long(body.size_bytes, lambda: last_reply(body)) if echoes else None
     return _Form(
-        syntax=syntax,
         echo=begun or Message("assistant"),
         shows_thoughts=body.boolean("include_reasoning", not body.object("reasoning").boolean("exclude", False)),
         as_function_call=uses_functions(body),
@@ -81,19 +85,19 @@ async def _read_form(service: Service, body: Fields, syntax: ReplySyntax) -> _Fo
     )
 
 
-def _with_logprobs(body: Fields, settings: Settings, vocabulary_size: int) -> Settings:
+def _with_logprobs(body: Fields, options: Options, vocabulary_size: int) -> Options:
     if not body.raw("logprobs"):
         if "top_logprobs" in body:
             raise body.error("top_logprobs", "needs 'logprobs' to be true.")
-        return settings
-    if settings.stream and body.raw("tools"):
+        return options
+    if options.stream and body.raw("tools"):
         raise body.error("logprobs", "cannot be streamed together with tools. Turn 'stream' off.")
-    count = body.integer("top_logprobs", settings.sampling.n_probs or DEFAULT_TOP_LOGPROBS, 0)
-    return replace(settings, sampling=replace(settings.sampling, n_probs=min(count, vocabulary_size)))
+    count = body.integer("top_logprobs", options.sampling.n_probs or DEFAULT_TOP_LOGPROBS, 0)
+    return replace(options, sampling=replace(options.sampling, n_probs=min(count, vocabulary_size)))
 
 
 def _whole_choice(service: Service, form: _Form, result: Result) -> Json:
-    parser = form.syntax.parser()
+    parser = result.options.reply_syntax.parser()
     reply = whole_message(parser.read(result.text, last=True))
     message: Json = {"role": "assistant", "content": form.echo.content + reply.content}
     if (thoughts := form.echo.reasoning + reply.reasoning) and form.shows_thoughts:
@@ -101,7 +105,7 @@ def _whole_choice(service: Service, form: _Form, result: Result) -> Json:
     if calls := [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]:
         message |= {"function_call": calls[0]["function"]} if form.as_function_call else {"tool_calls": calls}
     choice = {"index": result.index, "finish_reason": form.finish_reason(result, parser.calls > 0), "message": message}
-    if scores := logprobs(service, result.job.settings, result.visible_tokens):
+    if scores := logprobs(service, result.options, result.visible_tokens):
         choice["logprobs"] = scores
     return choice
 
@@ -111,8 +115,8 @@ def _call(call_id: str, name: str, arguments: str) -> Json:
 
 
 class _StreamedChoice:
-    def __init__(self, form: _Form) -> None:
-        self.parser = form.syntax.parser()
+    def __init__(self, form: _Form, syntax: ReplySyntax) -> None:
+        self.parser = syntax.parser()
         self.unscored: list[Token] = []  # tokens whose probabilities wait for a chunk to travel in
         self._form = form
         self._begun = False
@@ -145,16 +149,16 @@ class _StreamedChoice:
         return {"tool_calls": [{"index": self._call_index, **call}]}
 
 
-async def _chunks(service: Service, settings: Settings, generation: Generation, form: _Form) -> AsyncIterator[bytes]:
+async def _chunks(service: Service, options: Options, generation: Generation, form: _Form) -> AsyncIterator[bytes]:
     shared = envelope(service, "chat.completion.chunk")
-    choices = [_StreamedChoice(form) for _ in generation.choices]
+    choices = [_StreamedChoice(form, choice.options.reply_syntax) for choice in generation.choices]
     results: list[Result] = []
     async for update in generation:
         choice, reason = choices[update.index], None
         extras: Json = {}
-        if isinstance(update, Piece):
+        if isinstance(update, NewText):
             deltas = choice.deltas(update.text)
-            if settings.sampling.n_probs is not None:
+            if options.sampling.n_probs is not None:
                 choice.unscored += update.tokens
         elif isinstance(update, Result):
             results.append(update)
@@ -168,13 +172,13 @@ async def _chunks(service: Service, settings: Settings, generation: Generation, 
             extras["prompt_progress"] = update.as_json()
         if not deltas:
             continue
-        if settings.timings_per_token and not isinstance(update, Result):
+        if options.timings_per_token and not isinstance(update, Result):
             extras["timings"] = generation.timings_at(update).as_json()
         for delta in deltas[:-1]:
             yield sse({"choices": [{"index": update.index, "delta": delta, "finish_reason": None}], **shared})
         last: Json = {"index": update.index, "delta": deltas[-1], "finish_reason": reason}
         if choice.unscored:
-            last["logprobs"], choice.unscored = logprobs(service, settings, choice.unscored), []
+            last["logprobs"], choice.unscored = logprobs(service, options, choice.unscored), []
         yield sse({"choices": [last], **shared, **extras})
     if form.include_usage:
         yield sse({"choices": [], **shared, "usage": usage(results), "timings": results[-1].timings.as_json()})

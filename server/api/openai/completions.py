@@ -10,11 +10,11 @@ from fastapi import APIRouter, Request, Response
 from manyslot.server.api.embeddings import embed, rows_of
 from manyslot.server.api.infill import NO_INFILL_TOKENS, around_gap, can_infill
 from manyslot.server.api.openai.reply import envelope, finish_reason, logprobs, usage, verbose_details, whole_reply
-from manyslot.server.api.options import Settings
 from manyslot.server.api.prompts import read_prompts
 from manyslot.server.api.service import Service, service_of
-from manyslot.server.generation.generation import Generation
-from manyslot.server.generation.updates import Job, Piece, Result
+from manyslot.server.generation.choice import Generation
+from manyslot.server.generation.options import Options, Prompt
+from manyslot.server.generation.updates import NewText, Result
 from manyslot.server.http.body import read_body
 from manyslot.server.http.fields import Fields
 from manyslot.server.http.responses import Json, json_list
@@ -26,18 +26,25 @@ router = APIRouter()
 @router.post("/v1/completions")
 async def completions(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
-    settings = await service.read_settings(body.without("suffix"))
-    echoed = _echoed_prompt(body, settings)
+    options = await service.read_options(body.without("suffix"))
+    echoed = _echoed_prompt(body, options)
     prompts = await (
         _with_suffix(body, service) if body.string("suffix", "") else read_prompts(body, "prompt", service)
     )
     include_usage = body.object("stream_options").boolean("include_usage", False)
     echoes = await _echoes(service, echoed, prompts)
-    generation = await service.submit(http, [Job(tokens, settings) for tokens in prompts])
-    if settings.stream:
-        return await event_stream(generation, _chunks(service, settings, generation, echoes, include_usage))
+    generation = await service.submit(http, [Prompt(tokens, options) for tokens in prompts])
+    if options.stream:
+        return await event_stream(generation, _chunks(service, options, generation, echoes, include_usage))
     results = await generation.results()
     return await whole_reply(service, "text_completion", results, partial(_whole_choice, service, echoes))
+
+
+@router.post("/v1/completions/render")
+async def render_completions(http: Request) -> Response:
+    service = service_of(http)
+    prompts = await read_prompts(await read_body(http), "prompt", service)
+    return await service.reply(sum(map(len, prompts)), lambda: [{"token_ids": json_list(tokens)} for tokens in prompts])
 
 
 async def _with_suffix(body: Fields, service: Service) -> "list[array[int]]":
@@ -50,13 +57,13 @@ async def _with_suffix(body: Fields, service: Service) -> "list[array[int]]":
     if len(prefixes) > 1:
         raise body.error("suffix", "goes with one prompt. Send a request for each.")
     suffix = await service.encode(body.string("suffix", ""), add_special=False, parse_special=False)
-    return [await service.off_loop(body.size_bytes, lambda: around_gap(prefixes[0], suffix, service))]
+    return [await service.threads.run_if_long(body.size_bytes, lambda: around_gap(prefixes[0], suffix, service))]
 
 
-def _echoed_prompt(body: Fields, settings: Settings) -> object:
+def _echoed_prompt(body: Fields, options: Options) -> object:
     if not body.boolean("echo", False):
         return None
-    if settings.sampling.n_probs or type(body.raw("logprobs")) is int:
+    if options.sampling.n_probs or type(body.raw("logprobs")) is int:
         raise body.error("echo", "cannot be combined with 'logprobs': a prompt's tokens are not scored.")
     return body.raw("prompt")
 
@@ -68,13 +75,15 @@ async def _echoes(service: Service, sent: object, prompts: Sequence[Sequence[int
     texts = [sent] if isinstance(sent, str) else sent
     if isinstance(texts, list) and all(isinstance(text, str) for text in texts):
         return texts
-    return await service.off_loop(sum(map(len, prompts)), lambda: list(map(service.decode, prompts)))
+    return await service.threads.run_if_long(
+        sum(map(len, prompts)), lambda: list(map(service.spelled_out.text, prompts))
+    )
 
 
 def _whole_choice(service: Service, echoes: list[str], result: Result) -> Json:
-    settings = result.job.settings
-    text = echoes[result.index // settings.completions] + result.text
-    return _choice(result.index, text, logprobs(service, settings, result.visible_tokens), finish_reason(result))
+    options = result.options
+    text = echoes[result.index // options.completions] + result.text
+    return _choice(result.index, text, logprobs(service, options, result.visible_tokens), finish_reason(result))
 
 
 def _choice(index: int, text: str, scores: Json | None = None, reason: str | None = None) -> Json:
@@ -82,16 +91,16 @@ def _choice(index: int, text: str, scores: Json | None = None, reason: str | Non
 
 
 async def _chunks(
-    service: Service, settings: Settings, generation: Generation, echoes: list[str], include_usage: bool
+    service: Service, options: Options, generation: Generation, echoes: list[str], include_usage: bool
 ) -> AsyncIterator[bytes]:
     shared = envelope(service, "text_completion")
     results: list[Result] = []
     for index in range(len(generation.choices)):
-        if echo := echoes[index // settings.completions]:
+        if echo := echoes[index // options.completions]:
             yield sse({"choices": [_choice(index, echo)], **shared})
     async for update in generation:
-        if isinstance(update, Piece):
-            choice = _choice(update.index, update.text, logprobs(service, settings, update.tokens))
+        if isinstance(update, NewText):
+            choice = _choice(update.index, update.text, logprobs(service, options, update.tokens))
             chunk = {"choices": [choice], **shared}
         elif isinstance(update, Result):
             results.append(update)
@@ -101,7 +110,7 @@ async def _chunks(
                 chunk |= {"usage": usage(results), "timings": update.timings.as_json()}
         else:
             chunk = {"choices": [_choice(update.index, "")], **shared, "prompt_progress": update.as_json()}
-        if settings.timings_per_token and not isinstance(update, Result):
+        if options.timings_per_token and not isinstance(update, Result):
             chunk["timings"] = generation.timings_at(update).as_json()
         yield sse(chunk)
     if include_usage:
@@ -119,7 +128,7 @@ async def embeddings(http: Request) -> Response:
         raise body.error("dimensions", f"this model's vectors have {service.model.embedding_width}. Leave it out.")
     model_name = body.string("model", service.model.name)
     results = await embed(http, body, needs_pooling=True)
-    tokens = sum(len(result.job.tokens) for result in results)
+    tokens = sum(len(result.prompt) for result in results)
     vectors = ({"object": "embedding", "index": result.index, **_vector(result, encoding)} for result in results)
     return await service.reply(
         len(results) * service.model.embedding_width,

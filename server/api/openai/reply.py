@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from fastapi import Response
 
 from manyslot import __version__
-from manyslot.server.api.llamacpp.completion import final_object, final_size
-from manyslot.server.api.options import Settings
-from manyslot.server.api.probabilities import probabilities_json
+from manyslot.server.api.llamacpp.reply import final_object, final_size, probabilities_json
 from manyslot.server.api.service import Service
 from manyslot.server.chat.parser import random_id
+from manyslot.server.generation.options import Options
 from manyslot.server.generation.updates import Result, Stop
 from manyslot.server.http.responses import Json
 from manyslot.slots.events import Token
@@ -44,17 +43,17 @@ async def whole_reply(
         }
 
     size = sum(result.token_entries for result in results)
-    return await service.reply(size + (final_size(results[0]) if results[0].job.settings.verbose else 0), reply)
+    return await service.reply(size + (final_size(results[0]) if results[0].options.verbose else 0), reply)
 
 
 def _verbose(service: Service, result: Result) -> Json:
-    return {"__verbose": final_object(service, result)} if result.job.settings.verbose else {}
+    return {"__verbose": final_object(service, result)} if result.options.verbose else {}
 
 
 async def verbose_details(service: Service, result: Result) -> Json:
     """What `verbose` adds to the chunk that ends a choice."""
-    size = final_size(result) if result.job.settings.verbose else 0
-    return await service.off_loop(size, lambda: _verbose(service, result))
+    size = final_size(result) if result.options.verbose else 0
+    return await service.threads.run_if_long(size, lambda: _verbose(service, result))
 
 
 def finish_reason(result: Result, called_tools: bool = False) -> str:
@@ -65,14 +64,14 @@ def usage(results: Sequence[Result]) -> Json:
     first = min(results, key=lambda result: result.index)
     completion_tokens = sum(len(result.tokens) for result in results)
     return {
-        "prompt_tokens": len(first.job.tokens),
+        "prompt_tokens": len(first.prompt),
         "completion_tokens": completion_tokens,
-        "total_tokens": len(first.job.tokens) + completion_tokens,
+        "total_tokens": len(first.prompt) + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": first.timings.cached_tokens},
     }
 
 
-def logprobs(service: Service, settings: Settings, tokens: Sequence[Token]) -> Json | None:
-    if settings.sampling.n_probs is None or not tokens:
+def logprobs(service: Service, options: Options, tokens: Sequence[Token]) -> Json | None:
+    if options.sampling.n_probs is None or not tokens:
         return None
-    return {"content": probabilities_json(tokens, service.shown, settings.sampling.post_sampling_probs)}
+    return {"content": probabilities_json(tokens, service.shown, options.sampling.post_sampling_probs)}

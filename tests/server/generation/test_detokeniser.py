@@ -3,18 +3,18 @@ from random import Random
 
 import pytest
 
-from manyslot.server.api.options import Settings
 from manyslot.server.chat.formats import THINKING_TAGS
 from manyslot.server.chat.formats.base import ReplySyntax
-from manyslot.server.generation.detokeniser import TextCutter
+from manyslot.server.generation.detokeniser import Detokeniser
+from manyslot.server.generation.options import Options
 from manyslot.slots.request import Sampling
 
 
 def cut(pieces, **settings):
-    cutter, sent = TextCutter(Settings(**settings)), []
+    detokeniser, sent = Detokeniser(Options(**settings)), []
     for number, piece in enumerate(pieces, 1):
-        sent.append(cutter.add(piece, number == len(pieces)))
-        if cutter.stop_string or cutter.dedented:
+        sent.append(detokeniser.add(piece.encode() if isinstance(piece, str) else piece, number == len(pieces)))
+        if detokeniser.stop_string or detokeniser.dedented:
             break
     return sent
 

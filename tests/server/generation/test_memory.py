@@ -60,9 +60,9 @@ def test_bodies_prompts_and_answers_share_the_budget_and_give_it_back(tiny_model
             async def status_of(path="/completion", **body):
                 return (await server.http.post(path, json={"prompt": "a b"} | body)).status_code
 
-            server.gate.memory.limit_bytes = 4 * MIB
+            server.middleware.memory.limit_bytes = 4 * MIB
             holder = asyncio.create_task(status_of(padding="z" * 2 * MIB, cache_salt=f"hold:{tmp_path}/go"))
-            await until(lambda: server.dispatcher.open)
+            await until(lambda: server.open_requests.open)
             large = [
                 {"padding": "z" * MIB},
                 {"prompt": ["a"] * 200},
@@ -74,7 +74,7 @@ def test_bodies_prompts_and_answers_share_the_budget_and_give_it_back(tiny_model
             assert await status_of(padding="z" * 3 * MIB) == 413
             assert await status_of(prompt="a b " * 200, n_probs=128) == 400
             assert await status_of("/embedding", content=[[5] * 500] * 20) == 400
-            assert server.gate.memory.held_bytes == 0
+            assert server.middleware.memory.held_bytes == 0
 
     asyncio.run(scenario())
 
@@ -101,7 +101,7 @@ def test_a_finished_request_leaves_no_token_behind_even_without_a_collection(tin
                 for fields in ({}, {"stream": True}, {"cache_salt": "fail"}):
                     await server.http.post("/completion", json={"prompt": "a b c", "n_probs": 2, **fields})
                 await until(lambda: not server.engine.busy)
-                assert len(server.dispatcher.last_in_slot) == 3
+                assert len(server.open_requests.last_in_slot) == 3
                 assert not [kept for kept in gc.get_objects() if type(kept) is Token and kept.probabilities]
 
     asyncio.run(scenario())
@@ -119,7 +119,7 @@ def test_a_queued_prompt_takes_under_30_bytes_a_token(tiny_model, tmp_path):
             asked = [
                 asyncio.create_task(server.http.post("/completion", content=body.encode())) for _ in range(prompts)
             ]
-            await until(lambda: len(server.dispatcher.open) == prompts and server.engine.load.running)
+            await until(lambda: len(server.open_requests.open) == prompts and server.engine.load.running)
             held_bytes, _ = tracemalloc.get_traced_memory()
             tracemalloc.stop()
             (tmp_path / "go").touch()

@@ -1,0 +1,116 @@
+"""Health, metrics, and the page with its live view of the scheduler. None shows a request's text."""
+
+import time
+from functools import cache
+from importlib import resources
+from typing import Any, Final
+
+from fastapi import APIRouter, Request, Response
+
+from manyslot.server.api.service import service_of
+from manyslot.server.errors import not_found, switched_off
+from manyslot.server.generation.choice import Choice
+from manyslot.server.http.context import context_of
+from manyslot.server.http.responses import SpelledName, json_reply
+from manyslot.slots.runner import PAGE_TOKENS
+
+_PAGE_HEADERS: Final = {
+    "content-security-policy": "default-src 'self' 'unsafe-inline' data:",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+router = APIRouter()
+
+
+@router.get("/health")
+@router.head("/health")
+@router.get("/v1/health")
+@router.head("/v1/health")
+async def health() -> Response:
+    return json_reply({"status": "ok"})
+
+
+@cache
+def _page() -> bytes:
+    return (resources.files("manyslot.server") / "page" / "index.html").read_bytes()
+
+
+@router.get("/")
+@router.head("/")
+@router.get("/index.html")
+@router.head("/index.html")
+async def page(http: Request) -> Response:
+    if not http.app.state.config.ui:
+        raise not_found()
+    return Response(_page(), headers=_PAGE_HEADERS, media_type="text/html")
+
+
+@router.get("/metrics")
+async def metrics(http: Request) -> Response:
+    service = service_of(http)
+    if not service.config.endpoint_metrics:
+        raise switched_off("GET /metrics", "--metrics")
+    reply = Response(service.open_requests.metrics.page(), headers={"content-type": "text/plain; version=0.0.4"})
+    name = SpelledName(b"Process-Start-Time-Unix")  # scripts match its capitals
+    reply.raw_headers.append((name, b"%d" % service.created))
+    return reply
+
+
+@router.get("/status")
+async def status(http: Request) -> Response:
+    service, now = service_of(http), time.monotonic()
+    if not service.config.endpoint_slots:
+        raise switched_off("GET /status", "--slots")
+    open_requests, owner = service.open_requests, context_of(http).owner
+    totals, load, step = (
+        open_requests.metrics.totals,
+        open_requests.metrics.load,
+        open_requests.metrics.totals.last_step,
+    )
+    started = sorted((choice for choice in open_requests.open.values() if choice.slot >= 0), key=lambda one: one.slot)
+    waits_s = [now - choice.arrived_at for choice in open_requests.open.values() if choice.slot < 0]
+    return json_reply(
+        {
+            "model": service.model.name,
+            "time_s": now,
+            "total_slots": service.config.slots,
+            "context_tokens": service.context_tokens,
+            "slots": [_activity(choice, now, owner) for choice in started],
+            "queue": {
+                "length": len(waits_s),
+                "limit": service.config.max_queue,
+                "oldest_wait_s": max(waits_s, default=0.0),
+            },
+            "pool": {
+                "page_tokens": PAGE_TOKENS,
+                "total_pages": load.pool_pages,
+                "held_pages": load.held_pages,
+                "cached_pages": load.cached_pages,
+            },
+            "totals": {
+                "prompt_tokens": totals.prompt_tokens,
+                "cached_tokens": totals.cached_tokens,
+                "generated_tokens": totals.generated_tokens,
+                "preemptions": totals.preemptions,
+                "steps": totals.steps,
+                "finished_requests": totals.finished,
+                "refused_requests": totals.refused,
+            },
+            "last_step": step._asdict(),
+        }
+    )
+
+
+def _activity(choice: Choice, now: float, owner: int) -> dict[str, Any]:
+    cached_tokens = choice.cached_tokens if choice.request.owner == owner else 0  # it tells how a prompt begins
+    return {
+        "id": choice.slot,
+        "state": "preempted" if choice.preempted else "generating" if choice.tokens else "prompt",
+        "prompt_tokens": choice.prompt_tokens,
+        "cached_tokens": cached_tokens,
+        "computed_tokens": choice.processed_tokens - cached_tokens,
+        "generated_tokens": len(choice.tokens),
+        "queued_s": choice.started_at - choice.arrived_at,
+        "age_s": now - choice.arrived_at,
+    }

@@ -1,0 +1,203 @@
+"""Totals, and their Prometheus page under the names that llama.cpp's, vLLM's and MLC LLM's dashboards read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Final
+
+from prometheus_client import CollectorRegistry, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from manyslot.server.generation.choice import Choice
+from manyslot.server.generation.updates import ratio
+from manyslot.server.logs import dropped_lines
+from manyslot.slots.events import Load, Report, StepCost, Token
+
+_MILLISECONDS: Final = (1, 2.5, 5, 10, 25, 50, 75, 100, 150, 250, 500)
+_SECONDS: Final = (*(bound / 1000 for bound in _MILLISECONDS), 1, 2.5, 5, 10, 30, 60, 180, 600)
+_TOKENS: Final = tuple(2**power for power in range(14))
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True)
+class FinishedRequest:
+    prompt_tokens: int = 0
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    first_token_s: float = 0.0  # from arrival, as the next
+    end_to_end_s: float = 0.0
+
+
+@dataclass
+class Totals:
+    prompt_tokens: int = 0  # computed, again too after a preemption
+    cached_tokens: int = 0
+    asked_tokens: int = 0  # of prompts, however they were met
+    generated_tokens: int = 0
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    prompt_seconds: float = 0.0  # summed over requests, as the next
+    generating_seconds: float = 0.0
+    ended_prompt_tokens: int = 0  # the work done in those two times
+    ended_token_gaps: int = 0
+    steps: int = 0
+    slot_steps: int = 0
+    longest_sequence: int = 0
+    preemptions: int = 0
+    finished: int = 0
+    refused: int = 0
+    last_step: StepCost = field(default_factory=StepCost)
+    last_finished: FinishedRequest = field(default_factory=FinishedRequest)
+
+
+class Metrics(Collector):
+    def __init__(self, model_name: str, pool_pages: int, running_and_waiting: Callable[[], tuple[int, int]]) -> None:
+        self.totals, self._scraped = Totals(), Totals()
+        self.load = Load(pool_pages=pool_pages)
+        self._model_name = model_name
+        self._running_and_waiting = running_and_waiting
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self._queue_s = self._histogram("vllm:request_queue_time_seconds", "From arrival to a slot.")
+        self._first_token_s = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
+        self._token_gap_s = self._histogram("vllm:inter_token_latency_seconds", "Between two tokens of a request.")
+        self._end_to_end_s = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self._batch_tokens = self._histogram("vllm:iteration_tokens_total", "Tokens in a step's batch.", _TOKENS)
+        self._step_s = self._histogram("manyslot:step_seconds", "The time of a step.")
+
+    def _histogram(self, name: str, meaning: str, bounds: Sequence[float] = _SECONDS) -> Histogram:
+        family = Histogram(name, meaning, ["model_name"], registry=self._registry, buckets=bounds)
+        return family.labels(self._model_name)
+
+    def count_step(self, report: Report) -> None:
+        totals = self.totals
+        self.load = report.load
+        totals.preemptions += len(report.preempted)
+        if (step := report.step).slots:
+            totals.last_step = step
+            totals.steps += 1
+            totals.slot_steps += step.slots
+            totals.prompt_tokens += step.prompt_tokens
+            self._step_s.observe(step.seconds)
+            self._batch_tokens.observe(step.prompt_tokens + step.generated_tokens + step.drafted_tokens)
+
+    def count_start(self, choice: Choice) -> None:
+        totals = self.totals
+        totals.asked_tokens += choice.prompt_tokens
+        totals.cached_tokens += choice.cached_tokens
+        self._queue_s.observe(choice.started_at - choice.arrived_at)
+
+    def count_token(self, choice: Choice, token: Token) -> None:
+        """Before the choice takes it."""
+        totals = self.totals
+        totals.generated_tokens += 1
+        totals.drafts += token.drafted_tokens > 0
+        totals.drafted_tokens += token.drafted_tokens
+        totals.accepted_tokens += token.was_drafted
+        if choice.tokens:
+            self._token_gap_s.observe(token.at - choice.last_token_at)
+        else:
+            self._first_token_s.observe(token.at - choice.arrived_at)
+
+    def count_end(self, choice: Choice, *, finished: bool) -> None:
+        totals = self.totals
+        timings = choice.timings()
+        totals.prompt_seconds += timings.prompt_ms / 1000
+        totals.generating_seconds += timings.predicted_ms / 1000
+        gaps = max(timings.predicted_tokens - 1, 0)
+        totals.ended_prompt_tokens += choice.processed_tokens - choice.cached_tokens
+        totals.ended_token_gaps += gaps
+        totals.longest_sequence = max(totals.longest_sequence, choice.processed_tokens + gaps)
+        if finished:
+            first_s, last_s = choice.first_token_at - choice.arrived_at, choice.last_token_at - choice.arrived_at
+            totals.finished += 1
+            self._end_to_end_s.observe(last_s)
+            totals.last_finished = FinishedRequest(
+                choice.prompt_tokens, timings.computed_tokens, timings.predicted_tokens, first_s, last_s
+            )
+
+    def page(self) -> bytes:
+        # llama.cpp has one counter without `_total`, a suffix that the library insists on.
+        return generate_latest(self._registry).replace(b"llamacpp:n_tokens_max_total", b"llamacpp:n_tokens_max")
+
+    def collect(self) -> list[Metric]:
+        return [*self._llamacpp(), *self._vllm(), *self._last_finished(), *self._own()]
+
+    def _llamacpp(self) -> Iterator[Metric]:
+        totals, before = self.totals, self._scraped
+        self._scraped = replace(totals)
+        for name, meaning, value in (
+            ("prompt_tokens", "Prompt tokens computed.", totals.prompt_tokens),
+            ("prompt_tokens_cached", "Prompt tokens found in the cache.", totals.cached_tokens),
+            ("prompt_seconds", "Time from slot to first token, over all requests.", totals.prompt_seconds),
+            ("tokens_predicted", "Tokens generated.", totals.generated_tokens),
+            (
+                "tokens_predicted_seconds",
+                "Time from first token to last, over all requests.",
+                totals.generating_seconds,
+            ),
+            ("n_decode", "Steps run.", totals.steps),
+            ("n_tokens_max", "The longest sequence so far.", totals.longest_sequence),
+            ("spec_decode_num_draft_tokens", "Tokens drafted.", totals.drafted_tokens),
+            ("spec_decode_num_accepted_tokens", "Drafted tokens accepted.", totals.accepted_tokens),
+            ("spec_decode_num_drafts", "Drafts checked.", totals.drafts),
+        ):
+            yield CounterMetricFamily(f"llamacpp:{name}", meaning, value)
+        prompt_rate = ratio(
+            totals.ended_prompt_tokens - before.ended_prompt_tokens, totals.prompt_seconds - before.prompt_seconds
+        )
+        token_rate = ratio(
+            totals.ended_token_gaps - before.ended_token_gaps, totals.generating_seconds - before.generating_seconds
+        )
+        running, waiting = self._running_and_waiting()
+        for name, meaning, value in (
+            ("prompt_tokens_seconds", "Prompt tokens a second, in requests ended since the last scrape.", prompt_rate),
+            ("predicted_tokens_seconds", "Generated tokens a second, in the same requests.", token_rate),
+            ("requests_processing", "Requests running.", running),
+            ("requests_deferred", "Requests queued or preempted.", waiting),
+            ("n_busy_slots_per_decode", "Mean requests in a step.", ratio(totals.slot_steps, totals.steps)),
+        ):
+            yield GaugeMetricFamily(f"llamacpp:{name}", meaning, value)
+
+    def _vllm(self) -> Iterator[Metric]:
+        totals, load, labels = self.totals, self.load, [self._model_name]
+        running, waiting = self._running_and_waiting()
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        held_fraction = ratio(load.held_pages, load.pool_pages)
+        for kind, name, meaning, value in (
+            (gauge, "num_requests_running", "Requests running.", running),
+            (gauge, "num_requests_waiting", "Requests queued or preempted.", waiting),
+            (gauge, "kv_cache_usage_perc", "Share of pages held by running requests, 0 to 1.", held_fraction),
+            (counter, "prefix_cache_queries", "Prompt tokens looked up in the cache.", totals.asked_tokens),
+            (counter, "prefix_cache_hits", "Prompt tokens found there.", totals.cached_tokens),
+            (counter, "num_preemptions", "Times that a request gave up its pages.", totals.preemptions),
+        ):
+            family = kind(f"vllm:{name}", meaning, labels=["model_name"])
+            family.add_metric(labels, value)
+            yield family
+
+    def _last_finished(self) -> Iterator[Metric]:
+        last = self.totals.last_finished
+        decoded, decoding_s = max(last.generated_tokens - 1, 0), last.end_to_end_s - last.first_token_s
+        for name, meaning, value in (
+            ("prompt_tokens", "Tokens in the prompt", last.prompt_tokens),
+            ("completion_tokens", "Tokens generated", last.generated_tokens),
+            ("prefill_tokens", "Prompt tokens computed", last.computed_tokens),
+            ("decode_tokens", "Tokens after the first", decoded),
+            ("jump_forward_tokens", "Tokens that a grammar gave without a step (it never does)", 0),
+            ("ttft_s", "Seconds from arrival to the first token", last.first_token_s),
+            ("end_to_end_latency_s", "Seconds from arrival to the last token", last.end_to_end_s),
+            ("prefill_tokens_per_s", "Prompt tokens a second", ratio(last.computed_tokens, last.first_token_s)),
+            ("decode_tokens_per_s", "Generated tokens a second", ratio(decoded, decoding_s)),
+            ("inter_token_latency_s", "Seconds in all, a token", ratio(last.end_to_end_s, last.generated_tokens)),
+        ):
+            yield GaugeMetricFamily(f"last_finished_request_{name}", f"{meaning}, for the last request.", value)
+
+    def _own(self) -> Iterator[Metric]:
+        totals, load = self.totals, self.load
+        yield CounterMetricFamily("manyslot:requests_refused", "Requests that met a full queue.", totals.refused)
+        yield CounterMetricFamily("manyslot:log_lines_dropped", "Lines that a pipe or disk missed.", dropped_lines())
+        yield GaugeMetricFamily("manyslot:pool_pages", "Pages in the KV pool.", load.pool_pages)
+        yield GaugeMetricFamily("manyslot:cached_pages", "Pages that only the prefix cache holds.", load.cached_pages)
