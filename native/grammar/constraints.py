@@ -10,18 +10,20 @@ from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher
 
-from manyslot.native.grammar.compiler import (
+from manyslot.native.grammar.expansion import MAX_PARTS, lark_parts, regex_parts
+from manyslot.native.grammar.gbnf import lark_from_gbnf
+from manyslot.native.grammar.matcher import (
     SPECIAL_MARK,
+    Matcher,
+    TokenIndex,
+    after_blank_space,
     failure_of_first_mask,
     lark_definition,
     on_a_deep_stack,
     refusal,
 )
-from manyslot.native.grammar.gbnf import lark_from_gbnf
-from manyslot.native.grammar.matcher import Matcher, TokenIndex, after_blank_space
-from manyslot.native.grammar.schema.loosening import answer_rules
+from manyslot.native.grammar.schema.to_grammar import answer_rules
 from manyslot.native.grammar.triggers import Triggers
-from manyslot.native.sampling.expansion import MAX_PARTS, lark_parts, regex_parts
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, GrammarKind

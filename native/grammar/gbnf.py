@@ -11,7 +11,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import NamedTuple
 
-from manyslot.native.sampling.expansion import MAX_PARTS, lark_parts
+from manyslot.native.grammar.expansion import MAX_PARTS, lark_parts
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 
 CHARACTER = r"""\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\["\\\[\]nrt-]|[^\\]"""

@@ -6,18 +6,35 @@ for as long. A test holds these layouts to the pinned release.
 
 import ctypes
 import json
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any, Final
+from functools import cache
+from typing import Any, Final, TypeVar
 
 from llguidance import _lib as extension
 
+from manyslot.slots.errors import RequestError
+
 MASK_WORD_TOKENS: Final = 32
 MAX_LEADING_BLANKS: Final = 8  # bounded, or a model that favours blank space would never begin
+MAX_REASON_CHARACTERS: Final = 500
+SPECIAL_MARK: Final = b"\xff"  # llguidance's prefix for a token that no text can match
+
+# llguidance's compiler recurses, and a stack that overflows ends the process. This much holds the longest chain of
+# rules that a grammar has room for. It is only address space until it is used.
+STACK_MIB: Final = 16
+CHARACTERS_PER_STACK_MIB: Final = 256
+MAX_STACK_MIB: Final = 1024
+
+T = TypeVar("T")
+
+_stack_size_lock = threading.Lock()
 
 
-class IndexSettings(ctypes.Structure):  # LlgTokenizerInitV2
+class TokenizerInit(ctypes.Structure):  # LlgTokenizerInitV2
     _fields_ = (
         ("struct_size", c_size_t),
         ("vocab_size", c_uint32),
@@ -44,7 +61,7 @@ class Limits(ctypes.Structure):  # LlgParserLimits
     )
 
 
-class MatcherSettings(ctypes.Structure):  # LlgConstraintInit
+class ConstraintInit(ctypes.Structure):  # LlgConstraintInit
     _fields_ = (
         ("tokenizer", c_void_p),
         *((name, c_uint32) for name in ("log_buffer_level", "log_stderr_level")),
@@ -59,11 +76,11 @@ def _bind(name: str, result: Any, *arguments: Any) -> Any:
     return function
 
 
-_new_index = _bind("new_tokenizer_v2", c_void_p, POINTER(IndexSettings), c_char_p, c_size_t)
+_new_index = _bind("new_tokenizer_v2", c_void_p, POINTER(TokenizerInit), c_char_p, c_size_t)
 _free_index = _bind("free_tokenizer", None, c_void_p)
 _tokenize = _bind("tokenize_bytes", c_size_t, c_void_p, c_char_p, c_size_t, c_void_p, c_size_t)
-_set_defaults = _bind("constraint_init_set_defaults", None, POINTER(MatcherSettings), c_void_p)
-_new_matcher = _bind("new_matcher", c_void_p, POINTER(MatcherSettings), c_char_p, c_char_p)
+_set_defaults = _bind("constraint_init_set_defaults", None, POINTER(ConstraintInit), c_void_p)
+_new_matcher = _bind("new_matcher", c_void_p, POINTER(ConstraintInit), c_char_p, c_char_p)
 _free_matcher = _bind("free_matcher", None, c_void_p)
 _error = _bind("matcher_get_error", c_char_p, c_void_p)
 _is_accepting = _bind("matcher_is_accepting", c_bool, c_void_p)
@@ -84,8 +101,8 @@ class TokenIndex:
 
     def __init__(self, spellings: Sequence[bytes], end_tokens: Sequence[int], *, sliced: bool) -> None:
         """`sliced` also groups the tokens that fit inside a JSON string, which makes its masks quick."""
-        settings = IndexSettings(
-            struct_size=ctypes.sizeof(IndexSettings),
+        init = TokenizerInit(
+            struct_size=ctypes.sizeof(TokenizerInit),
             vocab_size=len(spellings),
             tok_eos=end_tokens[0],
             token_lens=(c_uint32 * len(spellings))(*map(len, spellings)),
@@ -96,7 +113,7 @@ class TokenIndex:
             tok_eos_extra_count=len(end_tokens) - 1,
         )
         reason = ctypes.create_string_buffer(256)
-        self.address: int = _new_index(settings, reason, len(reason))
+        self.address: int = _new_index(init, reason, len(reason))
         if not self.address:
             raise ValueError(f"llguidance cannot index the vocabulary: {reason.value.decode(errors='replace')}")
         weakref.finalize(self, _free_index, self.address).atexit = False  # at exit, a thread may still use it
@@ -106,24 +123,24 @@ class TokenIndex:
         tokens = (c_uint32 * len(text))()
         return list(tokens[: _tokenize(self.address, text, len(text), tokens, len(tokens))])
 
-    def default_settings(self) -> MatcherSettings:
-        settings = MatcherSettings()
-        _set_defaults(settings, self.address)
-        return settings
+    def default_init(self) -> ConstraintInit:
+        init = ConstraintInit()
+        _set_defaults(init, self.address)
+        return init
 
 
 class Matcher:
-    """For one thread at a time. After a failure it allows nothing, and `error` says why."""
+    """One thread at a time may use it. After a failure it allows nothing, and `error` says why."""
 
     def __init__(self, index: TokenIndex, definition: str) -> None:
         self.index = index
-        settings = index.default_settings()
-        settings.log_stderr_level = 0
-        settings.limits.verbose_errors = False
-        settings.limits.max_lexer_states = 50_000  # of up to 2 KiB each
-        settings.limits.step_max_items = 1_000_000  # a recursive GBNF grammar is parsed by the character
-        settings.limits.max_items_in_row = 20_000  # any property of any alternative of a schema may come next
-        self._address = _new_matcher(settings, b"llguidance", definition.encode())
+        init = index.default_init()
+        init.log_stderr_level = 0
+        init.limits.verbose_errors = False
+        init.limits.max_lexer_states = 50_000  # of up to 2 KiB each
+        init.limits.step_max_items = 1_000_000  # a recursive GBNF grammar is parsed by the character
+        init.limits.max_items_in_row = 20_000  # any property of any alternative of a schema may come next
+        self._address = _new_matcher(init, b"llguidance", definition.encode())
         weakref.finalize(self, _free_matcher, self._address).atexit = False
 
     def error(self) -> str | None:
@@ -146,3 +163,41 @@ class Matcher:
     def write_mask(self, address: int) -> None:
         """A bit for each token: `index.mask_bytes` in all."""
         _compute_mask(self._address, address, self.index.mask_bytes)
+
+
+def refusal(what: str, reason: object) -> RequestError:
+    return RequestError(f"{what}: {' '.join(str(reason).partition('<state>')[0].split())[:MAX_REASON_CHARACTERS]}")
+
+
+def lark_definition(text: str) -> str:
+    """The definition is JSON, since a C string would end at the first NUL."""
+    return json.dumps({"grammars": [{"lark_grammar": text}]})
+
+
+def on_a_deep_stack(definition: str, work: Callable[[], T]) -> T:
+    stack_mib = min(STACK_MIB + len(definition) // CHARACTERS_PER_STACK_MIB, MAX_STACK_MIB)
+    with ThreadPoolExecutor(1, "grammar-compiler") as thread:
+        with _stack_size_lock:
+            usual_bytes = threading.stack_size(stack_mib << 20)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual_bytes)
+        return result.result()
+
+
+def failure_of_first_mask(matcher: Matcher) -> str | None:
+    mask = ctypes.create_string_buffer(matcher.index.mask_bytes)
+    matcher.write_mask(ctypes.addressof(mask))
+    return matcher.error()
+
+
+@cache
+def _bytes_index() -> TokenIndex:
+    return TokenIndex([*(bytes([byte]) for byte in range(255)), SPECIAL_MARK + b"end"], [255], sliced=False)
+
+
+def failure_of_trial(lark: str) -> str | None:
+    """Returns why a grammar that names no token cannot start a reply, if it cannot."""
+    definition = lark_definition(lark)
+    return on_a_deep_stack(definition, lambda: failure_of_first_mask(Matcher(_bytes_index(), definition)))

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.native.grammar.compiler import refusal
 from manyslot.native.grammar.constraints import compile_matcher
+from manyslot.native.grammar.matcher import refusal
+from manyslot.native.grammar.thinking import Tag
 from manyslot.native.grammar.triggers import Part, Triggers
-from manyslot.native.sampling.layout import BUCKET, NO_TOKEN
-from manyslot.native.sampling.thinking import Tag
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.request import Constraint
+
+MASK_SPARE_BYTES = 8  # the sampler reads a mask 64 bits at a time
 
 
 class Parser:
@@ -27,7 +28,7 @@ class Parser:
             for token in self._end_tokens
             if f"<[{token}]>" in constraint.text or self._spelling(token).decode(errors="replace") in constraint.text
         }
-        self._mask: NDArray[np.uint8] = np.full(self._matcher.index.mask_bytes + BUCKET // 8, 255, np.uint8)
+        self._mask: NDArray[np.uint8] = np.full(self._matcher.index.mask_bytes + MASK_SPARE_BYTES, 255, np.uint8)
         self._mask_is_whole = False
 
     @property
@@ -76,10 +77,10 @@ class Parser:
         self._set_bits(tokens, False)
         return self._mask
 
-    def end_token(self, stop_tokens: frozenset[int]) -> int:
+    def end_token(self, stop_tokens: frozenset[int]) -> int | None:
         """A token that ends the request, if the grammar is satisfied."""
         is_met = self.has_started and self._matcher.is_accepting()
-        return min(self._end_tokens & stop_tokens, default=NO_TOKEN) if is_met else NO_TOKEN
+        return min(self._end_tokens & stop_tokens, default=None) if is_met else None
 
     def accept(self, token: int) -> None:
         self._mask[:], self._mask_is_whole = 255, False

@@ -63,7 +63,7 @@ class Triggers:
         self._seconds_left = SEARCH_SECONDS
 
     def read(self, part: Part) -> None:
-        """For what fired no trigger."""
+        """Takes a part that fired no trigger."""
         self._text += self._spelling(part)
         self._parts.append(part)
         self._last_miss = None

@@ -7,11 +7,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from manyslot.native.sampling.breakers import Breakers
+from manyslot.native.grammar.thinking import Thinking
 from manyslot.native.sampling.layout import NO_TOKEN
 from manyslot.native.sampling.side_threads import SideThreads
 from manyslot.native.sampling.state import RequestState
-from manyslot.native.sampling.thinking import Thinking
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.request import Request
 
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from manyslot.native.grammar.parser import Parser
     from manyslot.native.sampling.masker import Masker
 
+MAX_BREAKER_BYTES = 40  # as in llama.cpp, a longer one is cut
 SLOW_SECONDS = 0.002  # of CPU time for one token: more is taken out of the step
 SLOW_SPELL_TOKENS = 8  # a grammar stays on the side until it has been quick so many times running
 HUNG_SECONDS = 60.0  # llguidance's own limits end the largest grammar's work within a few seconds
@@ -26,12 +26,12 @@ POLL_SECONDS = 0.1
 
 
 class Guide:
-    """For each token: `wait`, draw for as long as it `refuses`, `accept`. What fails is kept in `error`."""
+    """For each token, the sampler calls `wait`, draws again while it `refuses`, and calls `accept`."""
 
     def __init__(
         self, request: Request, state: RequestState, vocabulary: Vocabulary, side_threads: SideThreads
     ) -> None:
-        self.error: Exception | None = None
+        self.error: Exception | None = None  # no method raises
         self._vocabulary_size = vocabulary.size
         self._request, self._state, self._record, self._side_threads = request, state, state.record, side_threads
         self._parser: Parser | None = None
@@ -122,7 +122,34 @@ class Guide:
         self._begin_draw(ahead=ahead)
 
     def _begin_draw(self, *, ahead: bool) -> None:
-        self._record["forced_token"] = NO_TOKEN if self._thinking is None else self._thinking.forced_token()
+        forced = self._thinking.forced_token() if self._thinking else None
+        self._record["forced_token"] = NO_TOKEN if forced is None else forced
         if self._parser is not None and self._masker is not None:
             self._parser.may_trigger = self._thinking is None or not self._thinking.is_open
             self._masker.begin(ahead=ahead)
+
+
+class Breakers:
+    """DRY's sequence breakers are strings that end a repeat, wherever the tokens' edges fall."""
+
+    def __init__(self, breakers: tuple[str, ...], vocabulary: Vocabulary, state: RequestState) -> None:
+        self._breakers = {breaker.encode(errors="replace")[:MAX_BREAKER_BYTES] for breaker in breakers if breaker}
+        self._vocabulary, self._record = vocabulary, state.record
+        self._tail = b""
+        for index, token in enumerate(state.prompt_history.tolist()):
+            if self._follow(token):
+                state.prompt_history[index] = ~token
+
+    def accept(self, token: int) -> None:
+        self._record["proposed_breaker"] = self._follow(token)
+
+    def _follow(self, token: int) -> bool:
+        """Updates the distance to the last breaker, and says whether the token holds a whole one."""
+        piece = self._vocabulary.piece(token, special=True)
+        text = self._tail + piece
+        ending = [
+            breaker for breaker in self._breakers if breaker in text[max(len(self._tail) - len(breaker) + 1, 0) :]
+        ]
+        self._record["dry_reach"] = 0 if ending else self._record["dry_reach"] + 1
+        self._tail = text[-MAX_BREAKER_BYTES:]
+        return any(breaker in piece for breaker in ending)

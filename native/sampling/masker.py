@@ -15,7 +15,7 @@ MAX_PASSES, MAX_PASSES_BEFORE_THE_START = 4, 64
 
 
 class Masker:
-    """For each token: `begin`, then draw for as long as it `refuses`."""
+    """For each token, its user calls `begin`, and then draws again while it `refuses`."""
 
     def __init__(self, parser: Parser, state: RequestState, stop_tokens: frozenset[int]) -> None:
         self._parser, self._record, self._stop_tokens = parser, state.record, stop_tokens
@@ -50,8 +50,9 @@ class Masker:
         if record["forced_token"] != layout.NO_TOKEN:
             return False
         if token == layout.NOTHING_LEFT:  # a bias cannot carry a reply past the end of its grammar
-            record["forced_token"] = end = self._parser.end_token(self._stop_tokens)
-            return end != layout.NO_TOKEN
+            if (end := self._parser.end_token(self._stop_tokens)) is not None:
+                record["forced_token"] = end
+            return end is not None
         if token < 0 or self._is_settled:
             return False
         listed = self._shortlist[: record["shortlist_count"] if record["shortlist_wanted"] else 0].tolist()

@@ -59,7 +59,7 @@ class NativeSampler:
         states = self._states
         addresses = [states[request].address for request in requests]
         if self._guides or self._reporting:
-            return self._draw_with_care(logits, requests, addresses)
+            return self._draw_guided_or_reporting(logits, requests, addresses)
         return [Drawn(token) if token >= 0 else _failure(token) for token in self._run(logits, addresses)]
 
     def close(self, request: int) -> None:
@@ -68,7 +68,7 @@ class NativeSampler:
         if guide := self._guides.pop(request, None):
             guide.cancel()
 
-    def _draw_with_care(
+    def _draw_guided_or_reporting(
         self, logits: NDArray[np.float32], requests: Sequence[int], addresses: list[int]
     ) -> list[Drawn | Exception]:
         guides = {row: self._guides[request] for row, request in enumerate(requests) if request in self._guides}

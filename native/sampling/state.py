@@ -1,4 +1,4 @@
-"""One request's settings and history, laid out for the kernel."""
+"""One request's options and history, laid out for the kernel."""
 
 import math
 import mmap
@@ -15,14 +15,14 @@ from manyslot.slots.request import Request, Sampling
 
 MAX_WINDOW_TOKENS = 1 << 20  # larger windows and counts act as this one
 MAX_ALLOCATED_WINDOW_TOKENS = 1 << 14
-MAX_CHAIN_STEPS = 64
+MAX_CHAIN_STAGES = 64
 MAX_ADAPTIVE_DECAY = 0.99
 
 
-def plan_chain(sampling: Sampling) -> str:
-    """The letters of the steps that can change the outcome."""
-    if len(sampling.chain) > MAX_CHAIN_STEPS:
-        raise RequestError(f"The sampler chain has {len(sampling.chain)} steps. Use at most {MAX_CHAIN_STEPS}.")
+def _active_chain(sampling: Sampling) -> str:
+    """The letters of the stages that can change the outcome."""
+    if len(sampling.chain) > MAX_CHAIN_STAGES:
+        raise RequestError(f"The sampler chain has {len(sampling.chain)} steps. Use at most {MAX_CHAIN_STAGES}.")
     dynamic = sampling.dynatemp_range > 0 and not sampling.mirostat
     penalties = (sampling.repeat_penalty, sampling.frequency_penalty, sampling.presence_penalty)
     acts = {
@@ -36,14 +36,14 @@ def plan_chain(sampling: Sampling) -> str:
         "x": sampling.xtc_probability > 0 and sampling.xtc_threshold <= 0.5,
         "t": sampling.temperature != 1 or dynamic,
     }
-    chain = "".join(step for step in ("t" if sampling.mirostat else sampling.chain) if acts.get(step))
+    chain = "".join(stage for stage in ("t" if sampling.mirostat else sampling.chain) if acts.get(stage))
     if sampling.temperature <= layout.GREEDY_TEMPERATURE and not dynamic:
-        # Nothing matters after a greedy step, nor do the steps just before it that never remove the best token.
+        # Nothing matters after a greedy stage, nor do the stages just before it that never remove the best token.
         return re.sub("[skpm]*t.*", "g", chain, count=1)
     return chain
 
 
-def _plan_draw(sampling: Sampling) -> tuple[int, float]:
+def _draw_kind(sampling: Sampling) -> tuple[int, float]:
     """The kind of draw, and its first feedback."""
     if sampling.mirostat:
         return layout.MIROSTAT_1 if sampling.mirostat == 1 else layout.MIROSTAT_2, 2 * sampling.mirostat_tau
@@ -57,8 +57,8 @@ def _bounded(name: str, count: int) -> int:
     return MAX_WINDOW_TOKENS if count < 0 and name.endswith("last_n") else min(max(count, 0), MAX_WINDOW_TOKENS)
 
 
-def _settings(sampling: Sampling) -> tuple[float, ...]:
-    """A STATE with only the settings filled in."""
+def _options(sampling: Sampling) -> tuple[float, ...]:
+    """A STATE with only the options filled in."""
     whole = [_bounded(name, getattr(sampling, name)) for name in layout.WHOLE_OPTIONS]
     real = [getattr(sampling, name) for name in layout.REAL_OPTIONS]
     for name, value in zip(layout.REAL_OPTIONS, real, strict=True):
@@ -72,15 +72,15 @@ class RequestState:
 
     def __init__(self, request: Request) -> None:
         sampling = request.sampling
-        self._records = np.array([_settings(sampling)], layout.STATE)
+        self._records = np.array([_options(sampling)], layout.STATE)
         self.address: int = self._records.ctypes.data
         self.record = record = self._records[0]
-        self.chain = plan_chain(sampling)
-        self._steps = np.frombuffer(self.chain.encode() + b"\0", np.uint8)
-        record["chain"] = self._steps.ctypes.data
+        self.chain = _active_chain(sampling)
+        self._stages = np.frombuffer(self.chain.encode() + b"\0", np.uint8)
+        record["chain"] = self._stages.ctypes.data
         record["seed"] = sampling.seed % 2**64
         record["position"] = len(request.tokens)
-        record["draw"], record["feedback"] = _plan_draw(sampling)
+        record["draw"], record["feedback"] = _draw_kind(sampling)
         record["adaptive_decay"] = min(max(sampling.adaptive_decay, 0), MAX_ADAPTIVE_DECAY)
         record["proposed_token"] = record["forced_token"] = layout.NO_TOKEN
         record["keeps_row"] = sampling.constraint is not None
@@ -111,7 +111,7 @@ class RequestState:
 
     def _lay_out_history(self, prompt: Sequence[int]) -> None:
         windows = {"e": self.record["repeat_last_n"], "d": self.record["dry_penalty_last_n"]}
-        window = max(int(tokens) for step, tokens in windows.items() if step in self.chain)
+        window = max(int(tokens) for stage, tokens in windows.items() if stage in self.chain)
         recent = prompt[-window:]
         if window <= MAX_ALLOCATED_WINDOW_TOKENS:
             self._history = np.empty(3 * window, np.int32)
@@ -131,7 +131,7 @@ class RequestState:
         self.record["keeps_row"] |= not after_chain
 
     def probabilities(self) -> Probabilities | None:
-        """Of the last draw."""
+        """Returns those of the last draw."""
         if self.record["report"] == layout.NO_REPORT:
             return None
         count, drawn = self.record["report_count"], float(self.record["drawn_score"])

@@ -10,7 +10,7 @@ from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, GrammarKind
 
 if TYPE_CHECKING:
-    from manyslot.native.grammar.schema.loosening import Rules
+    from manyslot.native.grammar.schema.to_grammar import Rules
 
 _ANY: Final = "(?s:.*)"
 
@@ -27,17 +27,20 @@ def reply_constraint(
     conversation: Conversation, control_tokens: Mapping[str, int], write: Callable[["ReplyGrammar"], str]
 ) -> Constraint:
     """`write` gives the rule of the whole reply. There is no trigger, so a call in the thoughts starts nothing."""
-    from manyslot.native.grammar.schema import loosening, sheet  # llguidance loads when first needed
+    from manyslot.native.grammar.schema import (
+        builder,  # llguidance loads when first needed
+        to_grammar,
+    )
 
     schema = conversation.answer_schema
-    answer = None if schema is None else loosening.answer_rules(schema_constraint(schema).text)
+    answer = None if schema is None else to_grammar.answer_rules(schema_constraint(schema).text)
 
     def text(arguments: "list[Rules]", tokens: Mapping[str, int]) -> str:
         grammar = ReplyGrammar(conversation, tokens, arguments, answer)
-        return sheet.lark(write(grammar), grammar.definitions)
+        return builder.lark(write(grammar), grammar.definitions)
 
     tools = [(tool.name, _text_of(tool.parameters)) for tool in conversation.callable_tools]
-    arguments = loosening.tool_rules(tools, lambda arguments: text(arguments, {}))
+    arguments = to_grammar.tool_rules(tools, lambda arguments: text(arguments, {}))
     return Constraint(GrammarKind.LARK, text(arguments, control_tokens), unenforced=answer.unenforced if answer else ())
 
 

@@ -163,7 +163,7 @@ def with_opening_system_as_user(history: History) -> History:
 
 
 def with_system_in_last_question(history: History) -> History:
-    """For a template that writes it there by itself, but only while that message is the last of all."""
+    """Some templates write it there by themselves, but only while that message is the last of all."""
     opening, rest = _split_opening(history)
     last = max((index for index, turn in enumerate(rest) if turn.role == "user"), default=None)
     if not opening or last is None:

@@ -96,7 +96,7 @@ class RenderLimits:
 
 
 def _size_of(value: Sized) -> int:
-    """In characters. An item of a list counts as the eight bytes of its pointer."""
+    """The size is in characters. An item of a list counts as the eight bytes of its pointer."""
     return len(value) * (1 if isinstance(value, str) else 8)
 
 
@@ -185,7 +185,7 @@ def _as_filter(method: str) -> Callable[..., Any]:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """As in transformers. Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Writes JSON as transformers does. Jinja's filter escapes HTML and sorts keys, which no model was trained on."""
     _check_growth("indent", [indent])
     return json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
 

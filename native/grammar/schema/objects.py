@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from itertools import combinations
 from typing import Any, Final, NamedTuple
 
+from manyslot.native.grammar.schema.builder import RuleBuilder, counts, digest
 from manyslot.native.grammar.schema.characters import quoted
 from manyslot.native.grammar.schema.document import Keywords
 from manyslot.native.grammar.schema.scalars import pattern_of, size_limits
-from manyslot.native.grammar.schema.sheet import Sheet, counts, digest
 
 PARAMETER_BITS: Final = 64
 NOT_IN_OBJECTS: Final = frozenset({"dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"})
@@ -38,8 +38,8 @@ class ObjectWriter:
     `keys` is the body of a terminal for the names that `propertyNames` allows, or None if it allows none.
     """
 
-    def __init__(self, sheet: Sheet, parts: list[Keywords], rule_for: RuleFor, keys: str | None) -> None:
-        self._sheet, self._parts, self._rule_for, self._keys = sheet, parts, rule_for, keys
+    def __init__(self, builder: RuleBuilder, parts: list[Keywords], rule_for: RuleFor, keys: str | None) -> None:
+        self._builder, self._parts, self._rule_for, self._keys = builder, parts, rule_for, keys
         self._required = dict.fromkeys(name for part in parts for name in part.get("required", ()))
         self._listed = dict.fromkeys(name for part in parts for name in part.get("properties", ()))
         self._least, self._most = size_limits(parts, "Properties")
@@ -56,30 +56,30 @@ class ObjectWriter:
             return None
         others = [] if self._is_closed() else list(self._others())
         if self._most == 0 or not (required or optional or others):
-            return None if self._least else self._sheet.rule("OPEN_OBJECT CLOSE_OBJECT")
+            return None if self._least else self._builder.rule("OPEN_OBJECT CLOSE_OBJECT")
         if not others and self._least > len(required) + len(optional):
             return None
         return self._any_order(required, optional, others)
 
     def _may_be_named(self, name: str) -> bool:
         keys = self._keys
-        return keys == "STRING" or (keys is not None and self._sheet.can_match(f"{keys} & {quoted(name)}"))
+        return keys == "STRING" or (keys is not None and self._builder.can_match(f"{keys} & {quoted(name)}"))
 
     def _patterns_of(self, part: Keywords) -> list[tuple[str, Any]] | None:
         """None if it cannot be told which names they match."""
         found = []
         for pattern, schema in part.get("patternProperties", {}).items():
-            translation = pattern_of(self._sheet, "patternProperties", pattern)
-            if translation is None or not translation.is_exact or not self._sheet.can_match(translation.terminal):
-                self._sheet.unenforced.update({"patternProperties"}, part.keys() & {"additionalProperties"})
+            translation = pattern_of(self._builder, "patternProperties", pattern)
+            if translation is None or not translation.is_exact or not self._builder.can_match(translation.terminal):
+                self._builder.unenforced.update({"patternProperties"}, part.keys() & {"additionalProperties"})
                 return None
             found.append((translation.terminal, schema))
         return found
 
     def _schemas_of(self, name: str) -> Iterator[Any]:
-        self._sheet.spend(len(self._parts))
+        self._builder.spend(len(self._parts))
         for part, patterns in zip(self._parts, self._patterns, strict=True):
-            found = [schema for key, schema in patterns or () if self._sheet.can_match(f"{key} & {quoted(name)}")]
+            found = [schema for key, schema in patterns or () if self._builder.can_match(f"{key} & {quoted(name)}")]
             if name in part.get("properties", ()):
                 found.append(part["properties"][name])
             if not found and patterns is not None and "additionalProperties" in part:
@@ -100,7 +100,7 @@ class ObjectWriter:
     def _others(self) -> Iterator[_Member]:
         if self._keys is None:
             return
-        sheet, keys = self._sheet, self._keys
+        builder, keys = self._builder, self._keys
         if names := self._listed | self._required:
             keys += f" & ~({' | '.join(map(quoted, names))})"
         further = [
@@ -108,38 +108,38 @@ class ObjectWriter:
             for part, patterns in zip(self._parts, self._patterns, strict=True)
         ]
         patterned = [(index, *pair) for index, patterns in enumerate(self._patterns) for pair in patterns or ()]
-        overlaps = (sheet.can_match(f"{one[1]} & {other[1]}") for one, other in combinations(patterned, 2))
+        overlaps = (builder.can_match(f"{one[1]} & {other[1]}") for one, other in combinations(patterned, 2))
         if any(overlaps) or sum(map(bool, self._patterns)) > 1:
-            sheet.unenforced.add("patternProperties")  # a name that two of them match is held to either
+            builder.unenforced.add("patternProperties")  # a name that two of them match is held to either
         unpatterned = [schema for schema, patterns in zip(further, self._patterns, strict=True) if not patterns]
         kinds = [(f"{keys} & {key}", [schema, *unpatterned]) for _, key, schema in patterned]
         kinds.append((keys + "".join(f" & ~{key}" for _, key, _ in patterned), further))
         is_plain = self._keys == "STRING" and not patterned
         for key, schemas in kinds:
-            if (value := self._rule_for(schemas)) is not None and (is_plain or sheet.can_match(key)):
-                yield _Member(sheet.terminal(key), value)
+            if (value := self._rule_for(schemas)) is not None and (is_plain or builder.can_match(key)):
+                yield _Member(builder.terminal(key), value)
 
     def _any_order(self, required: list[_Member], optional: list[_Member], others: list[_Member]) -> str:
-        sheet = self._sheet
+        builder = self._builder
         spare_bits = max(PARAMETER_BITS - len(required), 0)
         keys_by_value = defaultdict(list)
         for member in optional[spare_bits:]:  # with no bit of its own, a property may be written twice
             keys_by_value[member.value].append(member.key)
-        unmarked = [_Member(sheet.terminal(" | ".join(keys)), value) for value, keys in keys_by_value.items()]
-        free = sheet.rule(" | ".join(map(str, unmarked + others))) if unmarked or others else None
+        unmarked = [_Member(builder.terminal(" | ".join(keys)), value) for value, keys in keys_by_value.items()]
+        free = builder.rule(" | ".join(map(str, unmarked + others))) if unmarked or others else None
         marked = required + optional[:spare_bits]
         least, most = self._least if self._least > len(required) else 0, self._most
         if not marked:
             if least > 1:  # nothing keeps a name from coming twice
-                sheet.unenforced.add("minProperties")
+                builder.unenforced.add("minProperties")
                 least = 1
             more = "" if most == 1 else f"(COMMA {free}){counts(0, most and most - 1)}"
-            return sheet.rule(f"OPEN_OBJECT ({free} {more}){'' if least else '?'} CLOSE_OBJECT")
+            return builder.rule(f"OPEN_OBJECT ({free} {more}){'' if least else '?'} CLOSE_OBJECT")
         if free or len(marked) > PARAMETER_BITS:
             if most is not None and (others or most < len(required) + len(optional)):
-                sheet.unenforced.add("maxProperties")
+                builder.unenforced.add("maxProperties")
             if least > 1:
-                sheet.unenforced.add("minProperties")
+                builder.unenforced.add("minProperties")
             least, most = 0, None
         # More required properties than bits come in batches, and their order is free within each.
         ending = "CLOSE_OBJECT"
@@ -152,7 +152,7 @@ class ObjectWriter:
             ways.append(f"{free} (COMMA {free})* CLOSE_OBJECT")
         if not required and not self._least:
             ways.append("CLOSE_OBJECT")
-        return sheet.rule(" | ".join(f"OPEN_OBJECT {way}" for way in ways))
+        return builder.rule(" | ".join(f"OPEN_OBJECT {way}" for way in ways))
 
     def _members(
         self, batch: list[_Member], required: int, free: str | None, ending: str, least: int, most: int | None
@@ -167,12 +167,14 @@ class ObjectWriter:
             if bit >= required and most < len(batch):  # the optional ones must leave room for the others
                 is_due = f"and({is_due}, bit_count_lt([{required}:{len(batch)}], {most - required}))"
             ways.append(f"{one} {rest}::set_bit({bit}) %if {is_due}")
-        self._sheet.define(f"{member}::_", " | ".join(ways))
+        self._builder.define(f"{member}::_", " | ".join(ways))
         may_end = f"is_ones([0:{required}])" if required else "true"
         if least:
             may_end = f"and({may_end}, bit_count_ge(_, {least}))"
         may_go_on = f"bit_count_lt(_, {most})" if most < len(batch) else f"not(is_ones([0:{most}]))"
-        lead = self._sheet.rule(f"({free} COMMA)+") + "?" if free else ""
-        trail = self._sheet.rule(f"(COMMA {free})+") + "?" if free else ""
-        self._sheet.define(f"{rest}::_", f"{trail} {ending} %if {may_end} | {trail} COMMA {member}::_ %if {may_go_on}")
+        lead = self._builder.rule(f"({free} COMMA)+") + "?" if free else ""
+        trail = self._builder.rule(f"(COMMA {free})+") + "?" if free else ""
+        self._builder.define(
+            f"{rest}::_", f"{trail} {ending} %if {may_end} | {trail} COMMA {member}::_ %if {may_go_on}"
+        )
         return f"{lead} {member}::0"

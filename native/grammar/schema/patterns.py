@@ -104,7 +104,7 @@ def translate(pattern: str) -> Translation | None:
 
 @cache
 def _category(name: str) -> Ranges:
-    """Of Unicode's properties, only these: each takes a search through all characters, and they are few."""
+    """Only these of Unicode's properties are read: each takes a search through all characters, and they are few."""
     try:
         runs = regex.compile(rf"\p{{gc={name}}}+").finditer("".join(map(chr, range(sys.maxunicode + 1))))
     except regex.error:

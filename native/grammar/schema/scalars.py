@@ -6,11 +6,11 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Final
 
+from manyslot.native.grammar.schema.builder import CHARACTERS_PER_WORK, RuleBuilder, counts
 from manyslot.native.grammar.schema.characters import quoted, spellings
 from manyslot.native.grammar.schema.document import Keywords
 from manyslot.native.grammar.schema.numbers import Bound, between, exact, number_spellings, whole_bound
 from manyslot.native.grammar.schema.patterns import FORMATS, MAX_REPEAT, BrokenPattern, Translation, translate
-from manyslot.native.grammar.schema.sheet import CHARACTERS_PER_WORK, Sheet, counts
 
 OUT_OF_REACH: Final = 1 << 24  # no reply has so many characters or items
 MAX_ENUM_CHARACTERS: Final = 1 << 18
@@ -25,28 +25,28 @@ def size_limits(parts: list[Keywords], noun: str) -> tuple[int, int | None]:
     return least, most if most < OUT_OF_REACH else None
 
 
-def pattern_of(sheet: Sheet, keyword: str, pattern: str) -> Translation | None:
-    sheet.spend(len(pattern) // CHARACTERS_PER_WORK)
+def pattern_of(builder: RuleBuilder, keyword: str, pattern: str) -> Translation | None:
+    builder.spend(len(pattern) // CHARACTERS_PER_WORK)
     try:
         return translate(pattern)
     except BrokenPattern as error:
-        sheet.document.malformed(keyword, f"holds {pattern[:200]!r}, but {error}")
+        builder.document.malformed(keyword, f"holds {pattern[:200]!r}, but {error}")
         return None
 
 
-def _patterns(sheet: Sheet, parts: list[Keywords]) -> Iterator[tuple[str, str]]:
+def _patterns(builder: RuleBuilder, parts: list[Keywords]) -> Iterator[tuple[str, str]]:
     for part in parts:
         for keyword in ("pattern", "format"):
             if keyword in part:
                 pattern = FORMATS.get(part[keyword]) if keyword == "format" else part[keyword]
-                translation = None if pattern is None else pattern_of(sheet, keyword, pattern)
+                translation = None if pattern is None else pattern_of(builder, keyword, pattern)
                 if translation is None or not translation.is_exact:
-                    sheet.unenforced.add(keyword)
+                    builder.unenforced.add(keyword)
                 if translation is not None:
                     yield keyword, translation.terminal
 
 
-def string_body(sheet: Sheet, parts: list[Keywords], listed: list[str] | None) -> str | None:
+def string_body(builder: RuleBuilder, parts: list[Keywords], listed: list[str] | None) -> str | None:
     """`listed` is what an `enum` allows."""
     least, most = size_limits(parts, "Length")
     if most is not None and most < least:
@@ -60,16 +60,16 @@ def string_body(sheet: Sheet, parts: list[Keywords], listed: list[str] | None) -
         else:
             terms.append(f'/"({"|".join(map(spellings, sorted(listed)))})"/')
         is_small = len(terms[0]) < MAX_REPEAT
-        if not is_small and (len(terms[0]) > MAX_ENUM_CHARACTERS or not sheet.can_match(terms[0])):
-            sheet.unenforced.add("enum")
+        if not is_small and (len(terms[0]) > MAX_ENUM_CHARACTERS or not builder.can_match(terms[0])):
+            builder.unenforced.add("enum")
             terms.clear()
-    wanted = list(_patterns(sheet, parts))
+    wanted = list(_patterns(builder, parts))
     if not terms:
-        if most is not None and not (most <= MAX_REPEAT and sheet.may_count((least, most, *wanted), most)):
-            sheet.unenforced.add("maxLength")
+        if most is not None and not (most <= MAX_REPEAT and builder.may_count((least, most, *wanted), most)):
+            builder.unenforced.add("maxLength")
             most = None
-        if most is None and not (least <= MAX_REPEAT and sheet.may_count((least, *wanted), least)):
-            sheet.unenforced.add("minLength")
+        if most is None and not (least <= MAX_REPEAT and builder.may_count((least, *wanted), least)):
+            builder.unenforced.add("minLength")
             least = 0
         if least or most is not None:
             length = f'/"/ CHARACTER{counts(least, most)} /"/' if most != 0 else '/""/'
@@ -77,10 +77,10 @@ def string_body(sheet: Sheet, parts: list[Keywords], listed: list[str] | None) -
                 return length
             wanted.append((" ".join(["minLength"] * bool(least) + ["maxLength"] * (most is not None)), length))
     for keywords, term in wanted:
-        if sheet.can_match(" & ".join([*terms, term])):
+        if builder.can_match(" & ".join([*terms, term])):
             terms.append(term)
         else:
-            sheet.unenforced.update(keywords.split())
+            builder.unenforced.update(keywords.split())
     return " & ".join(terms) or "STRING"
 
 
@@ -90,7 +90,7 @@ def _lower_bound(parts: list[Keywords], name: str, sign: int) -> Bound | None:
     return max(bounds, default=None)
 
 
-def number_rule(sheet: Sheet, parts: list[Keywords], listed: list[float] | None, *, whole: bool) -> str | None:
+def number_rule(builder: RuleBuilder, parts: list[Keywords], listed: list[float] | None, *, whole: bool) -> str | None:
     low, negated_high = _lower_bound(parts, "minimum", 1), _lower_bound(parts, "maximum", -1)
     divisors = sorted({exact(part["multipleOf"]) for part in parts if "multipleOf" in part})
 
@@ -101,8 +101,8 @@ def number_rule(sheet: Sheet, parts: list[Keywords], listed: list[float] | None,
     if listed is not None:
         body = "|".join(number_spellings(number) for number in listed if fits(exact(number)))
         if len(body) <= MAX_ENUM_CHARACTERS:
-            return sheet.terminal(f"/{body}/") if body else None
-        sheet.unenforced.add("enum")
+            return builder.terminal(f"/{body}/") if body else None
+        builder.unenforced.add("enum")
     if whole:
         low, negated_high = low and whole_bound(low), negated_high and whole_bound(negated_high)
         divisors = [divisor for divisor in divisors if 1 % Fraction(divisor)]
@@ -110,14 +110,14 @@ def number_rule(sheet: Sheet, parts: list[Keywords], listed: list[float] | None,
     if low and high and not (low.is_below(high.value) and (-high).is_below(-low.value)):
         return None
     if divisors:
-        if len(divisors) == 1 and (multiples := _multiples(sheet, parts, divisors[0], low, high, whole)):
+        if len(divisors) == 1 and (multiples := _multiples(builder, parts, divisors[0], low, high, whole)):
             return multiples
-        sheet.unenforced.add("multipleOf")
-    return sheet.terminal(between(low, high, whole=whole))
+        builder.unenforced.add("multipleOf")
+    return builder.terminal(between(low, high, whole=whole))
 
 
 def _multiples(
-    sheet: Sheet, parts: list[Keywords], divisor: Decimal, low: Bound | None, high: Bound | None, whole: bool
+    builder: RuleBuilder, parts: list[Keywords], divisor: Decimal, low: Bound | None, high: Bound | None, whole: bool
 ) -> str | None:
     """Only llguidance's own compiler can write remainders."""
     if len(f"{divisor.normalize():f}".replace("0.", "", 1).replace(".", "")) > MAX_DIVISOR_DIGITS:
@@ -125,8 +125,8 @@ def _multiples(
     schema: dict[str, Any] = {"type": "integer" if whole else "number", "multipleOf": float(divisor)}
     for name, bound in (("minimum", low), ("maximum", high)):
         if bound and abs(bound.value) > MAX_BOUND_OF_MULTIPLES:
-            sheet.unenforced.update(key for part in parts for key in part if key.lower().endswith(name))
+            builder.unenforced.update(key for part in parts for key in part if key.lower().endswith(name))
         elif bound:
             schema[f"exclusive{name.title()}" if bound.is_exclusive else name] = float(bound.value)
     body = "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
-    return sheet.rule(body) if sheet.can_match(body) else None
+    return builder.rule(body) if builder.can_match(body) else None

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Sequence
 from itertools import combinations
 from typing import Any, Final
 
+from manyslot.native.grammar.schema.builder import RuleBuilder, counts
 from manyslot.native.grammar.schema.document import TYPES, Keywords, forbids_all
 from manyslot.native.grammar.schema.objects import NOT_IN_OBJECTS, ObjectWriter
 from manyslot.native.grammar.schema.scalars import OUT_OF_REACH, number_rule, size_limits, string_body
-from manyslot.native.grammar.schema.sheet import Sheet, counts
 
 MAX_COMPARED_BRANCHES: Final = 512
 _CHOICES: Final = ("anyOf", "oneOf")
@@ -44,8 +44,8 @@ class ValueWriter:
     None stands for a rule that no value fits. `tag` makes the names of recursive rules differ between schemas.
     """
 
-    def __init__(self, sheet: Sheet, tag: str) -> None:
-        self._sheet, self._tag = sheet, tag
+    def __init__(self, builder: RuleBuilder, tag: str) -> None:
+        self._builder, self._tag = builder, tag
         self._rules: dict[Hashable, str | None] = {}
         self._recursive: set[str] = set()
 
@@ -63,20 +63,20 @@ class ValueWriter:
         if not parts and not choices:
             return "value"
         if depth == 0:
-            self._sheet.unenforced.update({key for part in parts for key in part} - {"type", "allOf"}, dict(choices))
-            return self._sheet.either(_ANY[kind] for kind in self._types(parts))
+            self._builder.unenforced.update({key for part in parts for key in part} - {"type", "allOf"}, dict(choices))
+            return self._builder.either(_ANY[kind] for kind in self._types(parts))
         name = self._rules[key] = f"again{self._tag}_{len(self._rules)}"
         if choices:
             keyword, branches = choices[0]
             if keyword == "oneOf" and not self._exclude_each_other(schemas, branches):
-                self._sheet.unenforced.add(keyword)
+                self._builder.unenforced.add(keyword)
             settled = chosen | {id(branches)}
-            rule = self._sheet.either(self.rule([*schemas, branch], depth - 1, settled) for branch in branches)
+            rule = self._builder.either(self.rule([*schemas, branch], depth - 1, settled) for branch in branches)
         else:
-            rule = self._sheet.either(self._by_type(parts, depth - 1))
+            rule = self._builder.either(self._by_type(parts, depth - 1))
         if name in self._recursive:
-            self._sheet.define(name, rule or "value")
-            self._sheet.unenforced.update([] if rule else ["$ref"])
+            self._builder.define(name, rule or "value")
+            self._builder.unenforced.update([] if rule else ["$ref"])
         self._rules[key] = rule
         return rule
 
@@ -84,8 +84,8 @@ class ValueWriter:
         parts: dict[int, Keywords] = {}
         waiting = list(reversed(schemas))
         while waiting:
-            self._sheet.spend(1)
-            if id(part := self._sheet.document.keywords(waiting.pop())) not in parts:
+            self._builder.spend(1)
+            if id(part := self._builder.document.keywords(waiting.pop())) not in parts:
                 parts[id(part)] = part
                 waiting += reversed(part.get("allOf", ()))
         return list(parts.values())
@@ -100,13 +100,13 @@ class ValueWriter:
         """The values that every `enum` allows, or None if there is no `enum`."""
         listed = None
         for values in (part["enum"] for part in parts if "enum" in part):
-            self._sheet.spend(len(values) // 16)
+            self._builder.spend(len(values) // 16)
             own = {_identity(value): value for value in values}
             listed = own if listed is None else {key: value for key, value in own.items() if key in listed}
         return listed
 
     def _by_type(self, parts: list[Keywords], depth: int) -> list[str | None]:
-        sheet, kinds, listed = self._sheet, self._types(parts), self._listed(parts)
+        builder, kinds, listed = self._builder, self._types(parts), self._listed(parts)
 
         def values(*wanted: str) -> Any:
             return None if listed is None else [value for value in listed.values() if _type_of(value) in wanted]
@@ -118,9 +118,9 @@ class ValueWriter:
         if "boolean" in kinds:
             ways += [_ANY["boolean"]] if listed is None else [f'"{str(flag).lower()}"' for flag in values("boolean")]
         if "integer" in kinds:
-            ways.append(number_rule(sheet, parts, values("integer", "number"), whole="number" not in kinds))
-        if "string" in kinds and (body := string_body(sheet, parts, values("string"))):
-            ways.append(sheet.terminal(body))
+            ways.append(number_rule(builder, parts, values("integer", "number"), whole="number" not in kinds))
+        if "string" in kinds and (body := string_body(builder, parts, values("string"))):
+            ways.append(builder.terminal(body))
         for kind, write in (("array", self._array), ("object", self._object)):
             if kind in kinds and listed is None:
                 ways.append(write(parts, depth))
@@ -129,13 +129,13 @@ class ValueWriter:
         return ways
 
     def _skip(self, parts: list[Keywords], keywords: frozenset[str]) -> None:
-        self._sheet.unenforced.update(*(part.keys() & keywords for part in parts))
+        self._builder.unenforced.update(*(part.keys() & keywords for part in parts))
 
     def _array(self, parts: list[Keywords], depth: int) -> str | None:
         self._skip(parts, _NOT_IN_ARRAYS)
         least, most = size_limits(parts, "Items")
         if least >= OUT_OF_REACH:
-            self._sheet.unenforced.add("minItems")
+            self._builder.unenforced.add("minItems")
             least = 0
         prefixes = [part.get("prefixItems", []) for part in parts]
         further = [part.get("items", True) for part in parts]
@@ -149,36 +149,36 @@ class ValueWriter:
         if most is not None and most < least:
             return None
         if not items:
-            return self._sheet.rule("OPEN_ARRAY CLOSE_ARRAY")
+            return self._builder.rule("OPEN_ARRAY CLOSE_ARRAY")
         left = None if most is None else most - len(items)
         body = "" if left == 0 else f"(COMMA {items[-1]}){counts(max(least - len(items), 0), left)}"
         for place in reversed(range(len(items))):
             body = f"{'COMMA ' if place else ''}{items[place]} {body}"
             if place >= least:
-                body = self._sheet.rule(body) + "?"
-        return self._sheet.rule(f"OPEN_ARRAY {body} CLOSE_ARRAY")
+                body = self._builder.rule(body) + "?"
+        return self._builder.rule(f"OPEN_ARRAY {body} CLOSE_ARRAY")
 
     def _object(self, parts: list[Keywords], depth: int) -> str | None:
         self._skip(parts, NOT_IN_OBJECTS)
 
         def rule_for(schemas: list[Any]) -> str | None:
             rule = self.rule(schemas, depth)
-            if rule is None and self._sheet.document.lenient and len(schemas) == 1 and not forbids_all(schemas[0]):
+            if rule is None and self._builder.document.lenient and len(schemas) == 1 and not forbids_all(schemas[0]):
                 # A slip of the tool's author, such as an enum of the wrong type, must not lose the argument.
-                self._sheet.unenforced.update(self._sheet.document.keywords(schemas[0]))
+                self._builder.unenforced.update(self._builder.document.keywords(schemas[0]))
                 return "value"
             return rule
 
-        return ObjectWriter(self._sheet, parts, rule_for, self._keys(parts)).rule()
+        return ObjectWriter(self._builder, parts, rule_for, self._keys(parts)).rule()
 
     def _keys(self, parts: list[Keywords]) -> str | None:
         """The body of a terminal for the names that `propertyNames` allows."""
         names = self._parts([part["propertyNames"] for part in parts if "propertyNames" in part])
         if any(part.keys() & {*_CHOICES, *_NEVER_ENFORCED} for part in names):
-            self._sheet.unenforced.add("propertyNames")
+            self._builder.unenforced.add("propertyNames")
         listed = self._listed(names)
         texts = None if listed is None else [name for name in listed.values() if isinstance(name, str)]
-        return string_body(self._sheet, names, texts) if "string" in self._types(names) else None
+        return string_body(self._builder, names, texts) if "string" in self._types(names) else None
 
     def _exclude_each_other(self, schemas: Sequence[Any], branches: list[Any]) -> bool:
         """Whether `oneOf` is sure to mean the same as `anyOf`: by types, by values, or by one required property's."""
@@ -193,7 +193,7 @@ class ValueWriter:
             listed = self._listed(parts)
             kinds = set(self._types(parts)) if listed is None else set(map(_type_of, listed.values()))
             shapes.append((kinds, listed, {name: values for name, values in tags.items() if values is not None}))
-        self._sheet.spend(len(shapes) ** 2 // 32)
+        self._builder.spend(len(shapes) ** 2 // 32)
         for (kinds, listed, tags), (other_kinds, other_listed, other_tags) in combinations(shapes, 2):
             shared = kinds & other_kinds
             if not shared or (

@@ -3,9 +3,8 @@
 import ctypes
 import json
 
-from manyslot.native.grammar.compiler import lark_definition
-from manyslot.native.grammar.matcher import Matcher, TokenIndex
-from manyslot.native.grammar.schema.loosening import answer_rules
+from manyslot.native.grammar.matcher import Matcher, TokenIndex, lark_definition
+from manyslot.native.grammar.schema.to_grammar import answer_rules
 
 END = 255
 BYTES = TokenIndex([*(bytes([byte]) for byte in range(END)), b"\xffend"], [END], sliced=False)

@@ -16,7 +16,7 @@ BYTES = [bytes([value]) for value in range(255)] + [b"\xff<end>"]
 
 def test_the_layout_is_the_installed_releases():
     index = TokenIndex(BYTES, [255], sliced=False)
-    settings, theirs = index.default_settings(), LLParserLimits()
+    settings, theirs = index.default_init(), LLParserLimits()
     assert settings.tokenizer == index.address
     assert all(getattr(settings.limits, name) == getattr(theirs, name) for name, _ in Limits._fields_)
 

@@ -240,7 +240,7 @@ def test_many_described_tools_are_all_enforced():
 
 
 def test_the_largest_tools_give_way_when_all_do_not_fit(monkeypatch):
-    monkeypatch.setattr("manyslot.native.grammar.schema.loosening.MAX_TOOLS_CHARACTERS", 2000)
+    monkeypatch.setattr("manyslot.native.grammar.schema.to_grammar.MAX_TOOLS_CHARACTERS", 2000)
     tools = (Tool("large", "", {"properties": {f"p{index}": {"const": index} for index in range(50)}}), WEATHER)
     assert allows(calling("hermes", "large", {"other": 1}), "hermes", tools=tools)
     assert not allows(calling("hermes", "large", []), "hermes", tools=tools)

@@ -3,16 +3,16 @@
 import hashlib
 import logging
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Final, NamedTuple
 
 import orjson
+from cachetools import LRUCache, cached
 
-from manyslot.native.grammar.compiler import failure_of_trial, refusal
+from manyslot.native.grammar.matcher import failure_of_trial, refusal
+from manyslot.native.grammar.schema.builder import MAX_WORK, RuleBuilder, TooLarge, digest, lark
 from manyslot.native.grammar.schema.document import Document, InvalidSchema
-from manyslot.native.grammar.schema.sheet import MAX_WORK, Sheet, TooLarge, digest, lark
 from manyslot.native.grammar.schema.values import ValueWriter
 
 DEPTHS: Final = (64, 8, 4, 2, 1, 0)  # tried in turn; at 0, a tool takes any object
@@ -41,35 +41,21 @@ class Rules(NamedTuple):
         return lark(self.start, self.definitions)
 
 
-class _Memory:
-    """An agent sends the same schemas with every request. Those that were used longest ago are forgotten first."""
-
-    def __init__(self) -> None:
-        self._rules: OrderedDict[bytes, Rules] = OrderedDict()
-        self._characters = 0
-        self._lock = threading.Lock()
-
-    def recall(self, subject: str, write: Callable[[], Rules]) -> Rules:
-        key = hashlib.sha256(subject.encode(errors="surrogatepass")).digest()
-        with self._lock:
-            if key in self._rules:
-                self._rules.move_to_end(key)
-                return self._rules[key]
-        rules = write()
-        with self._lock:
-            self._characters += 0 if key in self._rules else rules.characters
-            self._rules[key] = rules
-            while self._characters > REMEMBERED_CHARACTERS:
-                self._characters -= self._rules.popitem(last=False)[1].characters
-        return rules
+@cached(
+    LRUCache(REMEMBERED_CHARACTERS, getsizeof=lambda rules: rules.characters),
+    key=lambda subject, write: hashlib.sha256(subject.encode(errors="surrogatepass")).digest(),
+    lock=threading.Lock(),
+)
+def _remembered(subject: str, write: Callable[[], Rules]) -> Rules:
+    """An agent sends the same schemas with every request."""
+    return write()
 
 
-_memory: Final = _Memory()
 _ANY_ARGUMENTS: Final = Rules("object", {}, ("type",))
 
 
 def answer_rules(text: str) -> Rules:
-    """For the text of a schema, of which the empty one means any object. Raises `RequestError` if it is invalid."""
+    """`text` is a schema, and the empty one means any object. An invalid one raises `RequestError`."""
 
     def write() -> Rules:
         schema = orjson.loads(text)
@@ -81,7 +67,7 @@ def answer_rules(text: str) -> Rules:
         reason = f"it has {len(text):,} characters, and the most is {MAX_SCHEMA_CHARACTERS:,}."
         raise refusal("The JSON Schema is too long", reason)
     try:
-        rules = _memory.recall(f"answer {text}", write)
+        rules = _remembered(f"answer {text}", write)
     except (InvalidSchema, orjson.JSONDecodeError) as error:
         raise refusal("The JSON Schema is invalid", error) from None
     if rules.unenforced:
@@ -90,7 +76,7 @@ def answer_rules(text: str) -> Rules:
 
 
 def tool_rules(tools: Sequence[tuple[str, str]], grammar_of: Callable[[list[Rules]], str]) -> list[Rules]:
-    """For each tool's name and the text of its schema, the rules of its arguments. Nothing is refused.
+    """Returns the rules of each tool's arguments, given its name and the text of its schema. Nothing is refused.
 
     `grammar_of` writes a whole reply's grammar with such rules, so that it can be tried.
     """
@@ -134,7 +120,7 @@ def _arguments(text: str, depth: int) -> Rules:
         except (InvalidSchema, orjson.JSONDecodeError):
             return _ANY_ARGUMENTS
 
-    return _memory.recall(f"arguments {depth} {text}", write)
+    return _remembered(f"arguments {depth} {text}", write)
 
 
 def _strictest(document: Document, text: str, deepest: int) -> Rules:
@@ -143,17 +129,17 @@ def _strictest(document: Document, text: str, deepest: int) -> Rules:
     trials: dict[str, str | None] = {}
     work = 0
     for depth in DEPTHS[DEPTHS.index(deepest) :]:
-        sheet = Sheet(document, trials)
+        builder = RuleBuilder(document, trials)
         try:
-            start = ValueWriter(sheet, digest(f"{document.lenient} {depth} {text}")).rule(schemas, depth)
+            start = ValueWriter(builder, digest(f"{document.lenient} {depth} {text}")).rule(schemas, depth)
         except (TooLarge, RecursionError):
             continue
         finally:
-            work += sheet.work
+            work += builder.work
         if start is None:
             raise InvalidSchema("no value fits it. Look for a minimum above its maximum, or an enum of another type.")
-        unenforced = tuple(sorted(sheet.unenforced | document.unenforced))
-        rules = Rules(start, sheet.definitions, unenforced, depth, work)
+        unenforced = tuple(sorted(builder.unenforced | document.unenforced))
+        rules = Rules(start, builder.definitions, unenforced, depth, work)
         if depth == 0 or failure_of_trial(rules.grammar()) is None:
             return rules
     return Rules("object" if document.lenient else "value", {}, ("allOf",), 0, work)  # too many even to list
@@ -164,5 +150,5 @@ def _fits(found: list[Rules], grammar_of: Callable[[list[Rules]], str]) -> bool:
     if Rules("", definitions, ()).characters > MAX_TOOLS_CHARACTERS:
         return False
     grammar = grammar_of(found)
-    verdict = _memory.recall(f"whole {grammar}", lambda: Rules("" if failure_of_trial(grammar) else "fits", {}, ()))
+    verdict = _remembered(f"whole {grammar}", lambda: Rules("" if failure_of_trial(grammar) else "fits", {}, ()))
     return bool(verdict.start)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Final
 
-from manyslot.native.grammar.compiler import failure_of_trial
+from manyslot.native.grammar.matcher import failure_of_trial
 from manyslot.native.grammar.schema.characters import EVERY, one_of
 from manyslot.native.grammar.schema.document import Document
 
@@ -52,10 +52,10 @@ class TooLarge(Exception):
     pass
 
 
-class Sheet:
+class RuleBuilder:
     """Definitions are named after their text, so those of several schemas can be merged, and are shared.
 
-    `trials` has the failure, if any, of each body that was tried, on this sheet or an earlier one.
+    `trials` has the failure, if any, of each body that was tried, by this builder or an earlier one.
     """
 
     def __init__(self, document: Document, trials: dict[str, str | None]) -> None:

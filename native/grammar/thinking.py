@@ -3,7 +3,6 @@
 import codecs
 from collections import deque
 
-from manyslot.native.sampling.layout import NO_TOKEN
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.request import ThinkingBudget
 
@@ -48,14 +47,14 @@ class Thinking:
         spelling = b"".join(self._vocabulary.piece(token, special=True) for token in tokens)
         return Tag(spelling.strip() or spelling) if spelling else None
 
-    def forced_token(self) -> int:
+    def forced_token(self) -> int | None:
         """The next token of the closing marker once the budget is spent, but not inside a character."""
         closing = self._budget.closing
         if not (self.is_open and closing and self._spent >= self._budget.tokens):
-            return NO_TOKEN
+            return None
         # A character has at most three bytes to go; bytes that never complete one must not hold the thought open.
         if self._text.getstate()[0] and self._spent < self._budget.tokens + 3:
-            return NO_TOKEN
+            return None
         begun = next((count for count in range(len(closing) - 1, 0, -1) if self._ends_with(closing[:count])), 0)
         return closing[begun]
 
