@@ -44,7 +44,7 @@ def between(low: Bound | None, high: Bound | None, *, whole: bool) -> str:
         return "INTEGER" if whole else "NUMBER"
     terms = ["INTEGER" if whole else _COMPARABLE]
     if low is not None:
-        terms.append("~/-.*/" if low == (0, False) else _from(low, "", '"-" ', whole))
+        terms.append("~/-.*/" if low == Bound(Decimal(0), is_exclusive=False) else _from(low, "", '"-" ', whole))
     if high is not None:
         terms.append(_from(-high, '"-" ', "", whole))
     return " & ".join(terms)

@@ -46,7 +46,8 @@ class ObjectWriter:
         self._patterns = [self._patterns_of(part) for part in parts]
 
     def rule(self) -> str | None:
-        required, optional = [], []
+        required: list[_Member] = []
+        optional: list[_Member] = []
         for name in self._listed | self._required:
             if self._may_be_named(name) and (value := self._rule_for(list(self._schemas_of(name)))) is not None:
                 (required if name in self._required else optional).append(_Member(quoted(name), value))

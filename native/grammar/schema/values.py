@@ -184,17 +184,17 @@ class ValueWriter:
         """Whether `oneOf` is sure to mean the same as `anyOf`: by types, by values, or by one required property's."""
         if len(branches) > MAX_COMPARED_BRANCHES:
             return False
-        shapes = []
+        summaries = []
         for branch in branches:
             parts = self._parts([*schemas, branch])
             required = {name for part in parts for name in part.get("required", ())}
             members = (member for part in parts for member in part.get("properties", {}).items())
-            tags = {name: self._listed(self._parts([schema])) for name, schema in members if name in required}
+            by_name = {name: self._listed(self._parts([schema])) for name, schema in members if name in required}
             listed = self._listed(parts)
             kinds = set(self._types(parts)) if listed is None else set(map(_type_of, listed.values()))
-            shapes.append((kinds, listed, {name: values for name, values in tags.items() if values is not None}))
-        self._builder.spend(len(shapes) ** 2 // 32)
-        for (kinds, listed, tags), (other_kinds, other_listed, other_tags) in combinations(shapes, 2):
+            summaries.append((kinds, listed, {name: values for name, values in by_name.items() if values is not None}))
+        self._builder.spend(len(summaries) ** 2 // 32)
+        for (kinds, listed, tags), (other_kinds, other_listed, other_tags) in combinations(summaries, 2):
             shared = kinds & other_kinds
             if not shared or (
                 listed is not None and other_listed is not None and listed.keys().isdisjoint(other_listed)

@@ -1,0 +1,1 @@
+from tests.native.sampling.conftest import sampler, vocabulary  # noqa: F401
