@@ -33,10 +33,7 @@ LOWEST_NUMBER = -9.2e18
 _BOUND_FROM_ABOVE = frozenset({"const", "enum", "maximum", "exclusiveMaximum"})
 _INVALID = "The grammar is invalid"
 
-_indexes: dict[bool, WeakKeyDictionary[Vocabulary, TokenIndex]] = {
-    False: WeakKeyDictionary(),
-    True: WeakKeyDictionary(),
-}
+_indexes: WeakKeyDictionary[Vocabulary, dict[bool, TokenIndex]] = WeakKeyDictionary()
 _indexes_lock = threading.Lock()
 
 
@@ -52,11 +49,11 @@ def _index(vocabulary: Vocabulary, *, with_words: bool) -> TokenIndex:
     if not vocabulary.end_tokens or vocabulary.characters is not None:
         raise RequestError("A grammar needs an end token and byte tokens, which this model lacks. Leave it out.")
     with _indexes_lock:
-        if vocabulary not in _indexes[with_words]:
+        if with_words not in (indexes := _indexes.setdefault(vocabulary, {})):
             spellings = [spelling(token) for token in range(vocabulary.size)]
             ends = sorted(vocabulary.end_tokens, key=lambda token: (token != vocabulary.eos, token))
-            _indexes[with_words][vocabulary] = TokenIndex(spellings, ends, sliced=with_words)
-        return _indexes[with_words][vocabulary]
+            indexes[with_words] = TokenIndex(spellings, ends, sliced=with_words)
+        return indexes[with_words]
 
 
 def _check_numbers(value: Any, is_bound: bool = False) -> None:

@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from manyslot.native.grammar.expansion import MAX_PARTS, lark_parts
+from manyslot.native.grammar.schema.characters import EVERY
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 
 CHARACTER = r"""\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\["\\\[\]nrt-]|[^\\]"""
@@ -22,7 +23,6 @@ TOKENS = re.compile(r"(!?)(?:<\[([0-9]+(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*)\]>|
 NAME, NUMBER = re.compile(r"[\w-]+"), re.compile(r"[0-9]+")
 SPACE, SPACE_AND_LINES = re.compile(r"(?:[ \t]|#[^\r\n]*+)*+"), re.compile(r"(?:[ \t\r\n]|#[^\r\n]*+)*+")
 
-UNICODE_SCALARS = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 EMPTY, ANY_CHARACTER, NO_CHARACTER = '""', "/(?s:.)/", r"/[^\x{0}-\x{10ffff}]/"
 MAX_TOKEN_RANGES = 1024  # they are compared in pairs
 
@@ -44,7 +44,7 @@ def _code_point(spelling: str) -> int:
 
 def _one_of(spans: list[Span], *, negated: bool = False) -> str:
     """Leaves out what no text holds, such as surrogates, which llguidance would refuse."""
-    clipped = [(max(first, low), min(last, high)) for first, last in spans for low, high in UNICODE_SCALARS]
+    clipped = [(max(first, low), min(last, high)) for first, last in spans for low, high in EVERY]
     ranges = [f"\\x{{{a:x}}}" if a == b else f"\\x{{{a:x}}}-\\x{{{b:x}}}" for a, b in clipped if a <= b]
     if not ranges:
         return ANY_CHARACTER if negated else NO_CHARACTER

@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from itertools import chain
-from typing import Any, Final, Protocol
+from typing import Any, Final
 
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.errors import RequestError
 
 _TAG: Final = re.compile(r"</?\w{2,40}>|\[/?[A-Z_]{2,40}\]")
@@ -13,13 +14,6 @@ _TAG: Final = re.compile(r"</?\w{2,40}>|\[/?[A-Z_]{2,40}\]")
 _MARK_CODES: Final = (range(0x2A000, 0x2A6D0), range(0x20000, 0x2A000))
 _ROLES: Final = frozenset({"system", "user", "assistant", "tool", "ipython"})
 _SLICE_CHARACTERS: Final = 1 << 16  # a call into C holds the GIL, however long its text
-
-
-class Encoder(Protocol):
-    @property
-    def special_spellings(self) -> Mapping[str, int]: ...
-
-    def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]: ...
 
 
 def unused_mark(*values: Any) -> str:
@@ -43,7 +37,7 @@ class Escaper:
     control tokens.
     """
 
-    def __init__(self, vocabulary: Encoder, template_text: str) -> None:
+    def __init__(self, vocabulary: Vocabulary, template_text: str) -> None:
         self._vocabulary = vocabulary
         spellings = sorted(filter(None, vocabulary.special_spellings), key=len, reverse=True)
         tags = [tag for tag in set(_TAG.findall(template_text)) if not any(_overlap(tag, s) for s in spellings)]

@@ -3,49 +3,26 @@
 import re
 from array import array
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any, Final, Protocol
+from typing import Any, Final
 
 from manyslot.native.errors import StartupError
+from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.chat.conversation import Conversation, Message, ToolChoice
-from manyslot.server.chat.escaping import Encoder, Escaper
+from manyslot.server.chat.escaping import Escaper
 from manyslot.server.chat.formats import THINKING_TAGS
 from manyslot.server.chat.formats.base import CONTENT_ONLY, ChatFormat, ReplySyntax, ThinkingTags
 from manyslot.server.chat.history import DroppedMessage, HistoryRenderer
 from manyslot.server.chat.rewrites import joined
 from manyslot.server.chat.template import ChatTemplate
 from manyslot.server.chat.template_source import CHATML, template_sources
-from manyslot.server.flags.config import REASONING_FORMATS
+from manyslot.server.flags.config import REASONING_FORMATS, Config
 from manyslot.server.json_size import count_values
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, ThinkingBudget
 
 _SIGN_OF_THOUGHTS: Final = re.compile("reasoning_content|reasoning_effort")
-
-
-class ChatVocabulary(Encoder, Protocol):
-    @property
-    def bos(self) -> int: ...
-
-    @property
-    def eos(self) -> int: ...
-
-    @property
-    def adds_bos(self) -> bool: ...
-
-    def piece(self, token: int, *, special: bool) -> bytes: ...
-
-
-@dataclass(frozen=True)
-class ChatSettings:
-    template: str | None = None  # Jinja text, a checkpoint's JSON file that holds it, or a built-in name
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    prefill_assistant: bool = True
-    reasoning_format: str = "auto"
-    parses_replies: bool = True  # if not, thoughts and calls stay in the content, as the model wrote them
-    thinking: bool | None = None
-    thinking_tokens: int = -1  # no limit
 
 
 @dataclass(frozen=True)
@@ -59,15 +36,12 @@ class ChatPrompt:
 
 
 class Chat:
-    def __init__(self, vocabulary: ChatVocabulary, metadata: Mapping[str, Any], settings: ChatSettings) -> None:
-        self._vocabulary = vocabulary
-        self._settings = settings
+    def __init__(self, vocabulary: Vocabulary, metadata: Mapping[str, Any], config: Config) -> None:
+        self._vocabulary, self._config = vocabulary, config
+        self._given_template = config.chat_template or config.chat_template_from_file
         self.guesses: list[str] = []  # about the model, each a sentence: logged at start, and shown in /props
-        ends = [
-            vocabulary.piece(token, special=True).decode(errors="replace") if token is not None and token >= 0 else ""
-            for token in (vocabulary.bos, vocabulary.eos)
-        ]
-        sources = template_sources(settings.template, metadata)
+        ends = self._spelling(vocabulary.bos), self._spelling(vocabulary.eos)
+        sources = template_sources(self._given_template, metadata)
         self.template = self._tool_template = ChatTemplate(sources.default or CHATML, *ends)
         if sources.tool_use:
             self._tool_template = ChatTemplate(sources.tool_use, *ends)
@@ -115,12 +89,12 @@ class Chat:
         constraint = syntax.constraint(conversation, controls)
         if constraint and conversation.answer_schema is not None:
             constraint = replace(constraint, begun=answer.lstrip())
+        added_bos = self._spelling(self._vocabulary.bos) if self._vocabulary.adds_bos else ""
+        unparsed = syntax._replace(format=CONTENT_ONLY, thoughts_in_content=True)
         return ChatPrompt(
-            text=self._without_bos(rendered.replace(mark, "")),
+            text=rendered.replace(mark, "").removeprefix(added_bos),  # as /completion wants it, which adds the BOS
             tokens=self._with_one_bos(self._escaper.encode(rendered, mark)),
-            syntax=syntax
-            if self._settings.parses_replies
-            else syntax._replace(format=CONTENT_ONLY, thoughts_in_content=True),
+            syntax=unparsed if self._config.skips_chat_parsing else syntax,
             constraint=constraint,
             thinking_budget=self._thinking_budget(conversation, syntax),
             shown_tokens=frozenset(controls[marker] for marker in syntax.markers if marker in controls),
@@ -131,7 +105,7 @@ class Chat:
             self.prepare(Conversation((Message("user", "Hello"),)))
         except RequestError as error:
             # The model's own template must not cost it /completion, and a request's variables may mend a refusal.
-            if self._settings.template and isinstance(error, DroppedMessage):
+            if self._given_template and isinstance(error, DroppedMessage):
                 raise StartupError(str(error)) from None
             self.guesses.append(f"Chats may fail, since a plain question does. {error}")
 
@@ -141,13 +115,16 @@ class Chat:
         in_vocabulary = (tags for tags in THINKING_TAGS if len(self._encode(tags.closing)) == 1)
         return next(in_template, None) or self.template.written_thinking_tags() or next(in_vocabulary, None)
 
+    def _spelling(self, token: int) -> str:
+        return self._vocabulary.piece(token, special=True).decode(errors="replace") if token >= 0 else ""
+
     def _encode(self, text: str) -> tuple[int, ...]:
         return tuple(self._vocabulary.encode(text, add_special=False, parse_special=True))
 
     def _split_prefill(self, conversation: Conversation) -> tuple[tuple[Message, ...], Message | None]:
         """A last assistant message is not history, but the beginning of the reply."""
         messages, last = conversation.messages, conversation.messages[-1]
-        wanted = self._settings.prefill_assistant if conversation.continue_last is None else conversation.continue_last
+        wanted = self._config.prefill_assistant if conversation.continue_last is None else conversation.continue_last
         if conversation.continue_last and last.tool_calls:
             raise RequestError("The last message holds tool calls. Add a 'tool' message with the result of each.")
         ending = list(takewhile(lambda turn: turn.role == "assistant" and not turn.tool_calls, reversed(messages)))
@@ -156,11 +133,11 @@ class Chat:
         return messages[: -len(ending)], joined(ending[::-1])
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
-        variables: dict[str, Any] = {
-            "enable_thinking": self._settings.thinking is not False,
-            "preserve_reasoning": True,
-        }
-        variables |= {**self._settings.variables, **conversation.variables}
+        config = self._config
+        variables: dict[str, Any] = {"enable_thinking": config.reasoning != "off", "preserve_reasoning": True}
+        if config.reasoning_effort != "default":
+            variables["reasoning_effort"] = config.reasoning_effort
+        variables |= {**(config.chat_template_kwargs or {}), **conversation.variables}
         if conversation.thinking is not None:
             variables["enable_thinking"] = conversation.thinking
         if not isinstance(variables["enable_thinking"], bool):
@@ -173,7 +150,7 @@ class Chat:
         return ReplySyntax(
             thinking=None if tags is None or ending.endswith(tags.closing) else tags,
             thinking_open=tags is not None and ending.endswith(tags.opening),
-            thoughts_in_content=(conversation.reasoning_format or self._settings.reasoning_format) == "none",
+            thoughts_in_content=(conversation.reasoning_format or self._config.reasoning_format) == "none",
             format=chat_format if tools else chat_format.without_tools(),
             tools=tools,
         )
@@ -198,12 +175,6 @@ class Chat:
             return text, content, syntax._replace(thinking=None, thinking_open=False)
         return text, "", syntax._replace(thinking_open=True)
 
-    def _without_bos(self, text: str) -> str:
-        """The text as /completion wants it, which adds the BOS itself."""
-        if not self._vocabulary.adds_bos:
-            return text
-        return text.removeprefix(self._vocabulary.piece(self._vocabulary.bos, special=True).decode(errors="replace"))
-
     def _with_one_bos(self, tokens: list[int]) -> "array[int]":
         bos = self._vocabulary.bos
         return array("I", [bos, *tokens] if self._vocabulary.adds_bos and tokens[:1] != [bos] else tokens)
@@ -211,7 +182,7 @@ class Chat:
     def _thinking_budget(self, conversation: Conversation, syntax: ReplySyntax) -> ThinkingBudget | None:
         tokens = conversation.thinking_tokens
         if tokens is None or tokens < 0:
-            tokens = self._settings.thinking_tokens
+            tokens = self._config.reasoning_budget
         if syntax.thinking is None or tokens < 0:
             return None
         opening, closing = self._encode(syntax.thinking.opening), self._encode(syntax.thinking.closing)

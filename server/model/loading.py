@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.tokeniser.vocabulary import Vocabulary
-from manyslot.server.chat.prompt import Chat, ChatSettings
+from manyslot.server.chat.prompt import Chat
 from manyslot.server.flags.config import Config
 from manyslot.server.model.facts import ModelFacts, apply_overrides, read_facts
 
@@ -28,17 +28,7 @@ def load_model(file: GgufFile, config: Config) -> LoadedModel:
             file.path,
         )
     _ = vocabulary.end_tokens  # a pass over the vocabulary, which the first request should not pay for
-    effort = {} if config.reasoning_effort == "default" else {"reasoning_effort": config.reasoning_effort}
-    chat_settings = ChatSettings(
-        template=config.chat_template or config.chat_template_from_file,
-        variables=effort | (config.chat_template_kwargs or {}),
-        prefill_assistant=config.prefill_assistant,
-        reasoning_format=config.reasoning_format,
-        parses_replies=not config.skips_chat_parsing,
-        thinking={"on": True, "off": False}.get(config.reasoning),
-        thinking_tokens=config.reasoning_budget,
-    )
-    chat = Chat(vocabulary, file.metadata, chat_settings)
+    chat = Chat(vocabulary, file.metadata, config)
     for guess in chat.guesses:
         log.warning("%s", guess)
     return LoadedModel(facts, vocabulary, chat)

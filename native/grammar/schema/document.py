@@ -12,17 +12,8 @@ Keywords = dict[str, Any]
 
 TYPES: Final = ("null", "boolean", "integer", "number", "string", "array", "object")
 _OLD_DRAFTS: Final = ("draft-04", "draft-06", "draft-07")
-_EVALUATE_IN_PLACE: Final = (
-    "allOf",
-    "anyOf",
-    "oneOf",
-    "if",
-    "contains",
-    "dependentSchemas",
-    "dependencies",
-    "$dynamicRef",
-    "$recursiveRef",
-)
+CONDITIONALS: Final = frozenset({"if", "$dynamicRef", "$recursiveRef"})  # which schema applies is known too late
+_APPLICATORS: Final = {"allOf", "anyOf", "oneOf", "contains", "dependentSchemas", "dependencies"}
 
 
 class InvalidSchema(ValueError):
@@ -192,7 +183,7 @@ def _modernise(found: Keywords) -> None:
         if isinstance(found.get(exclusive), bool) and found.pop(exclusive) and inclusive in found:
             found[exclusive] = found.pop(inclusive)
     for unevaluated, further in (("unevaluatedProperties", "additionalProperties"), ("unevaluatedItems", "items")):
-        if unevaluated in found and found.keys().isdisjoint({*_EVALUATE_IN_PLACE, "patternProperties"}):
+        if unevaluated in found and found.keys().isdisjoint({*_APPLICATORS, *CONDITIONALS, "patternProperties"}):
             found.setdefault(further, found.pop(unevaluated))
     for keyword in ("uniqueItems", "not", "dependencies", "dependentRequired", "dependentSchemas"):
         if found.get(keyword) in (False, {}):

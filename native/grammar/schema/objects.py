@@ -7,19 +7,12 @@ from typing import Any, Final, NamedTuple
 
 from manyslot.native.grammar.schema.builder import RuleBuilder, counts, digest
 from manyslot.native.grammar.schema.characters import quoted
-from manyslot.native.grammar.schema.document import Keywords
+from manyslot.native.grammar.schema.document import CONDITIONALS, Keywords
 from manyslot.native.grammar.schema.scalars import pattern_of, size_limits
 
 PARAMETER_BITS: Final = 64
 NOT_IN_OBJECTS: Final = frozenset({"dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"})
-_MAY_ADD_PROPERTIES: Final = NOT_IN_OBJECTS | {
-    "additionalProperties",
-    "patternProperties",
-    "propertyNames",
-    "if",
-    "$dynamicRef",
-    "$recursiveRef",
-}
+_MAY_ADD_NAMES: Final = NOT_IN_OBJECTS | CONDITIONALS | {"additionalProperties", "patternProperties", "propertyNames"}
 
 RuleFor = Callable[[list[Any]], str | None]
 
@@ -93,7 +86,7 @@ class ObjectWriter:
         JSON Schema's own default is the opposite, and a model that may invent a tool's arguments does.
         """
         keywords = {keyword for part in self._parts for keyword in part}
-        if keywords & _MAY_ADD_PROPERTIES or self._least > len(self._listed):
+        if keywords & _MAY_ADD_NAMES or self._least > len(self._listed):
             return False
         lists = sum(bool(part.get("properties")) for part in self._parts)
         return lists == 1 and self._required.keys() <= self._listed.keys()

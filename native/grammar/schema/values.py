@@ -5,14 +5,14 @@ from itertools import combinations
 from typing import Any, Final
 
 from manyslot.native.grammar.schema.builder import RuleBuilder, counts
-from manyslot.native.grammar.schema.document import TYPES, Keywords, forbids_all
+from manyslot.native.grammar.schema.document import CONDITIONALS, TYPES, Keywords, forbids_all
 from manyslot.native.grammar.schema.objects import NOT_IN_OBJECTS, ObjectWriter
 from manyslot.native.grammar.schema.scalars import OUT_OF_REACH, number_rule, size_limits, string_body
 
 MAX_COMPARED_BRANCHES: Final = 512
-_CHOICES: Final = ("anyOf", "oneOf")
-_COMBINERS: Final = frozenset({"allOf", *_CHOICES})
-_NEVER_ENFORCED: Final = frozenset({"not", "if", "$dynamicRef", "$recursiveRef"})
+_UNIONS: Final = ("anyOf", "oneOf")
+_COMBINERS: Final = frozenset({"allOf", *_UNIONS})
+_NEVER_ENFORCED: Final = CONDITIONALS | {"not"}
 _NOT_IN_ARRAYS: Final = frozenset({"uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"})
 _ANY: Final = dict(
     zip(TYPES, ('"null"', "/true|false/", "INTEGER", "NUMBER", "STRING", "array", "object"), strict=True)
@@ -50,24 +50,22 @@ class ValueWriter:
         self._recursive: set[str] = set()
 
     def rule(self, schemas: Sequence[Any], depth: int, chosen: frozenset[int] = frozenset()) -> str | None:
-        """Below `depth` levels only types are enforced. `chosen` has the ids of the choices that `schemas` settle."""
+        """Below `depth` levels only types are enforced. `chosen` has the ids of the unions that `schemas` settle."""
         parts = self._parts(schemas)
-        choices = [
-            (key, part[key]) for part in parts for key in _CHOICES if key in part and id(part[key]) not in chosen
-        ]
+        unions = [(key, part[key]) for part in parts for key in _UNIONS if key in part and id(part[key]) not in chosen]
         parts = [part for part in parts if part.keys() - _COMBINERS]
-        key = frozenset(map(id, parts)), frozenset(id(branches) for _, branches in choices)
+        key = frozenset(map(id, parts)), frozenset(id(branches) for _, branches in unions)
         if key in self._rules:
             self._recursive.add(self._rules[key] or "")
             return self._rules[key]
-        if not parts and not choices:
+        if not parts and not unions:
             return "value"
         if depth == 0:
-            self._builder.unenforced.update({key for part in parts for key in part} - {"type", "allOf"}, dict(choices))
+            self._builder.unenforced.update({key for part in parts for key in part} - {"type", "allOf"}, dict(unions))
             return self._builder.either(_ANY[kind] for kind in self._types(parts))
         name = self._rules[key] = f"again{self._tag}_{len(self._rules)}"
-        if choices:
-            keyword, branches = choices[0]
+        if unions:
+            keyword, branches = unions[0]
             if keyword == "oneOf" and not self._exclude_each_other(schemas, branches):
                 self._builder.unenforced.add(keyword)
             settled = chosen | {id(branches)}
@@ -174,7 +172,7 @@ class ValueWriter:
     def _keys(self, parts: list[Keywords]) -> str | None:
         """The body of a terminal for the names that `propertyNames` allows."""
         names = self._parts([part["propertyNames"] for part in parts if "propertyNames" in part])
-        if any(part.keys() & {*_CHOICES, *_NEVER_ENFORCED} for part in names):
+        if any(part.keys() & {*_UNIONS, *_NEVER_ENFORCED} for part in names):
             self._builder.unenforced.add("propertyNames")
         listed = self._listed(names)
         texts = None if listed is None else [name for name in listed.values() if isinstance(name, str)]

@@ -3,8 +3,8 @@
 from typing import Final
 
 from manyslot.server.chat.formats.hermes import HERMES
-from manyslot.server.chat.formats.llama import LLAMA
-from manyslot.server.chat.formats.mistral import MISTRAL_LIST, MISTRAL_NAMED
+from manyslot.server.chat.formats.llama import Llama
+from manyslot.server.chat.formats.mistral import MistralList, MistralNamed
 
-FORMATS: Final = (HERMES, MISTRAL_LIST, MISTRAL_NAMED, LLAMA)  # a template gets the first that detects it
+FORMATS: Final = (HERMES, MistralList(), MistralNamed(), Llama())  # a template gets the first that detects it
 THINKING_TAGS: Final = tuple(dict.fromkeys(known.thinking for known in FORMATS if known.thinking))

@@ -38,6 +38,3 @@ class Llama(ChatFormat):
         other_key = grammar.define("OTHER_KEY", f"STRING & ~{quoted('name')}")
         like_a_call = f"ARGUMENTS_FIRST value (COMMA {other_key} COLON value)* CLOSE_OBJECT ANY?"
         return [f"{text}?", calls, like_a_call]
-
-
-LLAMA: Final = Llama()

@@ -80,7 +80,3 @@ class MistralNamed(_Mistral):
 
         separator = f"BLANK? {grammar.marker(OPENING)}"
         return grammar.one_or_more(f"BLANK? {grammar.any_call(call)}", separator) + " BLANK?"
-
-
-MISTRAL_LIST: Final = MistralList()
-MISTRAL_NAMED: Final = MistralNamed()

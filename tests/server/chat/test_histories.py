@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from manyslot.server.chat.conversation import Conversation, Message
-from manyslot.server.chat.formats import FORMATS, LLAMA
-from manyslot.server.chat.prompt import Chat, ChatSettings
+from manyslot.server.chat.formats import FORMATS
+from manyslot.server.chat.prompt import Chat
 from manyslot.server.chat.template_source import built_in_names
+from manyslot.server.flags.config import Config
 from tests.server.chat.histories import ODD_TOOLS, SHAPES, WEATHER, history, missing_from
 from tests.server.chat.toy_chat import ByteVocabulary, prepare, template_text
 
@@ -69,7 +70,7 @@ def assert_every_shape_is_whole(chat, shapes=SHAPES):
 
 
 def chat_of(source):
-    return Chat(ByteVocabulary(), {}, ChatSettings(source))
+    return Chat(ByteVocabulary(), {}, Config(chat_template=source))
 
 
 @pytest.mark.parametrize("name", [*HABITS, *(known.name for known in FORMATS)])
@@ -107,7 +108,7 @@ def test_two_calls_are_split_and_each_keeps_its_result():
     ]
     prompt = prepare("llama", question, calls, *reversed(results), tools=(WEATHER,))
     assert prompt.text == prepare("llama", question, *apart[0], *apart[1], tools=(WEATHER,)).text
-    assert prompt.syntax.format is LLAMA
+    assert prompt.syntax.format.name == "llama"
 
 
 @pytest.mark.parametrize("habit", ["refuses a late system message", "keeps the last system message"])

@@ -4,7 +4,7 @@ import pytest
 
 from manyslot.server.chat import escaping
 from manyslot.server.chat.conversation import Message, Tool, ToolCall, ToolChoice
-from manyslot.server.chat.formats import FORMATS, LLAMA
+from manyslot.server.chat.formats import FORMATS
 from manyslot.server.chat.template import ChatTemplate
 from manyslot.slots.errors import RequestError
 from tests.server.chat.toy_chat import (
@@ -25,7 +25,7 @@ RESULT = Message("tool", "wet", tool_call_id="call_from_elsewhere")
 def test_the_format_is_found_by_trying_the_template(known):
     template = ChatTemplate(template_text(known.name))
     assert template.format is known
-    assert template.caps["supports_parallel_tool_calls"] == (known is not LLAMA)
+    assert template.caps["supports_parallel_tool_calls"] == (known.name != "llama")
     assert '{"city": "Oslo"}' in prepare(known.name, QUESTION, CALLED, RESULT, tools=(WEATHER,)).text
 
 
@@ -110,7 +110,7 @@ def test_prefill_can_be_switched_off():
 
 
 def test_a_request_beats_the_flags():
-    flags = {"variables": {"a": 1, "b": 2}, "thinking": False}
+    flags = {"chat_template_kwargs": {"a": 1, "b": 2}, "reasoning": "off"}
     source = "{{ messages[0].content }}{{ a }}{{ b }}{{ enable_thinking }}"
     assert prepare(source, settings=flags, variables={"b": 3}).text == "Rain?13False"
     assert prepare(source, settings=flags, thinking=True).text == "Rain?12True"
@@ -119,7 +119,7 @@ def test_a_request_beats_the_flags():
 def test_a_template_that_changes_its_variables_leaves_nothing_for_the_next_request():
     source = "{% do seen.append(messages.pop().content) %}{{ seen | join }}"
     for _ in range(2):
-        assert prepare(source, settings={"variables": {"seen": []}}).text == "Rain?"
+        assert prepare(source, settings={"chat_template_kwargs": {"seen": []}}).text == "Rain?"
 
 
 def test_a_token_of_a_prompt_takes_four_bytes():
@@ -157,7 +157,7 @@ def test_thinking_off_closes_the_thoughts(variables):
 
 
 def test_the_thinking_budget_knows_that_the_prompt_opened_the_thoughts():
-    budget = prepare("hermes", settings={"thinking_tokens": 7}, variables={"always_think": True}).thinking_budget
+    budget = prepare("hermes", settings={"reasoning_budget": 7}, variables={"always_think": True}).thinking_budget
     assert (budget.tokens, bytes(budget.closing), budget.already_open) == (7, b"</think>", True)
 
 

@@ -7,8 +7,9 @@ import pytest
 
 from manyslot.native.errors import StartupError
 from manyslot.server.chat.conversation import Conversation, Message
-from manyslot.server.chat.prompt import Chat, ChatSettings
+from manyslot.server.chat.prompt import Chat
 from manyslot.server.chat.template_source import CHATML, built_in_names
+from manyslot.server.flags.config import Config
 from manyslot.slots.errors import RequestError
 from tests.server.chat.toy_chat import QUESTION, WEATHER, ByteVocabulary, prepare, template_text
 
@@ -17,7 +18,7 @@ PLAIN = "{% for turn in messages %}\nü {{ turn.content }}\n{% endfor %}"
 
 
 def chat_of(template=None, metadata=None):
-    return Chat(ByteVocabulary(), metadata or {}, ChatSettings(template))
+    return Chat(ByteVocabulary(), metadata or {}, Config(chat_template=template))
 
 
 def test_chatml_serves_a_model_without_a_template():
@@ -102,7 +103,7 @@ def test_each_guess_is_told(metadata, guessed):
 def test_thoughts_that_cannot_be_read_are_told():
     vocabulary = ByteVocabulary()
     vocabulary.encode = lambda text, **_: list(text.encode())  # it has no token for a tag
-    chat = Chat(vocabulary, {KEY: "Reasoning: {{ reasoning_effort }}" + template_text("llama")}, ChatSettings())
+    chat = Chat(vocabulary, {KEY: "Reasoning: {{ reasoning_effort }}" + template_text("llama")}, Config())
     (guess,) = chat.guesses
     assert chat.thinking_tags is None and "thoughts" in guess
 

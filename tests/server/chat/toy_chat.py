@@ -7,7 +7,8 @@ from pathlib import Path
 
 from manyslot.server.chat.conversation import Conversation, Message, Tool
 from manyslot.server.chat.parser import whole_message
-from manyslot.server.chat.prompt import Chat, ChatSettings
+from manyslot.server.chat.prompt import Chat
+from manyslot.server.flags.config import Config
 
 CONTROLS = "<s> </s> <|im_start|> <|im_end|> <|user|> <|assistant|> <|end|> <|python_tag|>"
 CONTROLS += " [TOOL_CALLS] [CALL_ID] [ARGS] [THINK] [/THINK]"
@@ -43,7 +44,9 @@ def template_text(name):
 
 @cache
 def chat_for(template, adds_bos, settings_json):
-    return Chat(ByteVocabulary(adds_bos), {}, ChatSettings(template_text(template), **json.loads(settings_json)))
+    return Chat(
+        ByteVocabulary(adds_bos), {}, Config(chat_template=template_text(template), **json.loads(settings_json))
+    )
 
 
 def prepare(template, *messages, adds_bos=False, settings=None, **conversation):
