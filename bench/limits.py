@@ -10,7 +10,7 @@ from pathlib import Path
 from manyslot.bench.load.measures import LeastWork
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
-from manyslot.native.models.architecture_reader import read_architecture
+from manyslot.native.loader import read_model
 
 KV_BYTES_PER_VALUE = 2  # f16, the default of both servers
 SAMPLE_BYTES = 1 << 16
@@ -86,10 +86,10 @@ class ModelCosts:
 def read_layer_windows(path: Path) -> tuple[int, ...]:
     """Empty if only llama.cpp runs the model: which layers have a window is then in its code, not in the file."""
     try:
-        model = read_architecture(GgufFile(path))
+        model = read_model(GgufFile(path))
     except StartupError:
         return ()
-    return tuple(map(model.window_of, range(model.layers)))
+    return tuple(mixer.window_tokens for mixer in model.attention.values())
 
 
 def _digest(path: Path) -> str:

@@ -9,9 +9,7 @@ from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
 
 from manyslot.native.convert.llama_shape import Llama3Rope, LlamaShape
 from manyslot.native.files.gguf_writer import PlannedTensor
-from manyslot.native.layers.rope import LONG_DIVISORS, SHORT_DIVISORS, Rope
-from manyslot.native.models.architecture import Architecture
-from manyslot.native.models.families import FAMILIES
+from manyslot.native.layers.rope import LONG_DIVISORS, SHORT_DIVISORS
 
 VALUE_TYPES: Final = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
 
@@ -25,13 +23,7 @@ class FamilyShape(LlamaShape):
     long_rope: bool = False
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        return Architecture(
-            *(FAMILIES[self.family], self.layers, self.width, self.feed_forward_width, self.heads, self.kv_heads),
-            *(self.head_size, self.vocabulary_size, self.context_tokens, self.norm_epsilon, self.tied_output),
-            rope=Rope(self.head_size, self.rope_base),
-            qkv_bias=self.qkv_bias,
-            experts=self.settings.get("expert_count", 0),
-        ).tensor_shapes()
+        return self.described_shapes(*(["blk.0.attn_q.bias"] if self.qkv_bias else []))
 
     def derived_tensors(self) -> list[PlannedTensor]:
         pairs = self.settings.get("rope.dimension_count", self.head_size) // 2

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from manyslot.bench.model_shapes import SHAPES
 from manyslot.native.convert.llama_shape import LlamaShape
-from manyslot.native.files.gguf_writer import CHUNK_WEIGHTS, PlannedTensor, appearing_whole, write_gguf
+from manyslot.native.files.atomic import appearing_whole
+from manyslot.native.files.gguf_writer import CHUNK_WEIGHTS, PlannedTensor, write_gguf
 
 # Any bytes make a valid block, except in its f16 fields. For each format: the byte at which those start, and their
 # ratios. A second field is an offset, and its ratio centres the weights on zero.

@@ -11,10 +11,10 @@ from manyslot.gpu_offload.devices import Device
 from manyslot.gpu_offload.layer_split import Fit, Room, measure, most_layers, proportions
 from manyslot.gpu_offload.model import Layout
 from manyslot.gpu_offload.settings import ALL_LAYERS, DEFAULT_MARGIN_MIB, OffloadSettings
+from manyslot.native.budget import weights_fit
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.layers.rope import LONG_DIVISORS
-from manyslot.native.runtime.kv_pool import weights_fit
 
 log = logging.getLogger(__name__)
 # llama.cpp commits its whole pool at once, so one that nobody asked for stays modest.

@@ -1,4 +1,4 @@
-"""What a user may choose about the native engine. Importing this loads no compiler."""
+"""What a user may choose about the native back end. Importing this loads no compiler."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -5,55 +5,52 @@ import math
 from gguf import GGMLQuantizationType as Kind
 
 from manyslot.bench.predict.machine import Machine
-from manyslot.bench.predict.shape import ProductSize, Shape
+from manyslot.bench.predict.trace import MatmulSize, Trace
 from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS
-from manyslot.native.runtime.pass_inputs import passes
+from manyslot.native.runtime.pass_inputs import AttentionWork, passes
 from manyslot.slots.runner import PAGE_TOKENS, BatchPlan
 
 # Fractions of the peak bandwidth.
 WEIGHT_READS, KV_READS = 0.9, 0.7
 # Fractions of the peak int8 rate. Floats have a quarter of the lanes. Other formats are assumed to be like Q4_K.
-FLOAT_PRODUCTS = 0.9 / 4
-PRODUCTS = {Kind.Q4_0: 0.73, Kind.Q4_K: 0.62, Kind.Q6_K: 0.55} | dict.fromkeys(
-    (Kind.F16, Kind.BF16, Kind.F32), FLOAT_PRODUCTS
+FLOAT_MATMULS = 0.9 / 4
+MATMULS = {Kind.Q4_0: 0.73, Kind.Q4_K: 0.62, Kind.Q6_K: 0.55} | dict.fromkeys(
+    (Kind.F16, Kind.BF16, Kind.F32), FLOAT_MATMULS
 )
-PRODUCTS_WITH_AVX2 = PRODUCTS | {Kind.Q4_0: 0.6}
+MATMULS_WITH_AVX2 = MATMULS | {Kind.Q4_0: 0.6}
 ATTENTION = 0.17
-# Norms, activations, RoPE and sampling, beside the products and attention.
+# Norms, activations, RoPE and sampling, beside the matmuls and attention.
 OTHER_KERNELS = 0.10
-OPERATIONS_A_LAYER = 9
-PYTHON_SECONDS_A_STEP, PYTHON_SECONDS_A_USER = 0.5e-3, 13e-6
+PYTHON_SECONDS_PER_STEP, PYTHON_SECONDS_PER_USER = 0.5e-3, 13e-6
 
 
-def step_seconds(plan: BatchPlan, shape: Shape, machine: Machine, pass_tokens: int) -> float:
-    python = PYTHON_SECONDS_A_STEP + PYTHON_SECONDS_A_USER * len(plan)
-    return python + sum(pass_seconds(spans, shape, machine) for spans in passes(plan, pass_tokens))
+def step_seconds(plan: BatchPlan, trace: Trace, machine: Machine, pass_tokens: int) -> float:
+    python = PYTHON_SECONDS_PER_STEP + PYTHON_SECONDS_PER_USER * len(plan)
+    return python + sum(pass_seconds(spans, trace, machine) for spans in passes(plan, pass_tokens))
 
 
-def pass_seconds(spans: BatchPlan, shape: Shape, machine: Machine) -> float:
+def pass_seconds(spans: BatchPlan, trace: Trace, machine: Machine) -> float:
     tokens, outputs = sum(len(span.tokens) for span in spans), sum(span.logit_rows for span in spans)
-    products = sum(
-        count * product_seconds(product, outputs if product.outputs_only else tokens, shape, machine)
-        for product, count in shape.products.items()
+    matmuls = sum(
+        count * matmul_seconds(matmul, outputs if matmul.outputs_only else tokens, machine)
+        for matmul, count in trace.matmuls.items()
     )
-    attention = sum(
-        layers * attention_seconds(spans, window, shape, machine) for window, layers in shape.windows.items()
-    )
-    return (products + attention) * (1 + OTHER_KERNELS) + shape.model.layers * OPERATIONS_A_LAYER * machine.wait_seconds
+    attention = sum(layers * attention_seconds(spans, work, machine) for work, layers in trace.attention.items())
+    return (matmuls + attention) * (1 + OTHER_KERNELS) + trace.operations * machine.wait_seconds
 
 
-def product_seconds(product: ProductSize, tokens: int, shape: Shape, machine: Machine) -> float:
+def matmul_seconds(matmul: MatmulSize, tokens: int, machine: Machine) -> float:
     if not tokens:
         return 0.0
-    matrices, rows = shape.matrices_and_rows(product, tokens)
-    shares = PRODUCTS_WITH_AVX2 if machine.isa.name == "avx2" else PRODUCTS
-    operations = 2 * product.weights * rows / shares.get(product.kind, shares[Kind.Q4_K])
-    return operation_seconds(matrices * product.nbytes / WEIGHT_READS, operations, matrices * product.tiles, machine)
+    matrices, rows = matmul.matrices_read(tokens), tokens * matmul.chosen
+    fractions = MATMULS_WITH_AVX2 if machine.isa.name == "avx2" else MATMULS
+    operations = 2 * matmul.weights * rows / fractions.get(matmul.kind, fractions[Kind.Q4_K])
+    return operation_seconds(matrices * matmul.nbytes / WEIGHT_READS, operations, matrices * matmul.tiles, machine)
 
 
-def attention_seconds(spans: BatchPlan, window_tokens: int, shape: Shape, machine: Machine) -> float:
-    """Of one layer. Long jobs are split by segment when there are too few tiles, so each segment counts as one."""
-    layout, read_positions, pairs, tiles = shape.layout, 0, 0.0, 0
+def attention_seconds(spans: BatchPlan, work: AttentionWork, machine: Machine) -> float:
+    """One layer takes this long. Long chunks are split when tiles are too few, so each segment counts as a tile."""
+    layout, window_tokens, read_positions, pairs, tiles = work.layout, work.window_tokens, 0, 0.0, 0
     for span in spans:
         count, end = len(span.tokens), span.first_position + len(span.tokens)
         end = min(end, window_tokens + count - 1) if window_tokens else end
@@ -61,7 +58,7 @@ def attention_seconds(spans: BatchPlan, window_tokens: int, shape: Shape, machin
         pairs += count * (end - (count - 1) / 2)
         tiles += layout.heads * -(-count // PAGE_TOKENS) * -(-end // SEGMENT_TOKENS)
     read_bytes = read_positions * layout.heads * (layout.key_bytes + layout.value_bytes)
-    operations = 4 * pairs * shape.model.heads * layout.head_size  # a multiply and an add, for keys and for values
+    operations = 4 * pairs * layout.heads * layout.group * layout.head_size  # a multiply and an add, for K and for V
     return operation_seconds(read_bytes / KV_READS, operations / ATTENTION, tiles, machine)
 
 

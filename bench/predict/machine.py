@@ -1,14 +1,13 @@
 """A machine to plan for: this one, measured, or one described in a file."""
 
 import json
-import math
 import os
-import re
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from manyslot.bench.predict.peaks import READ_BYTES, Peaks, measure_peaks
 from manyslot.native.compiler.isa import FASTEST_FIRST, Isa
@@ -53,24 +52,29 @@ def this_machine(settings: NativeSettings) -> Machine:
     return Machine("this one, measured just now", host, seats, isa, peaks, levels * WAIT_SECONDS)
 
 
-@dataclass(frozen=True)
-class Description:
-    """The keys of a machine's file."""
+Integer = Annotated[int, Field(gt=0, description="a positive integer")]
+Number = Annotated[float, Field(gt=0, allow_inf_nan=False, description="a positive number")]
 
-    version: int
-    description: str
-    isa: str
-    nodes: int
-    l3_groups_a_node: int
-    cores_an_l3_group: int
-    threads_a_core: int
-    cpuset: str
-    available_gib: float
-    core_int8_gops: float
-    core_gb_per_second: float
-    l3_group_gb_per_second: float
-    node_gb_per_second: float
-    wait_microseconds: float
+
+class Description(BaseModel):
+    """The keys of a machine's file. A field's description completes "it must be"."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    version: int = Field(ge=FORMAT_VERSION, le=FORMAT_VERSION, description=str(FORMAT_VERSION))
+    description: str = Field(description="a string")
+    isa: str = Field(pattern=f"^({'|'.join(ISAS)})$", description=f"one of {', '.join(ISAS)}")
+    nodes: Integer
+    l3_groups_a_node: Integer
+    cores_an_l3_group: Integer
+    threads_a_core: Integer
+    cpuset: str = Field(pattern=r"^\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*$", description="a list such as 0-3,8")
+    available_gib: Number
+    core_int8_gops: Number
+    core_gb_per_second: Number
+    l3_group_gb_per_second: Number
+    node_gb_per_second: Number
+    wait_microseconds: Number
 
     @property
     def cores(self) -> int:
@@ -122,26 +126,17 @@ def described_machine(name: str, settings: NativeSettings) -> Machine:
 
 
 def checked(values: dict[str, object]) -> Description:
-    kinds = {field.name: field.type for field in fields(Description)}
-    if values.get("version") != FORMAT_VERSION:
-        raise ValueError(f"its version must be {FORMAT_VERSION}")
-    for key in sorted(kinds.keys() | values.keys()):
-        value, kind = values.get(key), kinds.get(key)
-        if kind is None:
-            raise ValueError(f"the key {key!r} is unknown")
-        if value is None:
-            raise ValueError(f"the key {key!r} is missing")
-        if kind is str and not isinstance(value, str):
-            raise ValueError(f"{key} must be a string")
-        if kind is not str and not (isinstance(value, int | float) and type(value) in (int, kind) and value > 0):
-            raise ValueError(f"{key} must be a positive {'integer' if kind is int else 'number'}")
-        if value == math.inf:
-            raise ValueError(f"{key} must be finite")
-    described = Description(**values)  # type: ignore[arg-type]
-    if described.isa not in ISAS:
-        raise ValueError(f"isa must be one of {', '.join(ISAS)}")
+    try:
+        described = Description.model_validate(values)
+    except ValidationError as errors:
+        # Another version may have other keys, and a misspelt key is also a missing one.
+        first = min(errors.errors(), key=lambda error: (error["loc"] != ("version",), error["type"] == "missing"))
+        if field := Description.model_fields.get(key := str(first["loc"][0])):
+            raise ValueError(
+                f"{key} must be {field.description}" if key in values else f"the key {key!r} is missing"
+            ) from None
+        raise ValueError(f"the key {key!r} is unknown") from None
     cpus = min(MOST_CPUS, described.cores * described.threads_a_core)
-    well_formed = re.fullmatch(r"\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*", described.cpuset)
-    if not well_formed or max(parse_list(described.cpuset), default=cpus) >= cpus:
+    if max(parse_list(described.cpuset), default=cpus) >= cpus:
         raise ValueError(f"cpuset must be a list such as 0-3,8 of CPUs below {cpus}")
     return described

@@ -7,17 +7,22 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
 from manyslot.bench.predict.burst import Stopwatch, predict_burst
 from manyslot.bench.predict.costs import step_seconds
 from manyslot.bench.predict.machine import Machine, described_machine, shipped_names, this_machine
-from manyslot.bench.predict.shape import Shape, read_shape
 from manyslot.bench.predict.tiles import SPEED_SPREAD, phases, simulate, uneven_speeds
+from manyslot.bench.predict.trace import Trace
+from manyslot.native.budget import pages_to_reserve
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.files.keys import Unsupported
 from manyslot.native.host.placement import counted, describe
 from manyslot.native.host.topology import read_host
-from manyslot.native.runtime.kv_pool import pages_to_reserve
+from manyslot.native.loader import read_model
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.parser import parse
 from manyslot.server.model.backend import Backend, engine_settings
@@ -65,7 +70,7 @@ def plan(arguments: Sequence[str]) -> None:
         _parser().print_help()
         return
     logging.basicConfig(stream=sys.stdout, format="%(message)s")  # the budget is start-up's own line of log
-    logging.getLogger("manyslot.native.runtime.kv_pool").setLevel(logging.INFO)
+    logging.getLogger("manyslot.native.budget").setLevel(logging.INFO)
     for warning in warnings:
         print(warning)
     file = GgufFile(resolve_model(config.model, config.hf_repo, config.hf_file, config.hf_token, config.offline))
@@ -79,18 +84,18 @@ def plan(arguments: Sequence[str]) -> None:
     settings = native_settings(config)
     machine = described_machine(options.machine, settings) if options.machine else this_machine(settings)
     try:
-        shape = read_shape(file, settings, machine.isa.tile_rows)
+        model = read_model(file, settings)
     except Unsupported as lack:
         raise StartupError(f"{lack}. Leave out --machine to see llama.cpp's layout on this one.") from None
-    model, peaks = shape.model, machine.peaks
+    trace, peaks = Trace(file, model, settings, machine.isa, len(machine.seats)), machine.peaks
     print(f"Machine: {machine.description}.", *describe(machine.host, settings), sep="\n")
     print(
         f"Peaks: {peaks.int8_ops_per_second / 1e9:,.0f} int8 GOP/s with {machine.isa.name}, "
         f"{peaks.bytes_per_second / 1e9:,.1f} GB/s."
     )
-    pages = pages_to_reserve(model, settings, shape.weight_bytes, machine.host.available_bytes)
+    pages = pages_to_reserve(model, settings, file.weight_bytes, machine.host.available_bytes)
     pass_tokens = settings.most_pass_tokens
-    costs = partial(step_seconds, shape=shape, machine=machine, pass_tokens=pass_tokens)
+    costs = partial(step_seconds, trace=trace, machine=machine, pass_tokens=pass_tokens)
     rows = []
     for users in options.users:
         stopwatch = Stopwatch(pages, costs)
@@ -105,7 +110,7 @@ def plan(arguments: Sequence[str]) -> None:
         rows,
     )
     for users in options.users if options.tiles else ():
-        _print_tiles(shape, machine, min(users, config.slots, pass_tokens), options.prompt_tokens + options.new_tokens)
+        _print_tiles(trace, machine, min(users, config.slots, pass_tokens), options.prompt_tokens + options.new_tokens)
 
 
 def _check_room(prompt_tokens: int, new_tokens: int, context_tokens: int, trained_tokens: int, config: Config) -> None:
@@ -122,9 +127,9 @@ def _check_room(prompt_tokens: int, new_tokens: int, context_tokens: int, traine
     )
 
 
-def _print_tiles(shape: Shape, machine: Machine, users: int, context_tokens: int) -> None:
+def _print_tiles(trace: Trace, machine: Machine, users: int, context_tokens: int) -> None:
     seats, rows = machine.seats, []
-    for phase in phases(shape, seats, users, context_tokens):
+    for phase in phases(trace, seats, users, context_tokens):
         row = [phase.name, str(phase.repeats), f"{len(phase.costs):,}"]
         for speeds in ([1.0] * len(seats), uneven_speeds(len(seats))):
             imbalance, remote = simulate(phase, seats, speeds)
@@ -139,7 +144,8 @@ def _print_tiles(shape: Shape, machine: Machine, users: int, context_tokens: int
 
 
 def _print_table(title: str, heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(heading, *rows, strict=True)]
-    print(f"\n{title}\n")
-    for row in (heading, ["-" * width for width in widths], *rows):
-        print("|", " | ".join(map(str.rjust, row, widths)), "|")
+    table = Table(*(Column(name, justify="right") for name in heading), box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*row)
+    print(f"\n{title}")
+    Console(width=1000, color_system=None).print(table)  # never wrapped, so that it can be pasted as Markdown

@@ -15,7 +15,7 @@ from manyslot.native.kernels.probes import DOT_CHAINS, OnlyDots, OnlyReads
 from manyslot.native.runtime.workers import Workers
 from manyslot.native.settings import NativeSettings
 
-DOT_ROUNDS, TILES_A_WORKER = 100_000, 8
+DOT_ROUNDS, TILES_PER_WORKER = 100_000, 8
 READ_BYTES = 1 << 30  # more than the caches of all but the largest machines
 
 
@@ -30,7 +30,7 @@ class PeakMeter:
     def __init__(self, threads: int = -1) -> None:
         self._library = Library()
         self._seats = place_workers(read_host(), NativeSettings(threads=threads))
-        self._tiles = TILES_A_WORKER * len(self._seats)
+        self._tiles = TILES_PER_WORKER * len(self._seats)
         self._tile_bytes = READ_BYTES // self._tiles // 4096 * 4096
         self._memory = reserve(READ_BYTES)
         with closing(Workers(self._library, self._seats)) as workers:

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from random import Random
 from typing import NamedTuple
 
-from manyslot.bench.predict.shape import Shape
+from manyslot.bench.predict.trace import Trace
 from manyslot.native.host.shares import Seat, node_heads, node_tiles, node_workers, share, visiting_order
+from manyslot.native.kernels.attention.paged import FOLDS_ITS_OWN, QueryChunk
 from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS
-from manyslot.native.runtime.attention_jobs import TILES_A_WORKER, WAITING_RESULTS
+from manyslot.native.runtime.table import Label
 
 SPEED_SPREAD = 0.1
 
@@ -21,41 +22,42 @@ class Phase(NamedTuple):
     homes: list[int] | None = None  # each tile's node; None if it reads only activations, which stay in caches
 
 
-class Tally(NamedTuple):
+class Outcome(NamedTuple):
     imbalance: float  # the time until the last worker ends, over that of a perfect split
     remote_tiles: int
 
 
-def phases(shape: Shape, seats: Sequence[Seat], users: int, context_tokens: int) -> Iterator[Phase]:
-    """Of one pass in which every user has one token, which attends to `context_tokens`."""
-    layers, heads = shape.model.layers, shape.layout.heads
+def phases(trace: Trace, seats: Sequence[Seat], users: int, context_tokens: int) -> Iterator[Phase]:
+    """They make up one pass in which every user has one token, which attends to `context_tokens`."""
     nodes = [seats[owners.start].node for owners in node_workers(seats)]
 
-    def by_head(name: str, repeats: int, item_costs: list[int]) -> Phase:
+    def by_head(name: str, repeats: int, heads: int, item_costs: list[int]) -> Phase:
         held = zip(nodes, node_heads(heads, seats), strict=True)
         tiles = [(cost, node) for node, own in held for cost in item_costs for _ in own]
         return Phase(name, repeats, [cost for cost, _ in tiles], [node for _, node in tiles])
 
-    products: Counter[tuple[str, int]] = Counter()
-    for product, count in shape.products.items():
-        products[product.name, product.tiles * shape.matrices_and_rows(product, users)[0]] += count
-    for (name, count), repeats in products.items():
+    matmuls: Counter[tuple[str, int]] = Counter()
+    for matmul, repeats in trace.matmuls.items():
+        matmuls[matmul.name, matmul.tiles * matmul.matrices_read(users)] += repeats
+    for (name, count), repeats in matmuls.items():
         homes = [node for node, own in zip(nodes, node_tiles(count, seats), strict=True) for _ in own]
         yield Phase(name, repeats, [1] * count, homes)
-    yield Phase("norm or activation", 4 * layers, [1] * users)
-    yield by_head("KV store", layers, [1] * users)
-    for window, repeats in shape.windows.items():
-        start, of_window = (max(context_tokens - window, 0), " of a window") if window else (0, "")
-        edges = range(start - start % SEGMENT_TOKENS, context_tokens, SEGMENT_TOKENS)
-        segments = [min(edge + SEGMENT_TOKENS, context_tokens) - max(edge, start) for edge in edges]
-        # As in attention_jobs.py: jobs are split when they are too few to even out, while their results have room.
-        splits = len(seats) > 1 and len(segments) > 1 and users * heads < len(seats) * TILES_A_WORKER
-        split_users = min(users, WAITING_RESULTS // len(segments)) if splits else 0
-        yield by_head(
-            f"attention{of_window}", repeats, segments * split_users + [sum(segments)] * (users - split_users)
-        )
-        if split_users:
-            yield Phase(f"fold segments{of_window}", repeats, [1] * (split_users * heads))
+    for each, repeats in trace.by_tiles(Label.NORM, Label.ACTIVATION).items():
+        yield Phase("norm or activation", repeats, [1] * (users * each))
+    for heads, repeats in trace.by_tiles(Label.KV_STORE).items():
+        yield by_head("KV store", repeats, heads, [1] * users)
+    last = context_tokens - 1
+    chunk = QueryChunk(0, 1, last, 0, 0, last // SEGMENT_TOKENS + 1, FOLDS_ITS_OWN)
+    for work, repeats in trace.attention.items():
+        (pieces, folds), heads = work.split([chunk] * users), work.layout.heads
+        oldest, of_window = work.oldest_visible(chunk), " of a window" if work.window_tokens else ""
+        positions = [
+            min(piece.end_segment * SEGMENT_TOKENS, context_tokens) - max(piece.first_segment * SEGMENT_TOKENS, oldest)
+            for piece in pieces
+        ]
+        yield by_head(f"attention{of_window}", repeats, heads, positions)
+        if folds:
+            yield Phase(f"fold segments{of_window}", repeats, [1] * (len(folds) * heads))
 
 
 def uneven_speeds(workers: int) -> list[float]:
@@ -63,7 +65,7 @@ def uneven_speeds(workers: int) -> list[float]:
     return [1 + random.uniform(-SPEED_SPREAD, SPEED_SPREAD) for _ in range(workers)]
 
 
-def simulate(phase: Phase, seats: Sequence[Seat], speeds: Sequence[float]) -> Tally:
+def simulate(phase: Phase, seats: Sequence[Seat], speeds: Sequence[float]) -> Outcome:
     """Each worker drains its own share, then others' in its visiting order. In a tie, an owner beats a thief."""
     workers = range(len(seats))
     shares = [deque(share(len(phase.costs), range(worker, worker + 1), len(seats))) for worker in workers]
@@ -81,4 +83,4 @@ def simulate(phase: Phase, seats: Sequence[Seat], speeds: Sequence[float]) -> Ta
         elif len(victims[worker]) > 1:
             victims[worker].popleft()
             heapq.heappush(free, (now, looked + 1, worker))
-    return Tally(ended * sum(speeds) / sum(phase.costs), remote)
+    return Outcome(ended * sum(speeds) / sum(phase.costs), remote)

@@ -15,8 +15,9 @@ from manyslot.native.convert.checkpoint import CONFIG_FILE, Checkpoint
 from manyslot.native.convert.quantiser import quantise
 from manyslot.native.convert.tokenizer import TOKENIZER_FILES, add_tokenizer
 from manyslot.native.errors import StartupError
+from manyslot.native.files.atomic import appearing_whole
 from manyslot.native.files.cache_folder import cache_directory
-from manyslot.native.files.gguf_writer import appearing_whole, write_gguf
+from manyslot.native.files.gguf_writer import write_gguf
 
 # Raise this whenever the same checkpoint would convert to different bytes, as after a new llama.cpp quantiser.
 FORMAT_VERSION: Final = 1

@@ -6,7 +6,11 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_writer import PlannedTensor
+from manyslot.native.files.keys import Keys
+
+EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 
 
 @dataclass(frozen=True)
@@ -42,26 +46,24 @@ class LlamaShape:
     family: str = "llama"
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every learned tensor by its GGUF name, with rows first."""
-        query_width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
-        layer: dict[str, tuple[int, ...]] = {
-            "attn_norm": (self.width,),
-            "attn_q": (query_width, self.width),
-            "attn_k": (kv_width, self.width),
-            "attn_v": (kv_width, self.width),
-            "attn_output": (self.width, query_width),
-            "ffn_norm": (self.width,),
-            "ffn_gate": (self.feed_forward_width, self.width),
-            "ffn_up": (self.feed_forward_width, self.width),
-            "ffn_down": (self.width, self.feed_forward_width),
-        }
-        shapes: dict[str, tuple[int, ...]] = {"token_embd.weight": (self.vocabulary_size, self.width)}
-        for index in range(self.layers):
-            shapes |= {f"blk.{index}.{role}.weight": shape for role, shape in layer.items()}
-        shapes["output_norm.weight"] = (self.width,)
-        if not self.tied_output:
-            shapes["output.weight"] = (self.vocabulary_size, self.width)
-        return shapes
+        """Every learned tensor by its GGUF name, in the order of a checkpoint's modules."""
+
+        def place(name: str) -> tuple[int, bool]:
+            if name.startswith("blk."):
+                return int(name.split(".")[1]), "ffn" in name
+            return -1 if name == EMBEDDING else self.layers, name == OUTPUT
+
+        return dict(sorted(self.described_shapes().items(), key=lambda item: place(item[0])))
+
+    def described_shapes(self, *optional: str) -> dict[str, tuple[int, ...]]:
+        """The tensors that the loader will expect of a file with this header, which has the `optional` ones."""
+        from manyslot.native.loader import describe  # it loads the compiler, which finding a model does without
+
+        metadata = {key: entry.value for key, entry in self.header("").kv_data[0].items()}
+        present = dict.fromkeys(
+            (EMBEDDING, *optional, *([] if self.tied_output else [OUTPUT])), (self.vocabulary_size,)
+        )
+        return describe(Keys(metadata, present, lambda defect: StartupError(f"The model {defect}."))).tensor_shapes()
 
     def derived_tensors(self) -> list[PlannedTensor]:
         if self.llama3_rope is None:

@@ -1,9 +1,8 @@
 """Writes a GGUF file a few rows at a time, so that a model of any size needs little memory."""
 
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,20 +23,6 @@ class PlannedTensor(NamedTuple):
     def nbytes(self) -> int:
         block_weights, block_bytes = GGML_QUANT_SIZES[self.kind]
         return math.prod(self.shape) // block_weights * block_bytes
-
-
-@contextmanager
-def appearing_whole(path: Path) -> Iterator[Path]:
-    """Yields a place to write. It becomes `path` only if the block ends well."""
-    partial = path.with_name(path.name + ".partial")
-    partial.unlink(missing_ok=True)
-    try:
-        yield partial
-        with partial.open("rb") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_gguf(

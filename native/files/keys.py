@@ -1,16 +1,16 @@
 """A model's own keys in a GGUF header, checked as they are read."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from manyslot.native.errors import StartupError
-from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.settings import NativeSettings
 
-LARGEST_SIZE = 1 << 24
-ROTATED_WEIGHTS = "prism.hadamard.version"  # of any family: its matrices expect transformed inputs
+LARGEST_SIZE, MOST_LAYERS = 1 << 24, 512
 
 
 class Unsupported(StartupError):
@@ -20,14 +20,30 @@ class Unsupported(StartupError):
         super().__init__(f"The native engine cannot run a model that {feature}")
 
 
-class ModelSettings:
-    """As in llama.cpp, a key that has a default takes it when it is 0."""
+@dataclass(frozen=True)
+class Keys:
+    """Keys are named without their architecture. As in llama.cpp, one that has a default takes it when it is 0."""
 
-    def __init__(self, file: GgufFile, family: str) -> None:
-        self._file, self._prefix = file, f"{family}."
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, tuple[int, ...]]  # their shapes
+    error: Callable[[str], StartupError]
+    settings: NativeSettings = field(default_factory=NativeSettings)  # flags may replace RoPE's keys
+    obstacles: list[str] = field(default_factory=list)  # why the model, though described, would not run natively
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata["general.architecture"])[:40]
+
+    @property
+    def layers(self) -> int:
+        return min(self.count("block_count"), MOST_LAYERS)
+
+    @property
+    def width(self) -> int:
+        return self.count("embedding_length")
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self._file.metadata.get(self._prefix + key, default)
+        return self.metadata.get(f"{self.architecture}.{key}", default)
 
     def count(self, key: str, default: int | None = None) -> int:
         return int(self._number(key, default, (int,), LARGEST_SIZE + 1))
@@ -38,15 +54,14 @@ class ModelSettings:
     def _number(self, key: str, default: float | None, kinds: tuple[type, ...], bound: float) -> Any:
         value = self.get(key, 0)
         if isinstance(value, np.ndarray):
-            raise Unsupported(f"sets {self._prefix}{key} layer by layer")
+            raise Unsupported(f"sets {self.architecture}.{key} layer by layer")
         if type(value) in kinds and value == 0 and default is not None:
             return default
         if type(value) not in kinds or not 0 < value < bound:
-            raise self._file.error(f"is damaged: {self._prefix}{key} is missing or out of range")
+            raise self.error(f"is damaged: {self.architecture}.{key} is missing or out of range")
         return value
 
-    def require(self, neutral: Mapping[str, float]) -> None:
-        """Each key must be absent, or have the value at which it changes nothing."""
-        obstacles = [self._prefix + key for key, value in neutral.items() if not np.all(self.get(key, value) == value)]
-        if obstacles := obstacles or list(self._file.metadata.keys() & {ROTATED_WEIGHTS}):
-            raise Unsupported(f"sets {obstacles[0]!r}, without which it would run wrongly")
+    def require(self, key: str, neutral: float) -> None:
+        """llama.cpp obeys this key and we do not, so it must be absent, or have the value that changes nothing."""
+        if not np.all(self.get(key, neutral) == neutral):
+            self.obstacles.append(f"sets '{self.architecture}.{key}', without which it would run wrongly")

@@ -1,68 +1,161 @@
-"""A layer's attention: store the new keys and values, then attend to the pool."""
+"""The attention mixer: it stores the new keys and values, and then attends to the pool."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from manyslot.native.kernels.attention.kv_store import StoreArguments, StoreKv
-from manyslot.native.kernels.attention.paged import Attention, AttentionArguments, FoldSegments
-from manyslot.native.layers.dense import Blocks, Rows, float_bits
-from manyslot.native.runtime.kv_pool import KvPool
-from manyslot.native.runtime.pass_inputs import PassInputs
+from manyslot.native.errors import StartupError
+from manyslot.native.files.keys import Keys, Unsupported
+from manyslot.native.kernels.attention import paged
+from manyslot.native.kernels.attention.kv_layout import CACHE_TYPES, KvLayout
+from manyslot.native.kernels.attention.kv_store import CHUNK_VALUES, StoreArguments, StoreKv
+from manyslot.native.layers.forward import Forward, Projection, Shapes, tensor_name
+from manyslot.native.layers.graph import Rows, float_bits, width_limit
+from manyslot.native.layers.rope import Rope, read_rope
 from manyslot.native.runtime.table import Label
+from manyslot.native.settings import NativeSettings
+
+LARGEST_HEAD, LARGEST_GROUP = 256, 128
 
 
-class AttentionLayer(NamedTuple):
-    number: int
-    scale: float
-    window_tokens: int
-    rotations: int
-    partner_distance: int  # between the two dimensions that turn together
-    biases: Sequence[NDArray[np.float32]]  # of queries, keys and values, or none
-    norms: Sequence[NDArray[np.float32]]  # of queries and keys, or none
-    epsilon: float
+@dataclass(frozen=True)
+class Attention:
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: Rope
+    biased: bool = False
+    qk_norm: bool = False
+    fused: bool = False  # one tensor holds Q, K and V
+    scale: float = 0.0  # 0 is 1 / sqrt(head size)
+    window_tokens: int = 0  # how many it attends to, its own included; 0 is all
+    kv_layer: int | None = None  # the earlier layer whose KV it reads, if it has only queries of its own
 
+    @classmethod
+    def read(
+        cls,
+        keys: Keys,
+        *,
+        neox: bool = False,
+        partial_rope: bool = False,
+        qk_norm: bool = False,
+        fused: bool = False,
+        scale: float = 0.0,
+    ) -> Self:
+        heads = keys.count("attention.head_count")
+        head_size = keys.count("attention.key_length", max(keys.width // heads, 1))
+        if keys.count("attention.value_length", head_size) != head_size:
+            raise Unsupported("has keys and values of different sizes")
+        rope, kv_heads = read_rope(keys, head_size, neox), keys.count("attention.head_count_kv", heads)
+        if rope.dimensions != head_size and not partial_rope:
+            keys.obstacles.append(f"rotates {rope.dimensions} of a head's {head_size} dimensions")
+        biased = tensor_name("attn_q.bias", 0) in keys.tensors
+        return cls(keys.width, heads, kv_heads, head_size, rope, biased, qk_norm, fused, scale)
 
-def attend(b: Blocks, qkv: Rows, layer: AttentionLayer, pool: KvPool, inputs: PassInputs) -> Rows:
-    layout, portions, work = pool.layout, pool.portions(layer.number), inputs.attention[layer.window_tokens]
-    kv_width = layout.heads * layout.head_size
-    mixed = b.rows("attended", kv_width * layout.group, qkv.count)
-    query_bias, key_bias, value_bias = [bias.ctypes.data for bias in layer.biases] or [0] * 3
-    query_norm, key_norm = [norm.ctypes.data for norm in layer.norms] or [0] * 2
-    stored = StoreArguments(
-        queries=qkv.address,
-        keys=qkv.address + 4 * mixed.width,
-        values=qkv.address + 4 * (mixed.width + kv_width),
-        stride=qkv.stride,
-        positions=inputs.positions.address,
-        pages=inputs.pages.address,
-        rotations=layer.rotations,
-        portions=portions,
-        token_count_at=qkv.count.address,
-        query_bias=query_bias,
-        key_bias=key_bias,
-        value_bias=value_bias,
-        query_norm=query_norm,
-        key_norm=key_norm,
-        epsilon_bits=float_bits(layer.epsilon),
-        scale_bits=float_bits(layer.scale),
-    )
-    store = StoreKv(layout, layer.partner_distance, bool(layer.biases), bool(layer.norms))
-    b.run(Label.KV_STORE, store, stored, qkv.count, layout.heads)
-    for kernel, jobs in ((Attention(layout, layer.window_tokens > 0), work.jobs), (FoldSegments(layout), work.folds)):
-        arguments = AttentionArguments(
-            chunks=jobs.address,
-            chunk_count_at=jobs.count.address,
-            page_tables_at=inputs.page_tables_at.address,
+    def __call__(self, g: Forward, normed: Rows) -> Projection:
+        layer = g.layer if self.kv_layer is None else self.kv_layer
+        assert layer is not None
+        layout, portions = g.pool.layouts[layer], g.pool.portions(layer)
+        assert (layout.head_size, layout.heads, layout.heads * layout.group) == self._sizes, "the KV does not fit"
+        qkv = g.project("qkv", normed, g.matrices(*self._qkv))
+        self._rotate_and_store(g, qkv, layout, portions)
+        return Projection(g.still_wanted(self._attend(g, qkv, layout, portions)), g.matrices("attn_output"))
+
+    def tensors(self) -> Shapes:
+        norms: Shapes = {f"attn_{part}_norm": (self.head_size,) for part in self._rows if self.qk_norm and part != "v"}
+        biases: Shapes = {f"attn_{part}.bias": (rows,) for part, rows in self._rows.items() if self.biased}
+        return norms | biases | self._qkv | {"attn_output": (self.width, self._rows["q"])}
+
+    def limits(self) -> dict[str, bool]:
+        (size, kv_heads, heads), rotated = self._sizes, self.rope.dimensions
+        return {
+            f"has a head size of {size}": size % CHUNK_VALUES == 0 and size <= LARGEST_HEAD,
+            f"rotates {rotated} of a head's {size} dimensions": rotated <= size and rotated % 2 == 0,
+            f"has {heads} heads over {kv_heads} KV heads": heads % kv_heads == 0 and heads // kv_heads <= LARGEST_GROUP,
+        } | width_limit(self.width, *self._rows.values())
+
+    def buffer_floats(self, widest_row: int) -> int:
+        return sum(self._rows.values()) + 2 * self._rows["q"]
+
+    def kv_layout(self, settings: NativeSettings) -> KvLayout:
+        cache_types = CACHE_TYPES[settings.key_type], CACHE_TYPES[settings.value_type]
+        if any(self.head_size % cache_type.values for cache_type in cache_types):
+            raise StartupError(
+                f"q8_0 cannot hold this model's heads of {self.head_size} values. Use -ctk f16 -ctv f16."
+            )
+        return KvLayout(self.head_size, self.kv_heads, self.heads // self.kv_heads, *cache_types)
+
+    @property
+    def _sizes(self) -> tuple[int, int, int]:
+        return self.head_size, self.kv_heads, self.heads
+
+    @property
+    def _rows(self) -> dict[str, int]:
+        stored = "kv" if self.kv_layer is None else ""
+        return {"q": self.heads * self.head_size} | dict.fromkeys(stored, self.kv_heads * self.head_size)
+
+    @property
+    def _qkv(self) -> Shapes:
+        if self.fused:
+            return {"attn_qkv": (sum(self._rows.values()), self.width)}
+        return {f"attn_{part}": (rows, self.width) for part, rows in self._rows.items()}
+
+    def _rotate_and_store(self, g: Forward, qkv: Rows, layout: KvLayout, portions: int) -> None:
+        vectors = {name: g.vector(name).ctypes.data for name, shape in self.tensors().items() if len(shape) == 1}
+        arguments = StoreArguments(
             queries=qkv.address,
-            query_stride=qkv.stride,
+            keys=qkv.address + 4 * self.heads * self.head_size,
+            values=qkv.address + 4 * (self.heads + self.kv_heads) * self.head_size,
+            stride=qkv.stride,
+            positions=g.inputs.positions.address,
+            pages=g.inputs.pages.address,
+            rotations=g.rotations(self.rope, self.head_size).address,
             portions=portions,
-            results=inputs.results.ctypes.data,
-            target=mixed.address,
-            target_stride=mixed.stride,
-            window_tokens=layer.window_tokens,
+            token_count_at=qkv.count.address,
+            query_bias=vectors.get("attn_q.bias", 0),
+            key_bias=vectors.get("attn_k.bias", 0),
+            value_bias=vectors.get("attn_v.bias", 0),
+            query_norm=vectors.get("attn_q_norm", 0),
+            key_norm=vectors.get("attn_k_norm", 0),
+            epsilon_bits=float_bits(g.epsilon),
+            scale_bits=float_bits(self.scale or 1 / math.sqrt(self.head_size)),
         )
-        b.run(Label.ATTENTION, kernel, arguments, jobs.count, layout.heads)
-    return mixed
+        partner_distance = self.rope.dimensions // 2 if self.rope.neox else 1
+        kernel = StoreKv(layout, partner_distance, self.biased, self.qk_norm, has_kv=self.kv_layer is None)
+        g.run(Label.KV_STORE, kernel, arguments, qkv.count, layout.heads)
+
+    def _attend(self, g: Forward, qkv: Rows, layout: KvLayout, portions: int) -> Rows:
+        attended, work = g.rows("attended", self._rows["q"], qkv.count), g.inputs.attention(layout, self.window_tokens)
+        for kernel, chunks, reads in (
+            (paged.Attention(layout, self.window_tokens > 0), work.chunks, (work, qkv)),
+            (paged.FoldSegments(layout), work.folds, None),
+        ):
+            arguments = paged.AttentionArguments(
+                chunks=chunks.address,
+                chunk_count_at=chunks.count.address,
+                page_tables_at=g.inputs.page_tables_at.address,
+                queries=qkv.address,
+                query_stride=qkv.stride,
+                portions=portions,
+                results=g.inputs.results[layout].ctypes.data,
+                target=attended.address,
+                target_stride=attended.stride,
+                window_tokens=self.window_tokens,
+            )
+            g.run(Label.ATTENTION, kernel, arguments, chunks.count, layout.heads, reads)
+        return attended
+
+
+def read_windows(keys: Keys, period: int) -> list[int]:
+    """Each layer's `window_tokens`. Unless the file has a pattern, one layer in every `period` has no window."""
+    if not (tokens := keys.count("attention.sliding_window", 0)):
+        return [0] * keys.layers
+    pattern = keys.get("attention.sliding_window_pattern", period)
+    if type(pattern) is int:
+        return [tokens if not pattern or (layer + 1) % pattern else 0 for layer in range(keys.layers)]
+    if isinstance(pattern, np.ndarray) and len(pattern) == keys.layers:
+        return [tokens if has_window else 0 for has_window in pattern]
+    raise Unsupported("has a pattern of sliding windows that does not match its layers")

@@ -1,13 +1,17 @@
-"""How fast each pair of a head's dimensions turns with position, under linear, YaRN and LongRoPE scaling."""
+"""Rotary position embedding (RoPE), under linear, YaRN and LongRoPE scaling."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from decimal import ROUND_HALF_EVEN, Context, Decimal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.native.files.keys import LARGEST_SIZE
+from manyslot.native.files.keys import LARGEST_SIZE, Keys, Unsupported
+from manyslot.native.host.memory import reserve
 
+BATCH_POSITIONS = 256
+SERIES_TERMS = 12
 SCALINGS = ("none", "linear", "yarn", "longrope")
 DIVISORS, SHORT_DIVISORS, LONG_DIVISORS = (
     f"{name}.weight" for name in ("rope_freqs", "rope_factors_short", "rope_factors_long")
@@ -42,6 +46,7 @@ class Rope:
     yarn_attention: float = 1.0  # counts only without extrapolation, as in llama.cpp
     yarn_fast_turns: float = 32.0  # over the original context; a faster pair is not slowed
     yarn_slow_turns: float = 1.0
+    neox: bool = False  # a dimension turns with one in the other half, not with its neighbour
 
     @property
     def _slowdown(self) -> float:
@@ -58,7 +63,7 @@ class Rope:
         return self.magnitude * (1 + 0.1 * _log(max(1 / self._slowdown, 1)))
 
     def frequencies(self) -> NDArray[np.float64]:
-        """In radians a position, before `divisors`."""
+        """In radians per position, before `divisors`."""
         pairs = np.arange(self.dimensions // 2)
         kept = self._extrapolation * self._share_of_fast(pairs) if self._extrapolation else 0.0
         unscaled = np.array([_power(self.base, exponent) for exponent in -pairs / len(pairs)])
@@ -71,3 +76,81 @@ class Rope:
             fast, slow = len(pairs) * logs / _log(self.base)
         first, last = np.clip(np.floor(fast), 0, 1e9), min(np.ceil(slow), self.dimensions - 1)
         return np.asarray(1 - np.clip((pairs - first) / max(last - first, 1e-3), 0, 1))
+
+
+def read_rope(keys: Keys, head_size: int, neox: bool) -> Rope:
+    """The file's RoPE, as the flags change it."""
+    settings, stated = keys.settings, _stated_rope(keys, head_size)
+    rope = replace(stated, **settings.rope)
+    if "frequency_scale" in settings.rope and "scaling" not in settings.rope and rope.scaling != "yarn":
+        rope = replace(rope, scaling="linear")  # the flag beats a file that says "none"
+    # What the flags allow a request, and never what memory did: LongRoPE's choice changes every answer.
+    most_tokens = min(filter(None, (trained_context(keys), settings.pool_tokens, settings.sequence_tokens)))
+    names = (DIVISORS, LONG_DIVISORS if most_tokens > stated.original_tokens else SHORT_DIVISORS)
+    return replace(rope, neox=neox, divisors=next((name for name in names if name in keys.tensors), None))
+
+
+def trained_context(keys: Keys) -> int:
+    """YaRN by flag lengthens it."""
+    rope, tokens = replace(_stated_rope(keys, 0), **keys.settings.rope), keys.count("context_length")
+    if "frequency_scale" in keys.settings.rope and rope.scaling == "yarn":
+        return context_under_yarn(tokens, rope.original_tokens, rope.frequency_scale)
+    return tokens
+
+
+def _stated_rope(keys: Keys, head_size: int) -> Rope:
+    if (scaling := str(keys.get("rope.scaling.type", "linear"))) not in SCALINGS:
+        raise Unsupported(f"uses {scaling[:40]!r} RoPE scaling")
+    factor_key = "rope.scale_linear" if keys.get("rope.scaling.factor") is None else "rope.scaling.factor"
+    return Rope(
+        dimensions=keys.count("rope.dimension_count", head_size),
+        base=keys.real("rope.freq_base", 10000.0),
+        original_tokens=keys.count("rope.scaling.original_context_length", keys.count("context_length")),
+        scaling=scaling,
+        frequency_scale=1 / keys.real(factor_key, 1.0),
+        magnitude=keys.real("rope.scaling.attn_factor", 1.0),
+    )
+
+
+def cosines_and_sines(angles: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Taylor's series, in steps that IEEE 754 rounds one way: numpy's own `cos` and `sin` differ between CPUs."""
+    reduced = angles - np.rint(angles / math.tau) * math.tau
+    square, (cosines, sines) = reduced * reduced, np.zeros((2, *angles.shape))
+    for term in reversed(range(SERIES_TERMS)):
+        for series, power in ((cosines, 2 * term), (sines, 2 * term + 1)):
+            series *= square
+            series += (-1) ** term / math.factorial(power)
+    return cosines, sines * reduced
+
+
+def table_bytes(head_size: int, positions: int) -> int:
+    return (positions + BATCH_POSITIONS) * 2 * head_size * 4
+
+
+class Rotations:
+    """For each position: a cosine for each dimension of a head, then a signed sine for its partner.
+
+    The table is computed only as far as requests have reached.
+    """
+
+    def __init__(self, rope: Rope, divisors: NDArray[np.float32] | None, head_size: int, positions: int) -> None:
+        self._frequencies, self._magnitude = rope.frequencies(), rope.whole_magnitude
+        if divisors is not None:
+            self._frequencies /= divisors
+        pairs = len(self._frequencies)
+        self._firsts = slice(pairs) if rope.neox else slice(0, 2 * pairs, 2)
+        self._seconds = slice(pairs, 2 * pairs) if rope.neox else slice(1, 2 * pairs, 2)
+        table = reserve(table_bytes(head_size, positions), huge_pages=False)
+        self._table = table.view(np.float32).reshape(-1, 2, head_size)
+        self.address, self._known = table.ctypes.data, 0
+
+    def cover(self, positions: int) -> None:
+        while self._known < positions:
+            angles = np.outer(np.arange(self._known, self._known + BATCH_POSITIONS), self._frequencies)
+            cosines, sines = self._table[self._known : self._known + BATCH_POSITIONS].swapaxes(0, 1)
+            cosine, sine = cosines_and_sines(angles)
+            cosines[:] = 1
+            cosines[:, self._firsts] = cosines[:, self._seconds] = cosine * self._magnitude
+            sines[:, self._seconds] = sine * self._magnitude
+            sines[:, self._firsts] = -sines[:, self._seconds]
+            self._known += BATCH_POSITIONS

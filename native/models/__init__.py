@@ -1,1 +1,1 @@
-"""One file for each family of models."""
+"""One file for each family, named after its `general.architecture`. Its `describe` gives the model from the keys."""

@@ -30,17 +30,18 @@ PROGRESS_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Matrix:
+    tensors: list[Tensor]  # whose rows it holds, all of one format
     format: Format
     rows: int  # each tensor's, rounded up to whole tiles
     columns: int
     tiles: int
-    parts: list[NDArray[np.uint8]]  # one a node
+    parts: list[NDArray[np.uint8]]  # one per node
     portions: NDArray[np.int64]  # the same, for kernels
 
 
 @dataclass(frozen=True)
-class Experts:
-    matrices: list[Matrix]  # one an expert, all of one shape and format
+class ExpertMatrices:
+    matrices: list[Matrix]  # one per expert, all of one shape and format
     portions: NDArray[np.int64]  # theirs, in one array
 
 
@@ -61,7 +62,7 @@ class Weights:
         spare_bytes = sum(math.prod(t.shape[:-2]) * (2 * self._tile_bytes(t) + CACHE_LINE_BYTES) for t in tensors)
         self._unused = [reserve(len(share) + spare_bytes) for share in node_tiles(self._total_bytes, workers.seats)]
         self._stacks: dict[tuple[str, ...], list[Matrix]] = {}
-        self._experts: list[Experts] = []
+        self._experts: list[ExpertMatrices] = []
         self._vectors: dict[str, NDArray[np.float32]] = {}
 
     @property
@@ -81,12 +82,12 @@ class Weights:
             self._stacks[names] = [self._load(run) for run in runs_of_one_format(self._file, names)]
         return self._stacks[names]
 
-    def experts(self, *names: str) -> list[Experts]:
+    def experts(self, *names: str) -> list[ExpertMatrices]:
         """As `stack`, for each expert. Every expert is spread over all nodes, since a token may choose any."""
         loaded = []
         for run in runs_of_one_format(self._file, names):
             matrices = [self._load([tensor.slice(index) for tensor in run]) for index in range(run[0].shape[0])]
-            loaded.append(Experts(matrices, np.stack([matrix.portions for matrix in matrices])))
+            loaded.append(ExpertMatrices(matrices, np.stack([matrix.portions for matrix in matrices])))
         self._experts += loaded
         return loaded
 
@@ -112,14 +113,18 @@ class Weights:
 
     def _load(self, tensors: list[Tensor]) -> Matrix:
         tile_counts, tile_bytes = [-(-t.shape[0] // self._tile_rows) for t in tensors], self._tile_bytes(tensors[0])
-        shares = node_tiles(tiles := sum(tile_counts), self._workers.seats)
+        shares = node_tiles(sum(tile_counts), self._workers.seats)
         parts = [self._allocate(node, len(share) * tile_bytes) for node, share in enumerate(shares)]
         self._workers.touch(parts)
         portions = np.array([Portion(s.start, s.stop, p.ctypes.data, 0) for s, p in zip(shares, parts, strict=True)])
         for index, tensor in enumerate(tensors):
             self._repack(tensor, range(sum(tile_counts[:index]), sum(tile_counts[: index + 1])), portions)
+        return self._matrix(tensors, parts, portions)
+
+    def _matrix(self, tensors: list[Tensor], parts: list[NDArray[np.uint8]], portions: NDArray[np.int64]) -> Matrix:
+        tiles = sum(-(-tensor.shape[0] // self._tile_rows) for tensor in tensors)
         weights, columns = FORMATS[tensors[0].kind], tensors[0].shape[1]
-        return Matrix(weights, tiles * self._tile_rows, columns, tiles, parts, portions)
+        return Matrix(tensors, weights, tiles * self._tile_rows, columns, tiles, parts, portions)
 
     def _allocate(self, node: int, size_bytes: int) -> NDArray[np.uint8]:
         unused = self._unused[node]

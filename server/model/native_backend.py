@@ -24,7 +24,7 @@ def load(file: GgufFile, config: Config) -> Backend:
     vocabulary = start_loading_vocabulary(file.path, config)
     runner = NativeRunner(file, settings, host)
     sampler = NativeSampler(runner.workers, vocabulary.result())
-    sizes = vocabulary_size(file), runner.architecture.trained_context
+    sizes = vocabulary_size(file), runner.model.trained_context
     return Backend(runner, sampler, *sizes, checks_drafts=True, pulse=runner.workers.pulse)
 
 

@@ -14,12 +14,12 @@ from manyslot.gpu_offload.devices import (
     named_devices,
     why_no_gpu,
 )
+from manyslot.native.budget import weights_fit
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.files.keys import Unsupported
 from manyslot.native.host.topology import read_host
-from manyslot.native.models.architecture_reader import read_architecture
-from manyslot.native.runtime.kv_pool import weights_fit
+from manyslot.native.loader import read_model
 from manyslot.native.tokeniser.llama_library import opened_library
 from manyslot.server.flags.config import Config, LlamaCppFlags
 from manyslot.server.flags.parser import FLAGS
@@ -119,7 +119,7 @@ def _native_obstacle(file: GgufFile, config: Config) -> str | None:
         if _is_set(config, field.name):
             return f"The native engine lacks {_name(field.name)}"
     try:
-        read_architecture(file)
+        read_model(file)
     except Unsupported as lack:
         return str(lack)
     except StartupError as defect:

@@ -13,7 +13,7 @@ import pytest
 from manyslot.bench.random_model import write_random_model
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
-from manyslot.native.models.architecture_reader import read_architecture
+from manyslot.native.loader import read_model
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import NativeSettings
 from manyslot.server.flags.config import Config
@@ -47,12 +47,12 @@ def serve(open_file):
     try:
         with in_bounded_memory():  # not the runner, which may have kernels to compile
             read_facts(file := open_file(), Config()).request_defaults()
-            read_architecture(file)
+            read_model(file)
         runner = NativeRunner(file, NativeSettings(pool_tokens=64, threads=1))
     except StartupError:
         return False
     with closing(runner):
-        runner.run([Span(0, 0, [0, runner.architecture.vocabulary - 1] * 20, [1, 0], 1)])
+        runner.run([Span(0, 0, [0, runner.model.vocabulary - 1] * 20, [1, 0], 1)])
     return True
 
 

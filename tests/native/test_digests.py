@@ -21,8 +21,7 @@ from manyslot.native.convert.llama_shape import LlamaShape
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.kernels.matmul.matmul import MOST_COLUMNS_TO_UNPACK
-from manyslot.native.layers.rope import Rope
-from manyslot.native.layers.rotations import cosines_and_sines
+from manyslot.native.layers.rope import Rope, cosines_and_sines
 from manyslot.slots.runner import Span
 from tests.support.exact_models import ExactRandom, digest, write_exact_model
 from tests.support.instruction_sets import REAL_ISAS

@@ -43,6 +43,7 @@ class StoreKv:
     partner_distance: int
     has_biases: bool
     has_norms: bool
+    has_kv: bool = True  # a layer that reads another's KV has only queries
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: StoreArguments[Value] = e.fields(arguments, StoreArguments)
@@ -60,6 +61,8 @@ class StoreKv:
 
         with e.loop(head_at * layout.group, (head_at + vector_bytes) * layout.group, vector_bytes) as query_at:
             ready(a.queries + row + query_at, a.query_bias + query_at, a.query_norm, float_of(a.scale_bits))
+        if not self.has_kv:
+            return
         ready(a.keys + row + head_at, a.key_bias + head_at, a.key_norm, 1)
         self._add_bias(e, a.values + row + head_at, a.value_bias + head_at)
         page = first_page + e.load(a.pages + token * 8) * page_stride

@@ -9,8 +9,8 @@ import pytest
 
 from manyslot.bench.predict.burst import Stopwatch, predict_burst
 from manyslot.bench.predict.machine import SHIPPED, described_machine
-from manyslot.bench.predict.shape import read_shape
 from manyslot.bench.predict.tiles import Phase, phases, simulate
+from manyslot.bench.predict.trace import Trace
 from manyslot.bench.random_model import write_random_model
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
@@ -82,11 +82,13 @@ def test_tiles_are_counted_as_the_runner_makes_them(tmp_path, users, context_tok
     settings = NativeSettings(pool_tokens=1024, threads=2)
     with closing(NativeRunner(file, settings)) as runner:
         runner.run([Span(user, context_tokens - 1, [1], range(20), 1) for user in range(users)])
-        shape = read_shape(file, settings, runner.library.isa.tile_rows)
-        counted = {phase.name: len(phase.costs) for phase in phases(shape, runner.workers.seats, users, context_tokens)}
-        jobs = ctypes.c_int64.from_address(runner._inputs.attention[0].jobs.count.address).value
-        assert counted["attention"] == jobs * shape.layout.heads
-        assert sorted(product.tiles for product in shape.products.elements()) == sorted(
+        trace = Trace(file, runner.model, settings, runner.library.isa, runner.workers.count)
+        counted = {phase.name: len(phase.costs) for phase in phases(trace, runner.workers.seats, users, context_tokens)}
+        layout = runner.pool.layouts[0]
+        chunks = ctypes.c_int64.from_address(runner._inputs.attention(layout, 0).chunks.count.address).value
+        assert counted["attention"] == chunks * layout.heads
+        assert trace.operations == len(runner._graph.table._operations) - len(runner.model.layers)  # but for the folds
+        assert sorted(matmul.tiles for matmul in trace.matmuls.elements()) == sorted(
             matrix.tiles for matrix in runner.weights.matrices
         )
 

@@ -13,7 +13,7 @@ from manyslot.bench.random_model import write_random_model
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import BLOCK_SIZES, GgufFile, NewerKind
 from manyslot.native.files.keys import Unsupported
-from manyslot.native.models.architecture_reader import read_architecture
+from manyslot.native.loader import read_model
 from manyslot.native.tokeniser.llama_library import opened_library
 
 
@@ -40,7 +40,7 @@ def test_it_reads_what_the_reference_reader_does(tiny_model):
 def test_something_else_is_named(tmp_path, content, cause):
     (path := tmp_path / "model.gguf").write_bytes(content)
     with pytest.raises(StartupError, match=f"model.gguf .*{cause}"):
-        read_architecture(GgufFile(path))
+        read_model(GgufFile(path))
 
 
 def test_a_file_cut_anywhere_is_called_cut_short(tmp_path, tiny_model):
@@ -60,7 +60,7 @@ def test_a_damaged_header_is_refused_or_still_matches_its_tensors(tmp_path, tiny
             file.write(content[:at] + random.randbytes(1) + content[at + 1 : tensors_at + 1001])
         try:
             damaged = GgufFile(path)
-            shapes = read_architecture(damaged).tensor_shapes()
+            shapes = read_model(damaged).tensor_shapes()
         except StartupError:
             refused += 1
         else:
@@ -92,7 +92,7 @@ def test_a_model_that_would_run_wrongly_is_refused(tiny_model, key, value, cause
     file = GgufFile(tiny_model)
     file.metadata[key] = value
     with pytest.raises(StartupError, match=cause):
-        read_architecture(file)
+        read_model(file)
 
 
 def test_every_format_of_llama_cpps_is_known():
@@ -110,14 +110,14 @@ def test_the_newest_formats_are_left_to_llama_cpp(tmp_path, kind):
     entry = b"blk.0.attn_q.weight" + struct.pack("<IQQ", 2, 256, 256)
     path.write_bytes(path.read_bytes().replace(entry + struct.pack("<I", 1), entry + struct.pack("<I", kind)))
     with pytest.raises(Unsupported, match=f"stores blk.0.attn_q.weight as {kind.name}"):
-        read_architecture(GgufFile(path))
+        read_model(GgufFile(path))
 
 
 def test_fused_projections_are_named_and_not_called_missing(tiny_model):
     file = GgufFile(tiny_model)
     file.tensors["blk.0.attn_qkv.weight"] = file.tensors.pop("blk.0.attn_q.weight")
     with pytest.raises(StartupError, match=r"has the tensor 'blk\.0\.attn_qkv"):
-        read_architecture(file)
+        read_model(file)
 
 
 @pytest.mark.parametrize(
@@ -135,8 +135,10 @@ def test_fused_projections_are_named_and_not_called_missing(tiny_model):
 )
 def test_optional_settings_mean_what_they_do_to_llama_cpp(tiny_model, settings, rope_scale):
     file = GgufFile(tiny_model)
-    plain = read_architecture(file)
+    plain = read_model(file)
     file.metadata.update({f"llama.{key}": value for key, value in settings.items()})
-    model = read_architecture(file)
-    assert np.allclose(model.rope.frequencies(), plain.rope.frequencies() * rope_scale, atol=0)
-    assert replace(model, rope=plain.rope) == plain and model.rope.whole_magnitude == 1
+    model = read_model(file)
+    rope, plain_rope = model.attention[0].rope, plain.attention[0].rope
+    assert np.allclose(rope.frequencies(), plain_rope.frequencies() * rope_scale, atol=0)
+    layers = tuple(replace(layer, mixer=replace(layer.mixer, rope=plain_rope)) for layer in model.layers)
+    assert replace(model, layers=layers) == plain and rope.whole_magnitude == 1

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from manyslot.bench.random_model import write_random_model
+from manyslot.native.budget import OVERHEAD_BYTES, pages_to_reserve, pass_bytes, pool_pages
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import place_workers
 from manyslot.native.host.topology import Cpu, Host
-from manyslot.native.models.architecture_reader import read_architecture
-from manyslot.native.runtime.kv_pool import OVERHEAD_BYTES, pages_to_reserve, pass_bytes, pool_pages
+from manyslot.native.loader import read_model
 from manyslot.native.settings import NativeSettings
 from manyslot.slots.runner import PAGE_TOKENS
 from tests.support.runners import open_runner
@@ -70,12 +70,12 @@ def test_a_pool_that_cannot_fit_is_refused_with_the_largest_that_can():
 
 
 def test_the_largest_pool_leaves_room_for_ropes_tables_logits_and_requests(tmp_path):
-    tiny = read_architecture(GgufFile(write_random_model(tmp_path / "model.gguf", "tiny-gemma3")))
+    tiny = read_model(GgufFile(write_random_model(tmp_path / "model.gguf", "tiny-gemma3")))
     gemma, available = replace(tiny, vocabulary=262144, trained_context=131072), 4096 * MIB
     with pytest.raises(StartupError) as refusal:
         pages_to_reserve(gemma, NativeSettings(10**8), 0, available)
     largest = int(re.search(r"fits is -c (\d+)", str(refusal.value))[1])
-    kv_bytes = largest * gemma.layers * gemma.kv_heads * 2 * gemma.head_size * 2
+    kv_bytes = largest * sum(layer.mixer.kv_heads * 2 * layer.mixer.head_size * 2 for layer in gemma.layers)
     tables, logits, processes, requests = 513 * MIB, 128 * MIB, 400 * MIB, 64 * MIB
     assert 0 <= available - kv_bytes - tables - logits - processes - requests < 16 * MIB
 
@@ -83,5 +83,5 @@ def test_the_largest_pool_leaves_room_for_ropes_tables_logits_and_requests(tmp_p
 @pytest.mark.parametrize("shape", ["tiny", "tiny-gemma3", "tiny-qwen3moe", "tiny-phi"])
 def test_the_buffers_of_a_pass_are_counted(tmp_path, shape):
     with open_runner(write_random_model(tmp_path / "model.gguf", shape)) as runner:
-        held = sum(buffer.nbytes for buffer in (*runner._blocks._buffers.values(), runner._inputs.results))
-        assert 0.9 * held < pass_bytes(runner.architecture, NativeSettings()) < 1.2 * held
+        held = sum(buffer.nbytes for buffer in (*runner._graph._buffers.values(), *runner._inputs.results.values()))
+        assert 0.9 * held < pass_bytes(runner.model, NativeSettings()) < 1.2 * held

@@ -11,7 +11,7 @@ from manyslot.native.compiler.library import Library
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.shares import Seat
 from manyslot.native.kernels.matmul.formats import FORMATS, Quantised
-from manyslot.native.layers.dense import Blocks
+from manyslot.native.layers.graph import Graph
 from manyslot.native.runtime.table import Count, Numbers
 from manyslot.native.runtime.weights import Weights
 from manyslot.native.runtime.workers import Workers
@@ -39,9 +39,9 @@ class Bench:
         writer.add_tensor("matrix", content.view(np.uint8).reshape(ROWS, -1), raw_dtype=kind)
         writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
         file = GgufFile(folder / "matrix.gguf")
-        self.workers, self.blocks = (
+        self.workers, self.graph = (
             Workers(library(isa), [Seat(node=0), Seat(node=1)]),
-            Blocks(library(isa), ROWS, COLUMNS, workers=2),
+            Graph(library(isa), ROWS, COLUMNS, workers=2),
         )
         self.weights = Weights(file, library(isa), self.workers)
         self.matrix = self.weights.stack("matrix")
@@ -49,14 +49,14 @@ class Bench:
 
     def multiplier(self):
         count = Count()
-        rows = self.blocks.rows("input", COLUMNS, count)
-        outputs = self.blocks.view(self.blocks.project("output", rows, self.matrix))
+        rows = self.graph.rows("input", COLUMNS, count)
+        outputs = self.graph.view(self.graph.project("output", rows, self.matrix))
 
         def multiply(activations):
             outputs[:] = np.nan
-            self.blocks.view(rows)[: len(activations)] = activations
+            self.graph.view(rows)[: len(activations)] = activations
             count.set(len(activations))
-            self.workers.run(self.blocks.table)
+            self.workers.run(self.graph.table)
             assert np.isnan(outputs[len(activations) :]).all()
             return outputs[: len(activations), :ROWS].copy()
 

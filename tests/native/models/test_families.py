@@ -10,13 +10,13 @@ import pytest
 from manyslot.bench.model_shapes import GRANITE, SHAPES, stretched
 from manyslot.bench.random_model import write_random_model
 from manyslot.native import runner as runner_module
+from manyslot.native.budget import OVERHEAD_BYTES, pass_bytes
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.topology import Host
+from manyslot.native.layers.model import Layer
 from manyslot.native.layers.rope import LONG_DIVISORS, SHORT_DIVISORS
-from manyslot.native.models.architecture_reader import read_architecture
-from manyslot.native.models.families import FAMILIES
-from manyslot.native.runtime.kv_pool import OVERHEAD_BYTES, pass_bytes
+from manyslot.native.loader import families, read_model
 from manyslot.native.settings import NativeSettings
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.flags.config import Config
@@ -48,7 +48,7 @@ def divergence(path, expected, **settings):
 
 
 def test_every_family_has_a_shape():
-    assert {SHAPES[shape].family for shape in FAMILY_SHAPES} == set(FAMILIES)
+    assert {SHAPES[shape].family for shape in FAMILY_SHAPES} == families()
 
 
 @pytest.mark.parametrize("quant", MOST_DIVERGENCE)
@@ -57,56 +57,70 @@ def test_logits_agree_with_llama_cpp(reference, shape, quant):
     assert divergence(*reference(shape, quant)) < MOST_DIVERGENCE[quant]
 
 
-def without(part="", **changes):
-    if not part:
-        return lambda model: replace(model, **changes)
-    change = (lambda scales, **new: scales._replace(**new)) if part == "scales" else replace
-    return lambda model: replace(model, **{part: change(getattr(model, part), **changes)})
+def in_layers(change):
+    return lambda model: replace(model, layers=tuple(change(layer, model) for layer in model.layers))
+
+
+def without(path="", **changes):
+    """Changes the model, or else the same part of every layer."""
+
+    def changed(part, name, *rest):
+        return replace(part, **({name: changed(getattr(part, name), *rest, "")} if name else changes))
+
+    return in_layers(lambda layer, _: changed(layer, *path.split(".")[1:], "")) if path else lambda m: changed(m, "")
+
+
+def in_mixers(has_window, change):
+    def changed(layer, model):
+        applies = bool(layer.mixer.window_tokens) == has_window
+        return replace(layer, mixer=change(layer.mixer, model.attention)) if applies else layer
+
+    return in_layers(changed)
 
 
 FEATURES = {
-    "qwen2 bias": without(qkv_bias=False),
-    "qwen2 halves": without("family", rotates_halves=False),
-    "qwen3 halves": without("family", rotates_halves=False),
-    "qwen3 norms": without("family", qk_norm=False),
-    "qwen3 YaRN": without("rope", scaling="linear"),
-    "qwen3 YaRN's ramp": without("rope", original_tokens=512),
-    "qwen3 YaRN's magnitude": without("rope", magnitude=1 / (1 + 0.1 * np.log(4))),
-    "qwen3moe halves": without("family", rotates_halves=False),
-    "qwen3moe norms": without("family", qk_norm=False),
-    "qwen3moe last choice": without(chosen_experts=3),
-    "mixtral last choice": without(chosen_experts=1),
-    "gemma3 halves": without("family", rotates_halves=False),
-    "gemma3 norms": without("family", qk_norm=False),
-    "gemma3 post norms": without("family", post_norms=False),
-    "gemma3 GELU": without("family", gate="silu"),
-    "gemma3 embedding scale": without("scales", embedding=1.0),
-    "gemma3 window": without(window_tokens=0),
-    "gemma3 window's last token": without(window_tokens=74),
-    "gemma3 window's RoPE": without(window_rope=None),
-    "gemma3 global layer": without(window_layers=(0, 1, 2)),
-    "gemma3 linear scaling": without("rope", frequency_scale=1.0),
-    "phi halves": without("family", rotates_halves=False),
-    "phi long factors": without("rope", divisors=SHORT_DIVISORS),
-    "phi magnitude": without("rope", magnitude=1.0),
-    "granite embedding scale": without("scales", embedding=1.0),
-    "granite attention scale": without("scales", attention=0.0),
-    "granite residual scale": without("scales", residual=1.0),
-    "granite logit scale": without("scales", logits=1.0),
+    "qwen2 bias": without("layer.mixer", biased=False),
+    "qwen2 halves": without("layer.mixer.rope", neox=False),
+    "qwen3 halves": without("layer.mixer.rope", neox=False),
+    "qwen3 norms": without("layer.mixer", qk_norm=False),
+    "qwen3 YaRN": without("layer.mixer.rope", scaling="linear"),
+    "qwen3 YaRN's ramp": without("layer.mixer.rope", original_tokens=512),
+    "qwen3 YaRN's magnitude": without("layer.mixer.rope", magnitude=1 / (1 + 0.1 * np.log(4))),
+    "qwen3moe halves": without("layer.mixer.rope", neox=False),
+    "qwen3moe norms": without("layer.mixer", qk_norm=False),
+    "qwen3moe last choice": without("layer.feed_forward", chosen=3),
+    "mixtral last choice": without("layer.feed_forward", chosen=1),
+    "gemma3 halves": without("layer.mixer.rope", neox=False),
+    "gemma3 norms": without("layer.mixer", qk_norm=False),
+    "gemma3 post norms": in_layers(lambda layer, _: Layer(layer.mixer, layer.feed_forward)),
+    "gemma3 GELU": without("layer.feed_forward", gate="silu"),
+    "gemma3 embedding scale": without(embedding_scale=1.0),
+    "gemma3 window": without("layer.mixer", window_tokens=0),
+    "gemma3 window's last token": in_mixers(True, lambda mixer, _: replace(mixer, window_tokens=74)),
+    "gemma3 window's RoPE": in_mixers(True, lambda mixer, mixers: replace(mixer, rope=mixers[1].rope)),
+    "gemma3 global layer": in_mixers(False, lambda _, mixers: mixers[0]),
+    "gemma3 linear scaling": without("layer.mixer.rope", frequency_scale=1.0),
+    "phi halves": without("layer.mixer.rope", neox=False),
+    "phi long factors": without("layer.mixer.rope", divisors=SHORT_DIVISORS),
+    "phi magnitude": without("layer.mixer.rope", magnitude=1.0),
+    "granite embedding scale": without(embedding_scale=1.0),
+    "granite attention scale": without("layer.mixer", scale=0.0),
+    "granite residual scale": without("layer", residual_scale=1.0),
+    "granite logit scale": without(logit_scale=1.0),
 }
 
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_without_a_feature_they_do_not(reference, feature, monkeypatch):
-    monkeypatch.setattr(runner_module, "read_architecture", lambda *given: FEATURES[feature](read_architecture(*given)))
+    monkeypatch.setattr(runner_module, "read_model", lambda *given: FEATURES[feature](read_model(*given)))
     assert divergence(*reference(f"tiny-{feature.split()[0]}")) > 10 * MOST_DIVERGENCE["F16"]
 
 
 def test_nor_with_the_whole_of_a_head_rotated(tmp_path, monkeypatch):
     path = write_random_model(tmp_path / "model.gguf", replace(SHAPES["tiny-phi"], long_rope=False), "F16")
-    expected, whole = llama_cpp_logits(path, TOKENS[:100]), without("rope", dimensions=96)
+    expected, whole = llama_cpp_logits(path, TOKENS[:100]), without("layer.mixer.rope", dimensions=96)
     assert divergence(path, expected) < MOST_DIVERGENCE["F16"]
-    monkeypatch.setattr(runner_module, "read_architecture", lambda *given: whole(read_architecture(*given)))
+    monkeypatch.setattr(runner_module, "read_model", lambda *given: whole(read_model(*given)))
     assert divergence(path, expected) > 10 * MOST_DIVERGENCE["F16"]
 
 
@@ -164,12 +178,13 @@ def test_keys_that_llama_cpp_ignores_for_a_family_are_ignored(tmp_path, name):
     ],
 )
 def test_long_rope_follows_the_flags(reference, flags, divisors):
-    assert read_architecture(GgufFile(reference("tiny-phi")[0]), NativeSettings(**flags)).rope.divisors == divisors
+    model = read_model(GgufFile(reference("tiny-phi")[0]), NativeSettings(**flags))
+    assert {mixer.rope.divisors for mixer in model.attention.values()} == {divisors}
 
 
 def test_long_rope_does_not_follow_free_memory(reference):
     path, expected = reference("tiny-phi")
-    buffers = pass_bytes(read_architecture(GgufFile(path)), NativeSettings())
+    buffers = pass_bytes(read_model(GgufFile(path)), NativeSettings())
     memory = OVERHEAD_BYTES + buffers + path.stat().st_size + (700 << 10)
     with open_runner(path, pool_tokens=0, available_bytes=memory) as runner:
         assert runner.pool_pages * PAGE_TOKENS <= 128
@@ -181,7 +196,7 @@ def test_a_window_layer_needs_nothing_before_its_window(reference):
         expected = alone(runner, TOKENS)
         for page in range((363 - 75 + 1) // PAGE_TOKENS):
             layers = np.frombuffer(runner.read_page(page), np.uint8).reshape(3, -1).copy()
-            layers[list(runner.architecture.window_layers)] = 0xFF  # NaN
+            layers[[number for number, mixer in runner.model.attention.items() if mixer.window_tokens]] = 0xFF  # NaN
             runner.write_page(page, layers.tobytes())
         assert np.array_equal(runner.run([Span(0, 363, TOKENS[363:], range(13), 37)]).logits, expected[363:])
 
@@ -213,7 +228,7 @@ def test_a_setting_that_a_family_lacks_is_left_to_llama_cpp(reference, shape, ke
     file = GgufFile(reference(shape)[0])
     file.metadata[key] = value
     with pytest.raises(StartupError, match=f"The native engine cannot run.*{cause}"):
-        read_architecture(file)
+        read_model(file)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_a_model_with_every_buffer_full(tmp_path, monkeypatch, shape, isa, side)
     guard_buffers(monkeypatch, side)
     path = write_random_model(tmp_path / "model.gguf", shape)
     with open_runner(path, 3, nodes=2, pool_tokens=POOL_TOKENS, pass_tokens=32, isa=isa) as runner:
-        last_token = runner.architecture.vocabulary - 1
+        last_token = runner.model.vocabulary - 1
         tokens, pages = [last_token, *random_tokens(POOL_TOKENS - 2, last_token), 0], range(runner.pool_pages)
         runner.run([Span(0, 0, tokens[:160], pages, 1)])
         # 128 rows fill the buffer of logits, in four whole passes, up to the pool's last position.
@@ -73,7 +73,7 @@ def test_the_sampler_at_any_size_of_vocabulary(tiny_model, size, side):
 def test_a_kernel_that_strays_is_caught(side, row):
     stray = f"""
 import resource, numpy as np, pytest
-from manyslot.native.layers.dense import Blocks
+from manyslot.native.layers.graph import Graph
 from manyslot.native.compiler.library import Library
 from manyslot.native.host.shares import Seat
 from manyslot.native.runtime.table import Numbers
@@ -81,12 +81,12 @@ from manyslot.native.runtime.workers import Workers
 from tests.support.guard_pages import guard_buffers
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 guard_buffers(pytest.MonkeyPatch(), {side!r})
-blocks, indices = Blocks(Library(), 2, 32, 1), Numbers(1)
-blocks.select("copy", blocks.rows("rows", 32, indices.count), indices)
+graph, indices = Graph(Library(), 2, 32, 1), Numbers(1)
+graph.select("copy", graph.rows("rows", 32, indices.count), indices)
 for row in (0, 1, {row}):
     print(row, flush=True)
     indices.set([row])
-    Workers(blocks.library, [Seat()]).run(blocks.table)
+    Workers(graph.library, [Seat()]).run(graph.table)
 """
     ended = subprocess.run([sys.executable, "-c", stray], cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert (ended.returncode, ended.stdout.split()) == (-signal.SIGSEGV, ["0", "1", str(row)]), ended.stderr

@@ -1,4 +1,4 @@
-"""Rows of floats, and the products and norms that every token's row goes through."""
+"""Appends operations on rows of floats to a table: look-ups, norms and matmuls."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +12,9 @@ from manyslot.native.host.memory import reserve
 from manyslot.native.kernels.encode import RUN_VALUES, Encode, EncodeArguments, Encoding, Source
 from manyslot.native.kernels.matmul.matmul import Matmul, MatmulArguments
 from manyslot.native.kernels.rows import CopyRows, DecodeRows, LookUpArguments
+from manyslot.native.runtime.pass_inputs import AttentionWork
 from manyslot.native.runtime.table import Count, Label, Numbers, Table
-from manyslot.native.runtime.weights import Matrix
+from manyslot.native.runtime.weights import ExpertMatrices, Matrix
 
 
 def row_stride(row_bytes: int) -> int:
@@ -25,9 +26,13 @@ def float_bits(number: float) -> int:
     return int(np.float32(number).view(np.int32))
 
 
+def width_limit(*widths: int) -> dict[str, bool]:
+    return {f"has widths of {widths}": all(width % RUN_VALUES == 0 for width in widths)}
+
+
 @dataclass(frozen=True)
 class Rows:
-    """`each` rows of floats a token. A `source` other than "plain", and the scale, are applied as they are read."""
+    """`each` rows of floats per token. A `source` other than "plain", and the scale, are applied as they are read."""
 
     address: int
     stride: int
@@ -48,16 +53,29 @@ class Rows:
     def scaled(self, scale: float) -> "Rows":
         return replace(self, scale=self.scale * scale)
 
+    def add_to(self, g: "Graph", residual: "Rows") -> None:
+        g.encode(self, Encoding(), residual, adds=True)
 
-class Blocks:
+
+Reads = tuple[Matrix | ExpertMatrices | AttentionWork, Rows]
+
+
+class Graph:
     def __init__(self, library: Library, most_tokens: int, widest_row: int, workers: int) -> None:
         self.table, self.library, self.workers = Table(), library, workers
         self._most_tokens, self._widest_row = most_tokens, widest_row
         self._buffers: dict[tuple[str, int, int], NDArray[np.uint8]] = {}
 
     def run(
-        self, label: Label, kernel: Kernel, arguments: Sequence[int], count: Count | int, each: int = 1
+        self,
+        label: Label,
+        kernel: Kernel,
+        arguments: Sequence[int],
+        count: Count | int,
+        each: int = 1,
+        reads: Reads | None = None,
     ) -> NDArray[np.int64]:
+        """`reads` is what a costly operation streams from memory, and for which rows. `manyslot plan` prices it."""
         return self.table.add(label, self.library.address(kernel), arguments, count, each)
 
     def rows(self, name: str, width: int, count: Count, each: int = 1) -> Rows:
@@ -79,7 +97,7 @@ class Blocks:
         )
         self.run(Label.OTHER, DecodeRows(matrix.format), arguments, rows.count)
         if scale != 1:
-            self._encode(rows.scaled(scale), Encoding(), rows)
+            self.encode(rows.scaled(scale), Encoding(), rows)
         return rows
 
     def select(self, name: str, rows: Rows, indices: Numbers) -> Rows:
@@ -93,13 +111,10 @@ class Blocks:
 
     def as_floats(self, name: str, rows: Rows) -> Rows:
         floats = self.rows(name, rows.width, rows.count)
-        self._encode(rows, Encoding(), floats)
+        self.encode(rows, Encoding(), floats)
         return floats
 
-    def add(self, residual: Rows, rows: Rows) -> None:
-        self._encode(rows, Encoding(), residual, adds=True)
-
-    def _encode(self, rows: Rows, encoding: Encoding, target: Rows, *, adds: bool = False) -> None:
+    def encode(self, rows: Rows, encoding: Encoding, target: Rows, *, adds: bool = False) -> None:
         arguments = EncodeArguments(
             *(rows.address, rows.stride, rows.width, target.address, target.stride),
             *(rows.norm_weights, float_bits(rows.epsilon), float_bits(rows.scale)),
@@ -123,7 +138,7 @@ class Blocks:
         for matrix in matrices:
             activations = self.activations("activations", matrix, rows.count, rows.each)
             if (encoding := Encoding.for_weights(matrix.format, self.library.isa)) != encoded:
-                self._encode(rows, encoded := encoding, activations)
+                self.encode(rows, encoded := encoding, activations)
             yield activations
 
     def project(self, name: str, rows: Rows, matrices: Sequence[Matrix]) -> Rows:
@@ -135,7 +150,7 @@ class Blocks:
     def multiply(
         self, rows: Rows, matrices: Sequence[Matrix], target: Rows, *, adds: bool, times: Count | int = 1
     ) -> NDArray[np.int64]:
-        """Returns the last product's arguments. `times` is 0 or 1."""
+        """Returns the last matmul's arguments. `times` is 0 or 1."""
         column = 0
         for matrix, activations in zip(matrices, self.encoded_for(matrices, rows), strict=True):
             place = target.address + 4 * column, target.stride
@@ -143,6 +158,6 @@ class Blocks:
                 matrix.portions.ctypes.data, matrix.columns, activations.address, rows.count.address, *place, adds
             )
             kernel = Matmul(matrix.format, activations.stride)
-            stored = self.run(Label.PRODUCT, kernel, arguments, times, matrix.tiles)
+            stored = self.run(Label.PRODUCT, kernel, arguments, times, matrix.tiles, (matrix, activations))
             column += matrix.rows
         return stored

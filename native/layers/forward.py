@@ -1,0 +1,119 @@
+"""What a model's formula is written in. The formula runs once, at load, and leaves a table of operations."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manyslot.native.compiler.library import Library
+from manyslot.native.layers.graph import Graph, Rows, row_stride
+from manyslot.native.layers.rope import Rope, Rotations
+from manyslot.native.runtime.kv_pool import KvPool
+from manyslot.native.runtime.pass_inputs import PassInputs
+from manyslot.native.runtime.table import Count
+from manyslot.native.runtime.weights import ExpertMatrices, Matrix, Weights
+from manyslot.slots.runner import PAGE_TOKENS
+
+T = TypeVar("T")
+Shapes = dict[str, tuple[int, ...]]  # of tensors by name, with rows first
+
+
+def tensor_name(name: str, layer: int | None = None) -> str:
+    whole = name if name.endswith(".bias") else f"{name}.weight"
+    return whole if layer is None else f"blk.{layer}.{whole}"
+
+
+class Head(NamedTuple):
+    """The end of a pass. The runner points `arguments` at room for the logits, and sets `runs` if any are wanted."""
+
+    hidden: NDArray[np.float32]
+    arguments: NDArray[np.int64]
+    runs: Count
+    logit_stride: int
+
+
+class Forward(Graph):
+    """A graph that knows the model's weights and the pass's inputs. Within a layer, tensors go by their short names."""
+
+    def __init__(self, library: Library, weights: Weights, inputs: PassInputs, pool: KvPool, epsilon: float) -> None:
+        super().__init__(library, inputs.most_tokens, weights.widest_row, inputs.workers)
+        self.inputs, self.pool, self.epsilon, self._weights = inputs, pool, epsilon, weights
+        self.rope_tables: dict[tuple[Rope, int], Rotations] = {}
+        self.layer: int | None = None
+        self._in_last_layer = False
+
+    def each(self, layers: Sequence[T]) -> Iterator[T]:
+        for number, layer in enumerate(layers):
+            self.layer, self._in_last_layer = number, number == len(layers) - 1
+            yield layer
+        self.layer = None
+
+    def vector(self, name: str) -> NDArray[np.float32]:
+        return self._weights.vector(tensor_name(name, self.layer))
+
+    def matrices(self, *names: str) -> list[Matrix]:
+        return self._weights.stack(*(tensor_name(name, self.layer) for name in names))
+
+    def experts(self, *names: str) -> list[ExpertMatrices]:
+        return self._weights.experts(*(tensor_name(name, self.layer) for name in names))
+
+    def rotations(self, rope: Rope, head_size: int) -> Rotations:
+        if (rope, head_size) not in self.rope_tables:
+            divisors = self._weights.vector(rope.divisors) if rope.divisors else None
+            self.rope_tables[rope, head_size] = Rotations(rope, divisors, head_size, self.pool.pages * PAGE_TOKENS)
+        return self.rope_tables[rope, head_size]
+
+    def norm(self, x: "Residual | Projection", weights: str) -> Rows:
+        rows = x.rows if isinstance(x, Residual) else self.project("branch", x.rows, x.matrices)
+        return rows.normed(self.vector(weights), self.epsilon)
+
+    def still_wanted(self, rows: Rows) -> Rows:
+        """A mixer calls this once its state is stored. In the last layer, only rows that someone reads go on."""
+        return self.select("last mixed", rows, self.inputs.output_rows) if self._in_last_layer else rows
+
+    def head(self, normed: Rows, weights: str, scale: float) -> Head:
+        hidden, (matrix,), runs = self.as_floats("hidden", normed), self.matrices(weights), Count()
+        sampled = self.select("sampled", hidden, self.inputs.logit_rows).scaled(scale)
+        logits = Rows(0, row_stride(4 * matrix.rows), matrix.rows, sampled.count)
+        arguments = self.multiply(sampled, [matrix], logits, adds=False, times=runs)
+        return Head(self.view(hidden), arguments, runs, logits.stride)
+
+
+class Branch(Protocol):
+    """What joins the residual. Its last operation waits until then, so that the sum is fused into its store."""
+
+    @property
+    def count(self) -> Count: ...
+
+    def add_to(self, g: Graph, residual: Rows) -> None: ...
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A `Branch` that ends in a matmul."""
+
+    rows: Rows
+    matrices: list[Matrix]
+
+    @property
+    def count(self) -> Count:
+        return self.rows.count
+
+    def scaled(self, scale: float) -> "Projection":
+        return replace(self, rows=self.rows.scaled(scale))
+
+    def add_to(self, g: Graph, residual: Rows) -> None:
+        g.multiply(self.rows, self.matrices, residual, adds=True)
+
+
+class Residual:
+    def __init__(self, g: Forward, rows: Rows) -> None:
+        self._g, self.rows = g, rows
+
+    def __iadd__(self, branch: Branch) -> Self:
+        if branch.count is not self.rows.count:  # it has only the rows that are still wanted
+            self.rows = self._g.select("last residual", self.rows, self._g.inputs.output_rows)
+        branch.add_to(self._g, self.rows)
+        return self

@@ -1,0 +1,99 @@
+"""A model is a list of layers, each with its own mixer and feed-forward."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+from manyslot.native.files.keys import Keys
+from manyslot.native.kernels.attention.kv_layout import KvLayout
+from manyslot.native.layers.attention import Attention
+from manyslot.native.layers.forward import Branch, Forward, Head, Residual, Shapes, tensor_name
+from manyslot.native.layers.graph import Rows
+from manyslot.native.layers.rope import trained_context
+from manyslot.native.settings import NativeSettings
+
+EMBEDDING, OUTPUT = "token_embd", "output"
+
+
+class Sublayer(Protocol):
+    """A mixer or a feed-forward. It is a frozen dataclass: its fields go into the runner's fingerprint."""
+
+    def tensors(self) -> Shapes:
+        """Kernels take raw addresses and trust these shapes, which the loader checks against the file."""
+
+    def limits(self) -> dict[str, bool]:
+        """Whether its kernels can run it. Each key completes "cannot run a model that"."""
+
+    def buffer_floats(self, widest_row: int) -> int:
+        """About what its buffers hold per token, for the memory budget."""
+
+    def __call__(self, g: Forward, normed: Rows) -> Branch: ...
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A family whose formula differs has a subclass."""
+
+    mixer: Sublayer
+    feed_forward: Sublayer
+
+    def __call__(self, g: Forward, x: Residual) -> None:
+        x += self.mixer(g, g.norm(x, "attn_norm"))
+        x += self.feed_forward(g, g.norm(x, "ffn_norm"))
+
+    def own_tensors(self, width: int) -> Shapes:
+        return dict.fromkeys(("attn_norm", "ffn_norm"), (width,))
+
+
+@dataclass(frozen=True)
+class Model:
+    layers: tuple[Layer, ...]
+    width: int
+    vocabulary: int
+    trained_context: int
+    norm_epsilon: float
+    tied_output: bool
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    @classmethod
+    def read(cls, keys: Keys, layers: Iterable[Layer], embedding_scale: float = 1.0, logit_scale: float = 1.0) -> Self:
+        keys.require("attention.causal", True)
+        keys.require("nextn_predict_layers", 0)
+        if keys.count("embedding_length_out", 0):
+            keys.require("embedding_length_out", keys.width)
+        vocabulary = keys.tensors[tensor_name(EMBEDDING)][0]
+        sizes = keys.width, vocabulary, trained_context(keys), keys.real("attention.layer_norm_rms_epsilon")
+        return cls(tuple(layers), *sizes, tensor_name(OUTPUT) not in keys.tensors, embedding_scale, logit_scale)
+
+    def forward(self, g: Forward) -> Head:
+        x = Residual(g, g.embed(g.matrices(EMBEDDING), g.inputs.tokens, self.embedding_scale))
+        for layer in g.each(self.layers):
+            layer(g, x)
+        return g.head(g.norm(x, "output_norm"), self.head, self.logit_scale)
+
+    def tensor_shapes(self) -> Shapes:
+        """Every learned tensor, by its whole name."""
+        shapes: Shapes = {tensor_name(name): (self.vocabulary, self.width) for name in (EMBEDDING, self.head)}
+        for number, layer in enumerate(self.layers):
+            tensors = layer.own_tensors(self.width) | layer.mixer.tensors() | layer.feed_forward.tensors()
+            shapes |= {tensor_name(name, number): shape for name, shape in tensors.items()}
+        return shapes | {tensor_name("output_norm"): (self.width,)}
+
+    @property
+    def head(self) -> str:
+        return EMBEDDING if self.tied_output else OUTPUT
+
+    @property
+    def sublayers(self) -> list[Sublayer]:
+        """Equal ones appear once."""
+        return list(dict.fromkeys(part for layer in self.layers for part in (layer.mixer, layer.feed_forward)))
+
+    @property
+    def attention(self) -> dict[int, Attention]:
+        """The mixers that are attention, by the number of their layer."""
+        return {number: layer.mixer for number, layer in enumerate(self.layers) if isinstance(layer.mixer, Attention)}
+
+    def kv_layouts(self, settings: NativeSettings) -> dict[int, KvLayout]:
+        """Only the layers that store KV have one."""
+        return {number: mixer.kv_layout(settings) for number, mixer in self.attention.items() if mixer.kv_layer is None}

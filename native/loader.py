@@ -1,0 +1,78 @@
+"""Finds a file's family, and accepts the model only if the native back end would use all that llama.cpp does."""
+
+import math
+from importlib import import_module
+from pkgutil import iter_modules
+
+from gguf import GGMLQuantizationType
+
+from manyslot.native import models
+from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.files.keys import Keys, Unsupported
+from manyslot.native.kernels.matmul.formats import FORMATS
+from manyslot.native.layers.forward import tensor_name
+from manyslot.native.layers.model import EMBEDDING, Model
+from manyslot.native.layers.rope import DIVISORS, LONG_DIVISORS, SHORT_DIVISORS
+from manyslot.native.settings import NativeSettings
+
+MOST_ROWS = 1 << 23  # so that an operation's tiles can be counted
+VECTOR_KINDS = (GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizationType.BF16)
+ROTATED_WEIGHTS = "prism.hadamard.version"  # of any family: its matrices expect transformed inputs
+
+
+def families() -> set[str]:
+    return {module.name for module in iter_modules(models.__path__)}
+
+
+def describe(keys: Keys) -> Model:
+    """The model as its family describes it, unchecked."""
+    if (family := keys.architecture.replace("-", "_")) not in families():
+        raise Unsupported(f"has the architecture {keys.architecture!r}")
+    if (name := tensor_name(EMBEDDING)) not in keys.tensors:
+        raise keys.error(f"lacks the tensor {name}, so it holds no model. Download or convert it again")
+    model: Model = import_module(f"{models.__name__}.{family}").describe(keys)
+    return model
+
+
+def read_model(file: GgufFile, settings: NativeSettings | None = None) -> Model:
+    if "general.architecture" not in file.metadata:
+        raise file.error("names no architecture, so it holds no model. Download or convert it again")
+    shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
+    model = describe(keys := Keys(file.metadata, shapes, file.error, settings or NativeSettings()))
+    if ROTATED_WEIGHTS in file.metadata:
+        keys.obstacles.append(f"sets {ROTATED_WEIGHTS!r}, without which it would run wrongly")
+    if obstacles := keys.obstacles or [feature for feature, holds in limits(file, model).items() if not holds]:
+        raise Unsupported(obstacles[0])
+    check_tensors(file, model)
+    return model
+
+
+def limits(file: GgufFile, model: Model) -> dict[str, bool]:
+    tokens = file.metadata.get("tokenizer.ggml.tokens")
+    rows = [sum(math.prod(shape[:-1]) for shape in part.tensors().values()) for part in model.sublayers]
+    return {
+        **{feature: False for part in model.sublayers for feature, holds in part.limits().items() if not holds},
+        f"has {model.vocabulary:,} embeddings for another number of tokens": model.vocabulary > 0
+        and (tokens is None or (hasattr(tokens, "__len__") and len(tokens) == model.vocabulary)),
+        f"has over {MOST_ROWS:,} rows in a matrix": max(model.vocabulary, *rows) <= MOST_ROWS,
+    }
+
+
+def check_tensors(file: GgufFile, model: Model) -> None:
+    shapes = model.tensor_shapes()
+    if ropes := [mixer.rope for mixer in model.attention.values()]:
+        # A file may hold divisors that no layer takes, such as LongRoPE's other set.
+        unused = file.tensors.keys() & {DIVISORS, SHORT_DIVISORS, LONG_DIVISORS}
+        shapes |= dict.fromkeys(unused, (ropes[0].dimensions // 2,))
+        shapes |= {rope.divisors: (rope.dimensions // 2,) for rope in ropes if rope.divisors}
+    if unknown := file.tensors.keys() - shapes.keys():
+        raise Unsupported(f"has the tensor {min(unknown)[:80]!r}, without which it would run wrongly")
+    for name, shape in shapes.items():
+        if name not in file.tensors and name.endswith(".bias"):
+            raise Unsupported("has biases in only some places")
+        if (tensor := file.tensors.get(name)) is None:
+            raise file.error(f"lacks the tensor {name}. Download or convert it again")
+        if tensor.shape != shape:
+            raise file.error(f"is damaged: tensor {name} has the shape {tensor.shape}, not {shape}")
+        if tensor.kind not in (FORMATS if len(shape) > 1 else VECTOR_KINDS):
+            raise Unsupported(f"stores {name} as {tensor.kind.name}")
