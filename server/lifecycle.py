@@ -6,9 +6,8 @@ import logging
 import math
 import os
 import socket
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from typing import Final, NoReturn
 
 import uvloop
@@ -43,7 +42,7 @@ def _give_up(service: Service, message: str) -> NoReturn:
     raise StartupError(message)
 
 
-class Serving:
+class Lifecycle:
     def __init__(self, config: Config, listeners: Listeners, engine: EngineProcess) -> None:
         self._config = config
         self._listeners = listeners
@@ -88,18 +87,14 @@ class Serving:
             signalled.set_result(None)
 
     async def _load(self, open_model: Callable[[], GgufFile], connection: EngineConnection) -> Service:
-        loaded: Future[tuple[LoadedModel, Options]] = Future()
+        def load() -> tuple[LoadedModel, Options]:
+            model = load_model(open_model(), self._config)
+            return model, default_options(self._config, model)
 
-        def load() -> None:
-            if loaded.set_running_or_notify_cancel():
-                try:
-                    model = load_model(open_model(), self._config)
-                    loaded.set_result((model, default_options(self._config, model)))
-                except Exception as error:
-                    loaded.set_exception(error)
-
-        threading.Thread(target=load, daemon=True).start()  # not the loop's executor: an exit would wait for that
-        (model, defaults), ready = await asyncio.gather(asyncio.wrap_future(loaded), connection.ready)
+        thread = ThreadPoolExecutor(1, "model")  # not the loop's own: closing the loop would wait for a download
+        loading = asyncio.wrap_future(thread.submit(load))
+        thread.shutdown(wait=False)
+        (model, defaults), ready = await asyncio.gather(loading, connection.ready)
         self._middleware.memory.grow_into(ready.spare_bytes)
         open_requests = OpenRequests(self._config, connection.send, ready.pool_pages, model.facts.name)
         connection.on_report = open_requests.take_report
@@ -134,20 +129,18 @@ class Serving:
                 return
             if not stalled_s:
                 self._systemd.feed_watchdog()
-            is_red = stalled_s >= limit_s / 4
-            if is_red and not self._middleware.closed_because:
+            is_stalled = stalled_s >= limit_s / 4
+            if is_stalled and not self._middleware.closed_because:
                 log.warning("%s New requests get a 503, and the server exits after %g s in all.", STALLED, limit_s)
-            self._middleware.closed_because = STALLED if is_red else ""
+            self._middleware.closed_because = STALLED if is_stalled else ""
 
     async def _drain(self, lost: asyncio.Future[None]) -> None:
-        """A second signal cuts it short."""
-        now = asyncio.get_running_loop().time
-        deadline = now() + self._config.drain_s
-        if self._middleware.open_requests and not lost.done():
-            log.info(
-                "Stopping: %d open requests have %g s to finish.", self._middleware.open_requests, self._config.drain_s
-            )
-        while self._middleware.open_requests and now() < deadline and self._signals < 2 and not lost.done():
+        """Waits for the open requests to finish. A second signal cuts it short."""
+        now, middleware, limit_s = asyncio.get_running_loop().time, self._middleware, self._config.drain_s
+        deadline = now() + limit_s
+        if middleware.open_requests and not lost.done():
+            log.info("Stopping: %d open requests have %g s to finish.", middleware.open_requests, limit_s)
+        while middleware.open_requests and now() < deadline and self._signals < 2 and not lost.done():
             await asyncio.sleep(0.02)
 
     def _announce(self, service: Service) -> None:

@@ -133,9 +133,9 @@ def _serve(command_line: CommandLine, host: Host, unset_variables: list[str], ba
             f" {command_line.prompt}" if command_line.prompt.isdecimal() else "",
         )
 
-    from manyslot.server.lifecycle import Serving
+    from manyslot.server.lifecycle import Lifecycle
 
-    Serving(config, listeners, engine).run(open_model)
+    Lifecycle(config, listeners, engine).run(open_model)
 
 
 def _open_model(config: Config, host: Host, engine: EngineProcess) -> "GgufFile":

@@ -46,7 +46,7 @@ class Service:
         self.model, self.vocabulary, self.chat = model.facts, model.vocabulary, model.chat
         self.defaults = replace(defaults, drafts=ready.drafts)
         self.context_tokens = ready.context_tokens  # n_ctx: the limit for one request
-        self.engine, self.usable_slots = ready.engine, ready.slots
+        self.backend, self.usable_slots = ready.backend, ready.slots
         self.open_requests = open_requests
         self.created = int(time.time())
         self.spelled_out = Pieces(self.vocabulary, special=True)

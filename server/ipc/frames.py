@@ -25,7 +25,7 @@ class Ready(NamedTuple):
 
     context_tokens: int
     pool_pages: int
-    engine: Mapping[str, Any]
+    backend: Mapping[str, Any]  # its description
     drafts: bool
     slots: int  # that can run at once
     spare_bytes: int  # of memory, once the KV pool is full

@@ -40,7 +40,7 @@ class ModelFacts:
     pooling: Pooling
 
     def request_defaults(self) -> dict[str, Any]:
-        """The sampling that the model's makers recommend, as the body that would ask for it."""
+        """Gives the sampling that the model's makers recommend, as the body that would ask for it."""
         found = {field: self.metadata.get(f"general.sampling.{key}") for key, field in _SAMPLING_KEYS.items()}
         return {field: value.split(";") if isinstance(value, str) else value for field, value in found.items()}
 
@@ -95,7 +95,7 @@ def _size(file: GgufFile, name: str) -> int:
 
 
 def _file_type_name(number: Any) -> str:
-    """As llama.cpp spells it, such as `Q4_K - Medium`."""
+    """Spells it as llama.cpp does, such as `Q4_K - Medium`."""
     name = next((kind.name for kind in LlamaFileType if isinstance(number, int) and kind == number), "unknown")
     name = name.removeprefix("MOSTLY_").replace("ALL_", "all ")
     return name.replace("_K_S", "_K - Small").replace("_K_M", "_K - Medium").replace("_K_L", "_K - Large")

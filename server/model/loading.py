@@ -1,4 +1,4 @@
-"""Loads the HTTP side's share of the model: its facts, vocabulary and chat template."""
+"""Loads the HTTP side's part of the model: its facts, vocabulary and chat template."""
 
 import logging
 from typing import NamedTuple

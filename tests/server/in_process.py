@@ -26,7 +26,7 @@ async def in_process(model, *flags):
     settings = engine_settings(config, backend)
     engine, app = Engine(backend.runner, backend.sampler, settings), create_app(config)
     open_requests = OpenRequests(config, engine.accept, backend.runner.pool_pages, "parrot")
-    ready = SimpleNamespace(context_tokens=settings.context_tokens, engine={}, drafts=False, slots=config.slots)
+    ready = SimpleNamespace(context_tokens=settings.context_tokens, backend={}, drafts=False, slots=config.slots)
     loaded = load_model(GgufFile(model), config)
     app.state.service = Service(config, loaded, default_options(config, loaded), ready, open_requests)
     middleware = Middleware(app, config)

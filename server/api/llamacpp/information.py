@@ -57,7 +57,7 @@ async def properties(http: Request) -> Response:
             "build_info": f"manyslot-{__version__}",
             "is_sleeping": False,
             "cors_proxy_enabled": False,
-            "engine": service.engine,
+            "engine": service.backend,
             "guesses": _guesses(service),
         }
     )
