@@ -62,7 +62,8 @@ def test_a_port_in_use_gets_one_line(tiny_model):
     ],
 )
 def test_unusable_flags_get_one_line(tiny_model, flags, cause):
-    assert cause in refusal("-m", tiny_model, *flags)
+    template = ROOT / "tests/server/chat/templates/hermes.jinja"  # the model's own has no tools, which earns a warning
+    assert cause in refusal("-m", tiny_model, "--chat-template-file", template, *flags)
 
 
 def test_it_answers_503_while_loading_and_stops_cleanly_then(tiny_model, tmp_path):
