@@ -1,1 +1,1 @@
-"""Whatever llama.cpp runs for us: layers on a GPU, and the models that the native engine lacks."""
+"""Whatever llama.cpp runs for us: layers on a GPU, and the models that the native back end lacks."""

@@ -1,4 +1,4 @@
-"""Batches in and rows out of a llama.cpp context, and the operations on its cache."""
+"""Runs batches on a llama.cpp context, and edits its KV cache."""
 
 import ctypes
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class _ThreadPoolParams(ctypes.Structure):
 
 
 class Context:
-    """Also the `Cells` of `Sequences`. Here a span's `sequence` is one of llama.cpp's ids."""
+    """This is also the `KvCache` of `Sequences`. Here a span's `sequence` is one of llama.cpp's ids."""
 
     def __init__(self, model: Model, seats: Sequence[Seat]) -> None:
         self._model, self._address = model, model.context
@@ -67,14 +67,14 @@ class Context:
         return agrees
 
     def logits(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        """Valid until the next batch."""
+        """The rows are valid until the next batch."""
         self._decode(spans)
         shape = sum(span.logit_rows for span in spans), self._model.vocabulary_size
         rows = llama_cpp.llama_get_logits(self._address)  # waits for the devices
         return np.ctypeslib.as_array(rows, shape) if shape[0] else np.empty(shape, np.float32)
 
     def hidden(self, span: Span) -> NDArray[np.float32]:
-        """Of at most `hidden_tokens`."""
+        """Returns the hidden states of a span of at most `hidden_tokens`."""
         states = self._model.hidden_states
         assert states, "The model was not opened for embeddings."
         self._decode([span._replace(logit_rows=len(span.tokens))])

@@ -54,14 +54,14 @@ class Device(NamedTuple):
 
 @cache
 def c_function(name: str, result: Any, *arguments: Any) -> Any:
-    """From libllama or the libggml that it links. llama-cpp-python binds few of the latter's."""
+    """Binds a function of libllama or of the libggml that it links. llama-cpp-python binds few of the latter's."""
     function = opened_library()[name]
     function.restype, function.argtypes = result, arguments
     return function
 
 
 def back_end_function(back_end: str, name: str, result: Any, *arguments: Any) -> Any:
-    """None if the build lacks that back end."""
+    """Binds a function of one of ggml's back ends, or returns None if the build lacks that one."""
     if not (registry := _registry(back_end)):
         return None
     address = c_function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)(registry, name.encode())
@@ -74,7 +74,7 @@ def _registry(back_end: str) -> int | None:
 
 
 def missing_cpu_features() -> list[str]:
-    """Those that llama.cpp was compiled for. A build whose back ends are modules chooses one that suits."""
+    """Lists what llama.cpp was compiled for and this CPU lacks. A build of loadable back ends lacks nothing."""
     library, present = opened_library(), host_features()
     questions = {name: getattr(library, f"ggml_cpu_has_{name}", None) for name in X86_FEATURES}
     return [name for name, is_used in questions.items() if is_used and is_used() and X86_FEATURES[name] not in present]
@@ -95,7 +95,7 @@ def start_back_ends() -> None:
 
 
 def find_devices(rpc_servers: Sequence[str] = ()) -> list[Device]:
-    """All that --device may name, remote ones first."""
+    """Lists all that --device may name, remote ones first."""
     start_back_ends()
     everything = range(c_function("ggml_backend_dev_count", c_size_t)())
     local = [c_function("ggml_backend_dev_get", c_void_p, c_size_t)(index) for index in everything]
@@ -131,7 +131,7 @@ def _describe(address: int) -> Device:
 
 
 def default_devices(devices: Sequence[Device]) -> list[Device]:
-    """llama.cpp's choice: the remote ones, then each card once, or else one back end's integrated GPUs."""
+    """Chooses as llama.cpp does: the remote ones, then each card once, or else one back end's integrated GPUs."""
     remote = [device for device in devices if device.back_end.startswith("RPC")]
     integrated = [device for device in devices if device.is_integrated]
     cards: dict[object, Device] = {}
@@ -151,7 +151,7 @@ def named_devices(devices: Sequence[Device], names: Sequence[str]) -> list[Devic
 
 
 def buffer_type(devices: Sequence[Device], name: str) -> int:
-    """By the name of a device, or by llama.cpp's name for its memory, which for a remote one holds its address."""
+    """`name` is a device's, or llama.cpp's name for its memory, which for a remote one holds its address."""
     known = {"CPU": c_function("ggml_backend_cpu_buffer_type", c_void_p)()}
     for device in devices:
         kind = known[device.name] = c_function("ggml_backend_dev_buffer_type", c_void_p, c_void_p)(device.address)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 # llama.cpp commits its whole pool at once, so one that nobody asked for stays modest.
 DEFAULT_POOLS: Final = (32768, 16384, 8192, 4096)
 # Even measuring a pool allocates a record for each of its cells. No model's KV is smaller than this.
-LEAST_BYTES_A_TOKEN: Final = 1024
+LEAST_BYTES_PER_TOKEN: Final = 1024
 
 
 def default_pools(file: GgufFile) -> list[int]:
@@ -33,7 +33,7 @@ def default_pools(file: GgufFile) -> list[int]:
 
 def fit(file: GgufFile, settings: OffloadSettings, devices: Sequence[Device], available_bytes: int) -> Fit:
     """Layers on a device count for more than a large pool, unless -c has fixed that."""
-    if settings.pool_tokens * LEAST_BYTES_A_TOKEN > available_bytes + sum(device.total_bytes for device in devices):
+    if settings.pool_tokens * LEAST_BYTES_PER_TOKEN > available_bytes + sum(device.total_bytes for device in devices):
         raise StartupError(f"-c {settings.pool_tokens} is more than this machine's memory holds. Use a smaller -c.")
     room = _room(settings, devices) if settings.fits else {}
     if settings.fits and settings.layers is None:
@@ -41,7 +41,7 @@ def fit(file: GgufFile, settings: OffloadSettings, devices: Sequence[Device], av
     layers = ALL_LAYERS if settings.layers is None else settings.layers
     for pool_tokens in [settings.pool_tokens] if settings.pool_tokens else default_pools(file):
         layout = Layout(tuple(devices), layers, pool_tokens, proportions(settings, devices))
-        chosen = _shared_better(file.path, measure(file.path, settings, layout), room)
+        chosen = _rebalanced(file.path, measure(file.path, settings, layout), room)
         if not chosen.short_device(room) and chosen.host_bytes <= (available_bytes - chosen.host_weight_bytes) // 2:
             break
     if settings.layers is not None:
@@ -72,12 +72,12 @@ def _with_room(
     usable = [device for device in devices if room.get(device, 0) > 0]
     if not any(settings.tensor_split):
         return settings, usable
-    shares = {d: share for d, share in zip(devices, settings.tensor_split, strict=False) if share and d in usable}
-    return replace(settings, tensor_split=tuple(shares.values())), list(shares)
+    split = {d: part for d, part in zip(devices, settings.tensor_split, strict=False) if part and d in usable}
+    return replace(settings, tensor_split=tuple(split.values())), list(split)
 
 
-def _shared_better(path: Path, wanted: Fit, room: Room) -> Fit:
-    """Shares in proportion to free memory can overfill a small device while a large one has room."""
+def _rebalanced(path: Path, wanted: Fit, room: Room) -> Fit:
+    """A split in proportion to free memory can overfill a small device while a large one has room."""
     devices = wanted.layout.devices
     has_room_in_all = sum(map(wanted.bytes_on, room)) <= sum(max(size, 0) for size in room.values())
     if len(devices) > 1 and wanted.short_device(room) and has_room_in_all:

@@ -57,7 +57,7 @@ done:
 
 @cache
 def _callback() -> tuple[int, KernelCache]:
-    """Its address, and what keeps it loaded."""
+    """Returns the callback's address, and what keeps it loaded."""
     code = KernelCache("hidden-states", [Path(__file__)], "", "")
     return code.load("note_outputs", lambda: _NOTE_OUTPUTS), code
 
@@ -70,7 +70,7 @@ class HiddenStates:
         context_params.cb_eval_user_data = ctypes.addressof(self._outputs)
 
     def of_last_pass(self, context: Any, rows: int, width: int) -> NDArray[np.float32]:
-        """A row for each token whose logits that pass computed."""
+        """Returns a row for each token whose logits that pass computed."""
         llama_cpp.llama_synchronize(context)
         address, states = self._outputs[0], np.empty((rows, width), np.float32)
         tensor = _Tensor.from_address(address) if address else None

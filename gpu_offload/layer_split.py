@@ -1,4 +1,4 @@
-"""Shares a model's layers among the devices, by measuring what each layout would take there."""
+"""Splits a model's layers among the devices, by measuring what each layout would take there."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
@@ -42,7 +42,7 @@ class Fit(NamedTuple):
 
     @property
     def host_bytes(self) -> int:
-        """Without the weights, which can stay in their file."""
+        """The weights are left out, since they can stay in their file."""
         return self.needs[HOST].kv_bytes + self.needs[HOST].scratch_bytes
 
     def describe(self) -> list[str]:
@@ -74,14 +74,14 @@ def measure(path: Path, settings: OffloadSettings, layout: Layout) -> Fit:
 
 
 def proportions(settings: OffloadSettings, devices: Sequence[Device]) -> tuple[float, ...]:
-    """llama.cpp's own, but fixed now: it would ask for the free memory again at every load."""
+    """Returns llama.cpp's own split, but fixed now: it would ask for the free memory again at every load."""
     if any(settings.tensor_split) or settings.split_mode == "tensor":
         return settings.tensor_split
     return tuple(device.free_bytes for device in devices) if all(device.total_bytes for device in devices) else ()
 
 
 def most_layers(path: Path, wanted: Fit, room: Room) -> Fit:
-    """As many of `wanted`'s layers as have room. Unless the user gave shares, the last device is filled first."""
+    """Places as many of `wanted`'s layers as have room. Without --tensor-split, the last device is filled first."""
     settings, layout = wanted.settings, wanted.layout
     fits = {layout: wanted}
 
@@ -107,4 +107,5 @@ def most_layers(path: Path, wanted: Fit, room: Room) -> Fit:
 
 
 def _put_in_front(layout: Layout, device: Device, layers: int) -> Layout:
-    return Layout((device, *layout.devices), layers + layout.layers, layout.pool_tokens, (layers, *layout.shares))
+    split = (layers, *layout.tensor_split)
+    return Layout((device, *layout.devices), layers + layout.layers, layout.pool_tokens, split)

@@ -40,7 +40,7 @@ def _nodes(address: int | None) -> Iterator[_Node]:
 
 
 def memory_needs(model: Model) -> defaultdict[int, Need]:
-    """By the address of one of the layout's devices, `HOST` or `REPACKED`."""
+    """The keys are the addresses of the layout's devices, `HOST` and `REPACKED`."""
     try:
         breakdown = c_function(BREAKDOWN, _Map, c_void_p)(model.context)
         c_function("_ZSt18_Rb_tree_incrementPSt18_Rb_tree_node_base", None)
@@ -50,21 +50,21 @@ def memory_needs(model: Model) -> defaultdict[int, Need]:
     # The count leaves out the buffer that logits are copied to.
     needs[HOST] = Need(scratch_bytes=4 * model.ids * model.vocabulary_size)
     for node in _nodes(breakdown.parent):
-        for place, share in _places(node.buffer_type, model.layout).items():
-            sizes = (round(share * size) for size in node.sizes)
+        for place, fraction in _places(node.buffer_type, model.layout).items():
+            sizes = (round(fraction * size) for size in node.sizes)
             needs[place] = Need(*map(sum, zip(needs[place], sizes, strict=True)))
     return needs
 
 
 def _places(buffer_type: int, layout: Layout) -> dict[int, float]:
-    """Where buffers of this type lie, and what share of them lies there."""
+    """Returns where buffers of this type lie, and what fraction of them lies there."""
     if c_function("ggml_backend_buft_is_host", c_bool, c_void_p)(buffer_type):
         return {HOST: 1}
     addresses = [device.address for device in layout.devices]
     device = c_function("ggml_backend_buft_get_device", c_void_p, c_void_p)(buffer_type)
     if device and c_function("ggml_backend_dev_type", c_int, c_void_p)(device) == TENSOR_SPLIT:
         # A lower bound: small tensors, and some scratch, are on every device.
-        shares = dict(zip(addresses, layout.shares, strict=False))
-        shares = shares if any(shares.values()) else dict.fromkeys(addresses, 1)
-        return {address: share / sum(shares.values()) for address, share in shares.items()}
+        split = dict(zip(addresses, layout.tensor_split, strict=False))
+        split = split if any(split.values()) else dict.fromkeys(addresses, 1)
+        return {address: part / sum(split.values()) for address, part in split.items()}
     return {device if device in addresses else REPACKED: 1}

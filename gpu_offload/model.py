@@ -23,7 +23,7 @@ from manyslot.slots.runner import PAGE_TOKENS
 log = logging.getLogger(__name__)
 MOST_IDS: Final = 256
 # Each id of a recurrent model costs a whole state, and a request holds three: its own, and two snapshots.
-RECURRENT_IDS_A_REQUEST, RECURRENT_SPARE_IDS, RECURRENT_DEFAULT_SLOTS = 3, 8, 8
+RECURRENT_IDS_PER_REQUEST, RECURRENT_SPARE_IDS, RECURRENT_DEFAULT_SLOTS = 3, 8, 8
 LAYER_ASSIGNED: Final = re.compile(r"layer +\d+ assigned to device (.+?), ")
 ATTENDS_BOTH_WAYS: Final = re.compile(r"^print_info: causal attn += 0")
 BAD_OVERRIDE: Final = "Bad metadata override type"
@@ -31,7 +31,7 @@ FLAG_SET_ASIDE: Final = re.compile(r"failed to mlock.*|flash_attn is not compati
 GGML_TYPES: Final = 44
 
 
-class _TensorPlace(ctypes.Structure):
+class _TensorOverride(ctypes.Structure):
     _fields_ = (("pattern", c_char_p), ("buffer_type", c_void_p))
 
 
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
     devices: Sequence[Device]
     layers: int  # on the devices; the output head counts as the first
     pool_tokens: int
-    shares: tuple[float, ...] = ()  # of each device; without any, llama.cpp chooses
+    tensor_split: tuple[float, ...] = ()  # each device's proportion; without any, llama.cpp chooses
 
 
 class Model:
@@ -49,23 +49,19 @@ class Model:
         start_back_ends()
         self.settings, self.layout = settings, layout
         self.address: Any = self._load(path, weights)
-        self.is_recurrent = llama_cpp.llama_model_is_recurrent(self.address) or llama_cpp.llama_model_is_hybrid(
-            self.address
-        )
+        recurrent, hybrid = llama_cpp.llama_model_is_recurrent, llama_cpp.llama_model_is_hybrid
+        self.is_recurrent = recurrent(self.address) or hybrid(self.address)
         self.window_tokens: int = llama_cpp.llama_model_n_swa(self.address)
         self.trained_tokens: int = llama_cpp.llama_model_n_ctx_train(self.address)
         self.vocabulary_size: int = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.address))
         self.hidden_width: int = llama_cpp.llama_model_n_embd_out(self.address)
         self.ids, self.most_running = MOST_IDS, MOST_IDS - 1
         if self.is_recurrent:
-            most = (MOST_IDS - RECURRENT_SPARE_IDS) // RECURRENT_IDS_A_REQUEST
+            most = (MOST_IDS - RECURRENT_SPARE_IDS) // RECURRENT_IDS_PER_REQUEST
             self.most_running = min(settings.slots or RECURRENT_DEFAULT_SLOTS, most)
-            self.ids = RECURRENT_IDS_A_REQUEST * self.most_running + RECURRENT_SPARE_IDS
+            self.ids = RECURRENT_IDS_PER_REQUEST * self.most_running + RECURRENT_SPARE_IDS
         self.rotates: bool = llama_cpp.llama_model_rope_type(self.address) != llama_cpp.LLAMA_ROPE_TYPE_NONE
-        is_other_kind = llama_cpp.llama_model_has_encoder(self.address) or llama_cpp.llama_model_is_diffusion(
-            self.address
-        )
-        if is_other_kind:
+        if llama_cpp.llama_model_has_encoder(self.address) or llama_cpp.llama_model_is_diffusion(self.address):
             raise _not_a_text_generator(path)
         self.context: Any = self._open_context(path, weights)
         if not llama_cpp.llama_get_memory(self.context):
@@ -77,14 +73,14 @@ class Model:
         settings, layout, library = self.settings, self.layout, llama_library()
         # llama.cpp keeps these pointers.
         self._devices = (c_void_p * (len(layout.devices) + 1))(*(device.address for device in layout.devices))
-        self._shares = (c_float * llama_cpp.llama_max_devices())(*layout.shares)
+        self._tensor_split = (c_float * llama_cpp.llama_max_devices())(*layout.tensor_split)
         self._overrides = override_array(settings.overrides)
         places = settings.tensor_places if layout.devices else ()
-        entries = [_TensorPlace(pattern.encode(), buffer_type(layout.devices, place)) for pattern, place in places]
-        self._places = (_TensorPlace * (len(entries) + 1))(*entries)
+        entries = [_TensorOverride(pattern.encode(), buffer_type(layout.devices, place)) for pattern, place in places]
+        self._places = (_TensorOverride * (len(entries) + 1))(*entries)
         params = library.default_params()
         params.tensor_buft_overrides = ctypes.addressof(self._places) if places else None
-        params.devices, params.tensor_split = ctypes.addressof(self._devices), ctypes.addressof(self._shares)
+        params.devices, params.tensor_split = ctypes.addressof(self._devices), ctypes.addressof(self._tensor_split)
         params.kv_overrides = ctypes.addressof(self._overrides)
         params.n_gpu_layers, params.no_alloc = layout.layers, not weights
         params.split_mode = SPLIT_MODES.index(settings.split_mode if layout.devices else "layer")
@@ -148,7 +144,7 @@ class Model:
 
 
 def _ggml_type(name: str) -> int:
-    """By the library's own names, of which the gguf package lacks the newest."""
+    """Asks the library for its own names, of which the gguf package lacks the newest."""
     name_of = c_function("ggml_type_name", c_char_p, c_int)
     return next(kind for kind in range(GGML_TYPES) if name_of(kind) == name.encode())
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise, zip_longest
-from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +62,7 @@ class LlamaCppRunner:
             return self._run_batch(spans)
         rows: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
         for batch in batches:
-            ends = np.cumsum(list(map(attrgetter("logit_rows"), batch)))
+            ends = np.cumsum([piece.logit_rows for piece in batch])
             for piece, part in zip(batch, np.split(self._run_batch(batch).copy(), ends[:-1]), strict=True):
                 rows[piece.sequence].append(part)
         none = np.empty((0, self._model.vocabulary_size), np.float32)

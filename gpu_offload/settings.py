@@ -1,4 +1,4 @@
-"""What a user may choose about the llama.cpp engine. Importing this loads no library."""
+"""The flags of the llama.cpp back end. Importing this loads no library."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
