@@ -9,6 +9,8 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import Final
 
 import psutil
@@ -68,24 +70,19 @@ class Session:
     def manyslot(self) -> Program:
         options = self.options
         no_drafts = {"LLAMA_ARG_SPEC_TYPE": "none"}  # repetitive benchmark text would flatter them
-        return Program(
-            MANYSLOT,
-            options.model,
-            self.results.threads,
-            tuple(options.flags),
-            no_drafts,
-            options.timeout,
-        )
+        return Program(MANYSLOT, options.model, self.results.threads, tuple(options.flags), no_drafts, options.timeout)
 
     def peer(self) -> tuple[str, Program]:
         options = self.options
         program = Program.found(options.peer, options.model, self.results.threads).with_flags(*options.peer_flags)
         return os.path.basename(program.command[0]), replace(program, timeout_seconds=options.timeout)
 
-    def record_all(self, findings: Iterable[Finding], total: int) -> None:
+    def record(self, measure: Callable[[Program, ModelCosts], Iterable[Finding]], total: int) -> None:
+        """Runs a mode that yields `total` findings."""
+        assert self.model
         with progress_bar(total) as bar:
             bar.begin(self.options.mode)
-            for finding in findings:
+            for finding in measure(self.manyslot(), self.model):
                 self.results.findings.append(finding)
                 self.save()
                 bar.finish(describe_finding(finding))
@@ -151,29 +148,28 @@ def _reuse_peer_runs(session: Session, workloads: Sequence[Workload]) -> None:
 
 
 def run_scenarios(session: Session) -> None:
-    options, model = session.options, session.model
-    assert model
-    programs = [] if options.only_peer else [("manyslot", session.manyslot())]
-    programs += [session.peer()] if options.peer else []
-    plays = [(name, target, program) for name in options.only for target, program in programs]
+    options = session.options
+    peers = [session.peer()] if options.peer else []
 
-    def finding(name: str, target: str, program: Program) -> Finding:
-        outcome = scenarios.play(name, program, Prompts(name, model.vocabulary_size))
-        return Finding(model.digest, target, name, outcome.summary, outcome.values, outcome.holds)
+    def play_all(ours: Program, model: ModelCosts) -> Iterator[Finding]:
+        programs = peers if options.only_peer else [("manyslot", ours), *peers]
+        for name, (target, program) in product(options.only, programs):
+            outcome = scenarios.play(name, program, Prompts(name, model.vocabulary_size))
+            yield Finding(model.digest, target, name, outcome.summary, outcome.values, outcome.holds)
 
-    session.record_all((finding(*play) for play in plays), len(plays))
+    session.record(play_all, len(options.only) * (len(peers) + (not options.only_peer)))
 
 
 def run_engine(session: Session) -> None:
-    from manyslot.bench.modes.engine_steps import EngineBench, Plan  # loads the compiler
+    from manyslot.bench.modes.engine_steps import EngineBench, Series  # loads the compiler
 
     options, results = session.options, session.results
     assert session.model
-    plan = Plan(options.style, options.tokens, rounded_up(options.depth, PAGE_TOKENS), options.steps)
-    settings = NativeSettings(plan.pool_tokens, plan.sequences, threads=results.threads, isa=options.isa)
+    series = Series(options.style, options.tokens, rounded_up(options.depth, PAGE_TOKENS), options.steps)
+    settings = NativeSettings(series.pool_tokens, series.sequences, threads=results.threads, isa=options.isa)
     with (
         session.gauge() as gauge,  # first, or its child would inherit the runner's pinning
-        closing(EngineBench(GgufFile(options.model), session.model, settings, plan)) as bench,
+        closing(EngineBench(GgufFile(options.model), session.model, settings, series)) as bench,
         progress_bar(options.rounds) as bar,
     ):
         for done in repeats(options.seconds, 1, options.rounds):
@@ -184,31 +180,13 @@ def run_engine(session: Session) -> None:
 
 def run_overhead_or_idle(session: Session) -> None:
     options = session.options
-    assert session.model
     probe = overhead.measure_idle if options.mode == "idle" else overhead.measure_overhead
     workload = Workload(8, options.new_tokens, fields_json=options.fields)
-    session.record_all(probe(session.manyslot(), session.model, workload, options.users), len(options.users))
-
-
-def run_startup(session: Session) -> None:
-    assert session.model
-    session.record_all(measure_startup(session.manyslot(), session.model, "manyslot"), 2)
-
-
-def run_speculation(session: Session) -> None:
-    assert session.model
-    session.record_all(measure_speculation(session.manyslot(), session.model), len(TASKS))
-
-
-def run_probes(session: Session) -> None:
-    assert session.model
-    session.record_all(measure_probes(session.manyslot(), session.model), len(LOADS))
+    session.record(partial(probe, workload=workload, counts=options.users), len(options.users))
 
 
 def run_soak(session: Session) -> None:
-    options = session.options
-    assert session.model
-    session.record_all(soak(session.manyslot(), session.model, options.clients, 60 * options.minutes), CHECKS)
+    session.record(partial(soak, clients=session.options.clients, seconds=60 * session.options.minutes), CHECKS)
 
 
 MEASURING_MODES: Final[dict[str, Callable[[Session], None]]] = {
@@ -217,10 +195,10 @@ MEASURING_MODES: Final[dict[str, Callable[[Session], None]]] = {
     "engine": run_engine,
     "overhead": run_overhead_or_idle,
     "idle": run_overhead_or_idle,
-    "startup": run_startup,
-    "probes": run_probes,
+    "startup": lambda session: session.record(measure_startup, 2),
+    "probes": lambda session: session.record(measure_probes, len(LOADS)),
     "soak": run_soak,
-    "speculation": run_speculation,
+    "speculation": lambda session: session.record(measure_speculation, len(TASKS)),
 }
 
 

@@ -111,13 +111,18 @@ class Exchange(asyncio.Protocol):
         self._ended.set()
 
 
+def post(endpoint: Endpoint, route: str, body: Any) -> Exchange:
+    """Returns a JSON request that is not sent yet."""
+    return Exchange(endpoint, endpoint.message("POST", route, json.dumps(body).encode()))
+
+
 def completion(
     endpoint: Endpoint, prompt: Sequence[int], new_tokens: int, fields: Mapping[str, Any] | None = None
 ) -> Exchange:
-    """A streamed request for exactly `new_tokens` tokens, not yet sent."""
+    """Returns a streamed request for exactly `new_tokens` tokens."""
     body: dict[str, Any] = {"prompt": list(prompt), "stream": True, "ignore_eos": True, **(fields or {})}
     if endpoint.speaks_openai:
         body |= {"max_tokens": new_tokens, "stream_options": {"include_usage": True}}
     else:
         body["n_predict"] = new_tokens
-    return Exchange(endpoint, endpoint.message("POST", endpoint.path, json.dumps(body).encode()))
+    return post(endpoint, endpoint.path, body)

@@ -21,7 +21,7 @@ def repeats(seconds: float, fewest: int, most: int) -> Iterator[int]:
 
 
 def speed_ratio(subject: T, twin: T, seconds_of: Callable[[T], float], turns: Iterable[int]) -> float:
-    """The subject's speed over the twin's: the median over pairs in alternating order."""
+    """Returns the subject's speed over the twin's: the median over pairs in alternating order."""
     ratios = []
     for turn in turns:
         seconds = {each: seconds_of(each) for each in ((twin, subject) if turn % 2 else (subject, twin))}
@@ -30,7 +30,7 @@ def speed_ratio(subject: T, twin: T, seconds_of: Callable[[T], float], turns: It
 
 
 def steady_seconds(samples: Sequence[tuple[int, float]]) -> dict[int, float]:
-    """Each size's time at the host's median speed, from (size, seconds) in the order taken, which must be shuffled.
+    """Returns each size's time at the host's median speed. `samples` are (size, seconds), taken in shuffled order.
 
     The host's speed at a sample is read from how far its neighbours in time lie from their own sizes' times.
     """

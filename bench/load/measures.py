@@ -103,7 +103,7 @@ def _least_work(
 
 
 def _kv_reads(workload: Workload, spans: Sequence[Sequence[float]], window_tokens: int) -> float:
-    """In one layer. A step need read a shared prefix only once, and only as much of it as the window reaches."""
+    """Counts for one layer. A step need read a shared prefix only once, and only as far as the window reaches."""
 
     def reads_up_to(tokens: float) -> float:
         widest = min(tokens, window_tokens or tokens)

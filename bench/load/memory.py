@@ -22,7 +22,7 @@ class MemoryWatch:
         self._thread.start()
 
     def resident_bytes(self) -> int:
-        """Now. Library pages that the processes share count once for each."""
+        """Library pages that the processes share count once for each."""
         resident = highest = 0
         with self._lock:
             for process in self._processes():
@@ -35,12 +35,12 @@ class MemoryWatch:
         return resident
 
     def peak_bytes(self) -> int:
-        """Since the processes started."""
+        """The peak counts from the start of the processes."""
         self.resident_bytes()
         return self._peak_bytes
 
     def anonymous_bytes(self) -> int:
-        """Swapped ones included. Unlike resident bytes, they do not fall when Linux drops a library's pages."""
+        """These include swapped ones. Unlike resident bytes, they do not fall when Linux drops a library's pages."""
         return sum(
             _status_bytes(process.pid, field) for process in self._processes() for field in (b"RssAnon:", b"VmSwap:")
         )

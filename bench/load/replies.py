@@ -119,15 +119,18 @@ def _read_openai(response: Response, reply: Reply) -> str:
 def send_all(exchanges: Sequence[Exchange], new_tokens: int, delays_seconds: Sequence[float] = ()) -> list[Reply]:
     """Sends them together, or each after its delay, and waits for all."""
 
-    async def send() -> None:
+    async def gather() -> None:
         delays = delays_seconds or [0.0] * len(exchanges)
         await asyncio.gather(*(exchange.run(delay) for exchange, delay in zip(exchanges, delays, strict=True)))
 
-    uvloop.run(send())
+    uvloop.run(gather())
     return [read_reply(exchange, new_tokens) for exchange in exchanges]
 
 
-def get(endpoint: Endpoint, route: str) -> Response:
-    exchange = Exchange(endpoint, endpoint.message("GET", endpoint.prefix + route))
+def send(exchange: Exchange) -> Response:
     uvloop.run(exchange.run())
     return Response(exchange)
+
+
+def get(endpoint: Endpoint, route: str) -> Response:
+    return send(Exchange(endpoint, endpoint.message("GET", endpoint.prefix + route)))

@@ -68,7 +68,7 @@ class Program:
 
     @contextmanager
     def running(self, *sizing: str) -> Iterator[Server]:
-        """Yields once it is healthy."""
+        """Yields once the server is healthy."""
         endpoint = Endpoint(LOOPBACK, _free_port(), timeout_seconds=self.timeout_seconds)
         command = [*self.command, "-m", str(self.model), "--host", LOOPBACK, "--port", str(endpoint.port)]
         # A forgotten LLAMA_ARG_* variable would change a server in a way that the results do not record.

@@ -21,7 +21,7 @@ class Prompts:
         self._ordinary = range(vocabulary_size // 16, vocabulary_size * 7 // 8)
 
     def branch(self, name: str) -> "Prompts":
-        """Another stream, from its start."""
+        """Returns another stream, from its start."""
         return Prompts(f"{self._name} {name}", self._vocabulary_size)
 
     def take(self, tokens: int) -> list[int]:
@@ -66,7 +66,7 @@ class Workload:
     def send(
         self, endpoint: Endpoint, users: int, prompts: Prompts, fields: dict[str, Any] | None = None
     ) -> list[Reply]:
-        """One request a user."""
+        """Sends one request per user."""
         fields = (fields or {}) | json.loads(self.fields_json)
         shared = prompts.take(self.shared_tokens)
         texts = [shared + prompts.take(self.prompt_tokens) for _ in range(users)]
@@ -90,7 +90,7 @@ def rounded_up(tokens: int, grain: int) -> int:
 
 
 def pool_tokens_for(workload: Workload, slots: int) -> int:
-    """No more than is needed: llama-server commits all of -c at once, and splits it evenly between its slots."""
+    """Asks for no more than is needed: llama-server commits all of -c at once, and splits it between its slots."""
     return slots * rounded_up(max(workload.sequence_tokens, WARM_UP.sequence_tokens) + 1, SLOT_GRAIN_TOKENS)
 
 

@@ -29,7 +29,9 @@ READING_INTERVAL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Plan:
+class Series:
+    """The steps that are to be timed."""
+
     style: str
     sizes: Sequence[int]  # tokens in a step
     depth_tokens: int  # computed once for each sequence, and taken from the prefix cache after that
@@ -41,7 +43,7 @@ class Plan:
 
     @property
     def new_tokens(self) -> int:
-        """More than one sequence gains in a round."""
+        """This is more than any sequence gains in a round."""
         if self.style == "prompt":
             return max(self.sizes) + 1
         return self.steps * sum(self.sizes) // self.sequences + MOST_WARM_UPS + 2
@@ -61,32 +63,32 @@ class GatedSampler(NativeSampler):
 
 
 class EngineBench:
-    def __init__(self, file: GgufFile, model: ModelCosts, settings: NativeSettings, plan: Plan) -> None:
-        self._model, self._plan = model, plan
+    def __init__(self, file: GgufFile, model: ModelCosts, settings: NativeSettings, series: Series) -> None:
+        self._model, self._series = model, series
         self._prompts = Prompts("engine", model.vocabulary_size)
-        self._contexts = [self._prompts.take(plan.depth_tokens) for _ in range(plan.sequences)]
-        self._generating: deque[int] = deque()
+        self._contexts = [self._prompts.take(series.depth_tokens) for _ in range(series.sequences)]
+        self._decoding: deque[int] = deque()
         self._ids = itertools.count()
         self._runner = NativeRunner(file, settings)
         self._sampler = GatedSampler(self._runner.workers, Vocabulary(file.path))
         most_tokens = settings.pool_tokens
         engine_settings = EngineSettings(settings.slots, most_tokens, model.vocabulary_size, most_tokens, NO_BUDGET_MS)
         self._engine = Engine(self._runner, self._sampler, engine_settings)
-        if plan.depth_tokens:
+        if series.depth_tokens:
             for context in self._contexts:
                 self._submit(context + self._prompts.take(1), 0)
             self._drain()
-        if plan.style == "prompt":  # the engine trusts a large step only after smaller ones
-            self._warm_up(lambda: self._one_prompt(max(plan.sizes)) == 1)
+        if series.style == "prompt":  # the engine trusts a large step only after smaller ones
+            self._warm_up(lambda: self._prefill(max(series.sizes)) == 1)
 
     def close(self) -> None:
         self._runner.close()
 
     def one_round(self, gauge: Gauge) -> list[Step]:
-        """Every size once, in a new order, so that no size keeps meeting the same moment or depth."""
-        if self._plan.style == "generation":
+        """Runs every size once, in a new order, so that no size keeps meeting the same moment or depth."""
+        if self._series.style == "generation":
             self._start_sequences()
-        sizes = self._prompts.random.sample(self._plan.sizes, len(self._plan.sizes))
+        sizes = self._prompts.random.sample(self._series.sizes, len(self._series.sizes))
         steps: list[Step] = []
         before = gauge.read()
         while sizes:
@@ -99,51 +101,43 @@ class EngineBench:
         return steps
 
     def _measure(self, tokens: int) -> Step:
-        if self._plan.style == "prompt":
-            return self._timed(tokens, LeastWork(tokens, 1, 1), lambda: self._one_prompt(tokens))
-        return self._timed(tokens, LeastWork(tokens, tokens, 1), lambda: self._generate(tokens))
+        if self._series.style == "prompt":
+            return self._timed(tokens, LeastWork(tokens, 1, 1), lambda: self._prefill(tokens))
+        return self._timed(tokens, LeastWork(tokens, tokens, 1), lambda: self._decode(tokens))
 
     def _start_sequences(self) -> None:
-        while self._generating:
-            self._engine.accept(Cancel(self._generating.pop()))
+        while self._decoding:
+            self._engine.accept(Cancel(self._decoding.pop()))
         self._sampler.admitted = None
         self._drain()
         for context in self._contexts:
-            self._generating.append(self._submit(context + self._prompts.take(1), self._plan.new_tokens))
-        self._warm_up(lambda: self._step().slots == len(self._generating))
+            self._decoding.append(self._submit(context + self._prompts.take(1), self._series.new_tokens))
+        self._warm_up(lambda: self._step().slots == len(self._decoding))
 
-    def _generate(self, tokens: int) -> None:
+    def _decode(self, tokens: int) -> None:
         """The sequences take turns, so they stay equally deep."""
-        self._sampler.admitted = frozenset(itertools.islice(self._generating, tokens))
-        self._generating.rotate(-tokens)
+        self._sampler.admitted = frozenset(itertools.islice(self._decoding, tokens))
+        self._decoding.rotate(-tokens)
         cost = self._step()
         assert cost.generated_tokens == tokens, "the pool and the limit are sized so that nobody drops out"
 
-    def _one_prompt(self, tokens: int) -> int:
+    def _prefill(self, tokens: int) -> int:
         self._submit(self._contexts[0] + self._prompts.take(tokens), 1)
         return self._drain()
 
     def _timed(self, tokens: int, work: LeastWork, action: Callable[[], object]) -> Step:
-        plan = self._plan
+        series = self._series
         self._runner.profile()
         busy_before, times = self._runner.workers.busy_seconds, [time.perf_counter()]
-        for _ in range(plan.steps):
+        for _ in range(series.steps):
             action()
             times.append(time.perf_counter())
         split = dict(self._runner.profile())
         split["Python"] = times[-1] - times[0] - (self._runner.workers.busy_seconds - busy_before)
-        means = {label: seconds / plan.steps for label, seconds in split.items()}
+        means = {label: seconds / series.steps for label, seconds in split.items()}
         middle = median(b - a for a, b in itertools.pairwise(times))
-        return Step(
-            self._model.digest,
-            plan.style,
-            tokens,
-            plan.depth_tokens,
-            work,
-            middle,
-            means,
-            self._runner.library.isa.name,
-        )
+        isa = self._runner.library.isa.name
+        return Step(self._model.digest, series.style, tokens, series.depth_tokens, work, middle, means, isa)
 
     def _warm_up(self, is_full_step: Callable[[], bool]) -> None:
         if not any(is_full_step() for _ in range(MOST_WARM_UPS)):

@@ -1,7 +1,6 @@
 """How long /health, /metrics and /slots wait beside one heavy request, and what ten times its size costs."""
 
 import asyncio
-import json
 from collections.abc import Callable, Iterator, Mapping
 from itertools import cycle
 from typing import Any, Final
@@ -10,7 +9,7 @@ import uvloop
 
 from manyslot.bench.errors import BenchError
 from manyslot.bench.limits import ModelCosts
-from manyslot.bench.load.client import Endpoint, Exchange
+from manyslot.bench.load.client import Endpoint, Exchange, post
 from manyslot.bench.load.replies import Response
 from manyslot.bench.load.servers import Program
 from manyslot.bench.reports.results import Finding
@@ -60,8 +59,8 @@ def measure_probes(program: Program, model: ModelCosts) -> Iterator[Finding]:
 
 
 async def _poll_beside(endpoint: Endpoint, route: str, body: Any) -> tuple[float, float]:
-    """The request's time, and the longest of the probes'."""
-    heavy = Exchange(endpoint, endpoint.message("POST", route, json.dumps(body).encode()))
+    """Returns the request's time, and the longest of the probes'."""
+    heavy = post(endpoint, route, body)
     running, routes, exchanges = asyncio.create_task(heavy.run()), cycle(ROUTES), [heavy]
     while not running.done():
         exchanges.append(probe := Exchange(endpoint, endpoint.message("GET", next(routes))))

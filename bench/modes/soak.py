@@ -16,7 +16,7 @@ from manyslot.bench.limits import ModelCosts
 from manyslot.bench.load.client import Endpoint, Exchange
 from manyslot.bench.load.drift import repeats, speed_ratio
 from manyslot.bench.load.memory import MIB
-from manyslot.bench.load.replies import Response, get
+from manyslot.bench.load.replies import Response, get, send
 from manyslot.bench.load.servers import Program, Server
 from manyslot.bench.load.workload import Prompts, Workload
 from manyslot.bench.modes.soak_requests import answer_in, bad_request, good_request, strains
@@ -27,7 +27,7 @@ from manyslot.server.http.listeners import allow_many_connections
 SIZING: Final = ("-c", "5120", "-np", "32", "--max-queue", "150", "--metrics", "--sse-ping-interval", "1")
 DIFFERENT_REQUESTS: Final = 5000
 BURST_CONNECTIONS: Final = 1000
-WARM_UP_SHARE: Final = 0.15
+WARM_UP_FRACTION: Final = 0.15
 STRAIN_PAUSE_SECONDS: Final = 10.0
 SPEED_SECONDS: Final = 10.0
 TOLERANCE: Final = 0.05
@@ -119,11 +119,11 @@ def soak(program: Program, model: ModelCosts, clients: int, seconds: float) -> I
     ):
         crowd, memory = Crowd(server.endpoint), server.memory
         assert memory
-        uvloop.run(crowd.visit(clients, seconds * WARM_UP_SHARE))
+        uvloop.run(crowd.visit(clients, seconds * WARM_UP_FRACTION))
         uvloop.run(crowd.burst())
         speed_before = _speed_beside(twin, server, model)
         bytes_before, files_before = memory.anonymous_bytes(), memory.open_files()
-        uvloop.run(crowd.visit(clients, seconds * (1 - WARM_UP_SHARE)))
+        uvloop.run(crowd.visit(clients, seconds * (1 - WARM_UP_FRACTION)))
         uvloop.run(crowd.burst())
         speed = _speed_beside(twin, server, model) / speed_before
         grown_bytes, files = memory.anonymous_bytes() - bytes_before, memory.open_files()
@@ -138,14 +138,10 @@ def soak(program: Program, model: ModelCosts, clients: int, seconds: float) -> I
     yield finding("memory", grown_bytes <= bytes_before * TOLERANCE, summary, grown_bytes=grown_bytes)
     yield finding("speed", speed >= 1 - TOLERANCE, f"{speed:.1%} of that after warm-up", speed_ratio=speed)
     with program.running(*SIZING, "--no-cache-prompt") as fresh:
-        changed = sum(answers != {_alone(fresh.endpoint, number)} for number, answers in crowd.answers.items())
+        alone = {number: answer_in(send(good_request(fresh.endpoint, number))) for number in crowd.answers}
+    changed = sum(answers != {alone[number]} for number, answers in crowd.answers.items())
     summary = f"{changed} of {len(crowd.answers):,} different requests ever had another answer than alone"
     yield finding("answers", bool(crowd.answers) and not changed, summary)
-
-
-def _alone(endpoint: Endpoint, number: int) -> str | None:
-    uvloop.run((exchange := good_request(endpoint, number)).run())
-    return answer_in(Response(exchange))
 
 
 def _speed_beside(twin: Server, server: Server, model: ModelCosts) -> float:

@@ -1,12 +1,11 @@
 """The soak test's requests, in every dialect. A request's number decides all of it, so it can be asked again alone."""
 
-import json
 from collections.abc import Iterator
 from random import Random
 from string import ascii_lowercase
 from typing import Any, Final, NamedTuple
 
-from manyslot.bench.load.client import Endpoint, Exchange
+from manyslot.bench.load.client import Endpoint, Exchange, post
 from manyslot.bench.load.replies import Response
 from manyslot.server.generation.choice import MAX_UNREAD_UPDATES
 from manyslot.server.http.body import MAX_BODY_BYTES
@@ -43,7 +42,7 @@ class Strain(NamedTuple):
     hangs_up: bool = False
 
     def exchange(self, endpoint: Endpoint) -> Exchange:
-        first_line, _, rest = endpoint.message("POST", self.route, json.dumps(self.body).encode()).partition(b"\r\n")
+        first_line, _, rest = post(endpoint, self.route, self.body).message.partition(b"\r\n")
         exchange = Exchange(endpoint, b"%b\r\nX-Padding: %b\r\n%b" % (first_line, b"z" * self.header_bytes, rest))
         exchange.unread_seconds = self.unread_seconds
         return exchange
@@ -97,8 +96,7 @@ def _route_and_body(number: int) -> tuple[str, dict[str, Any]]:
 
 
 def good_request(endpoint: Endpoint, number: int) -> Exchange:
-    route, body = _route_and_body(number)
-    return Exchange(endpoint, endpoint.message("POST", route, json.dumps(body).encode()))
+    return post(endpoint, *_route_and_body(number))
 
 
 def bad_request(endpoint: Endpoint, number: int) -> Exchange:
@@ -106,7 +104,7 @@ def bad_request(endpoint: Endpoint, number: int) -> Exchange:
 
 
 def answer_in(response: Response) -> str | None:
-    """All its text, whatever the dialect. None if it did not end well."""
+    """Returns all its text, whatever the dialect, or None if it did not end well."""
     events = [] if response.failure else [event for _, event in response.events()]
     return None if not events or any("error" in event for event in events) else "".join(_texts(events))
 

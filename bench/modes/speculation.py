@@ -6,12 +6,10 @@ from contextlib import ExitStack
 from statistics import median
 from typing import Any, Final
 
-import uvloop
-
 from manyslot.bench.errors import BenchError
 from manyslot.bench.limits import ModelCosts
-from manyslot.bench.load.client import Endpoint, Exchange
-from manyslot.bench.load.replies import Response
+from manyslot.bench.load.client import Endpoint, post
+from manyslot.bench.load.replies import send
 from manyslot.bench.load.servers import Program
 from manyslot.bench.reports.results import Finding
 from manyslot.server.flags.config import NGRAM_DRAFTS
@@ -56,9 +54,7 @@ def measure_speculation(program: Program, model: ModelCosts) -> Iterator[Finding
 
 def _ask(endpoint: Endpoint, task: str) -> Any:
     body = {"messages": [{"role": "user", "content": task}], "temperature": 0, "max_tokens": NEW_TOKENS}
-    exchange = Exchange(endpoint, endpoint.message("POST", "/v1/chat/completions", json.dumps(body).encode()))
-    uvloop.run(exchange.run())
-    if (response := Response(exchange)).failure:
+    if (response := send(post(endpoint, "/v1/chat/completions", body))).failure:
         raise BenchError(f"A request failed: {response.failure}")
     reply = json.loads(response.body)
     if not _speed(reply):

@@ -13,7 +13,7 @@ from manyslot.bench.load.workload import Prompts, Workload
 from manyslot.bench.reports.results import Finding
 
 
-def measure_startup(program: Program, model: ModelCosts, target: str) -> Iterator[Finding]:
+def measure_startup(program: Program, model: ModelCosts) -> Iterator[Finding]:
     """The user's own cache is left alone."""
     _read_seconds(program.model)  # both starts, and the timed read, then find the file in the page cache
     read_seconds = _read_seconds(program.model)
@@ -32,7 +32,7 @@ def measure_startup(program: Program, model: ModelCosts, target: str) -> Iterato
                 f"{peak_bytes / MIB:,.0f} MiB, {(peak_bytes - model.file_bytes) / MIB:,.0f} more than the file"
             )
             values = {"seconds": seconds, "read_seconds": read_seconds, "peak_memory_bytes": peak_bytes}
-            yield Finding(model.digest, target, name, summary, values)
+            yield Finding(model.digest, "manyslot", name, summary, values)
 
 
 def _read_seconds(path: Path) -> float:

@@ -16,7 +16,7 @@ def create_step_log(path: Path) -> NDArray[np.void]:
 
 
 def idle_seconds(steps: NDArray[np.void], users: int) -> list[float]:
-    """From one step's start to the next, less the time in kernels, wherever all users had a token in both."""
+    """Returns the time outside kernels from one step's start to the next, wherever all users decoded in both."""
     is_full = (steps["sequences"] == users) & (steps["tokens"] == users)
     idle = np.diff(steps["at"]) - np.diff(steps["busy_seconds"])
     return list(idle[is_full[:-1] & is_full[1:]].tolist())

@@ -26,7 +26,7 @@ from manyslot.slots.runner import PAGE_TOKENS
 SMALLEST_COMMON_VOCABULARY = 32_000
 MOST_REPEATS = 25
 SERVER_OVERHEAD_BYTES = 1024 * MIB
-USABLE_MEMORY_SHARE = 0.85
+USABLE_MEMORY_FRACTION = 0.85
 KV_BITS = {"f32": 32, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5}
 
 
@@ -50,8 +50,8 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Visit:
-    """One life of the servers that are alive together."""
+class Launch:
+    """One start of a group of servers, and the points that they run before they stop."""
 
     workload: Workload
     points: dict[int, list[Target]]  # who runs at each count of users
@@ -64,24 +64,24 @@ class Visit:
         return ["-c", str(self.pool_tokens), "--parallel", str(self.slots)]
 
 
-class Contender:
-    """A server that is alive and warm."""
+class WarmServer:
+    """A target that has started and answered its warm-up."""
 
     def __init__(
-        self, target: Target, server: Server, visit: Visit, model: ModelCosts | None, layer_windows: Sequence[int]
+        self, target: Target, server: Server, launch: Launch, model: ModelCosts | None, layer_windows: Sequence[int]
     ) -> None:
-        self.target, self._server, self._visit, self._model = target, server, visit, model
+        self.target, self._server, self._launch, self._model = target, server, launch, model
         self._layer_windows = layer_windows
-        self._flags = target.source.flags(visit.sizing) if isinstance(target.source, Program) else []
+        self._flags = target.source.flags(launch.sizing) if isinstance(target.source, Program) else []
         self._vocabulary_size = model.vocabulary_size if model else _ask_vocabulary_size(server.endpoint)
         self._cached_tokens = self._kv_tokens = 0
-        warm_up(server.endpoint, Prompts(f"{visit.seed} warm-up", self._vocabulary_size), visit.workload.fields_json)
+        warm_up(server.endpoint, Prompts(f"{launch.seed} warm-up", self._vocabulary_size), launch.workload.fields_json)
 
     def fill_cache(self, users: int) -> None:
-        replace(self._visit.workload, new_tokens=1).send(self._server.endpoint, users, self._prompts(users, 0))
+        replace(self._launch.workload, new_tokens=1).send(self._server.endpoint, users, self._prompts(users, 0))
 
     def run(self, users: int, repeat: int) -> Run:
-        visit, workload, server = self._visit, self._visit.workload, self._server
+        launch, workload, server = self._launch, self._launch.workload, self._server
         prompts = self._prompts(users, 0 if workload.deep else repeat)
         measures = measure(workload, workload.send(server.endpoint, users, prompts), self._layer_windows)
         if not (workload.deep and repeat):
@@ -93,19 +93,19 @@ class Contender:
             target=self.target.name,
             is_peer=self.target.is_peer,
             flags=self._flags,
-            seed=visit.seed,
+            seed=launch.seed,
             measures=measures,
             peak_memory_bytes=server.memory.peak_bytes() if server.memory else None,
-            kv_tokens=min(self._kv_tokens, visit.pool_tokens) if self._flags else None,
+            kv_tokens=min(self._kv_tokens, launch.pool_tokens) if self._flags else None,
             kv_scale=kv_scale(self._flags),
         )
 
     def _prompts(self, users: int, repeat: int) -> Prompts:
-        return Prompts(f"{self._visit.seed} {self._visit.workload!r} {users} {repeat}", self._vocabulary_size)
+        return Prompts(f"{self._launch.seed} {self._launch.workload!r} {users} {repeat}", self._vocabulary_size)
 
     def _count_pages(self, users: int) -> None:
         """Only full pages stay cached. The next run takes the others again, so they must not add up."""
-        workload = self._visit.workload
+        workload = self._launch.workload
         shared_tokens = workload.shared_tokens // PAGE_TOKENS * PAGE_TOKENS
         own_tokens = workload.sequence_tokens - 1 - shared_tokens
         held_tokens = shared_tokens + users * rounded_up(own_tokens, PAGE_TOKENS)
@@ -124,11 +124,11 @@ class Sweep:
     restarts: bool = False  # a fresh server for every point
     slots: int | None = None
     pool_tokens: int | None = None
-    point_seconds: float = 0.0  # a point is repeated while they last
+    point_seconds: float = 0.0  # a point is repeated for this long
     gauge: Gauge | None = None
     layer_windows: Sequence[int] = ()  # in tokens; 0 is the whole context
 
-    def visits(self, known: Sequence[Run]) -> Iterator[Visit]:
+    def launches(self, known: Sequence[Run]) -> Iterator[Launch]:
         """A peer skips the points that it has finished in `known`."""
         done = {(run.target, run.workload, run.users) for run in known if run.is_peer and not run.measures.failures}
         groups = [[users] for users in self.user_counts] if self.restarts else [list(self.user_counts)]
@@ -138,30 +138,30 @@ class Sweep:
                 for group in groups:
                     slots = self.slots or max(group)
                     pool_tokens = self.pool_tokens or pool_tokens_for(workload, slots)
-                    for company in self._companies(pool_tokens):
-                        due = {n: [t for t in company if (t.name, workload, n) not in done] for n in group}
+                    for together in self._fitting_together(pool_tokens):
+                        due = {n: [t for t in together if (t.name, workload, n) not in done] for n in group}
                         if points := {users: targets for users, targets in due.items() if targets}:
-                            yield Visit(workload, points, slots, pool_tokens, next(seeds))
+                            yield Launch(workload, points, slots, pool_tokens, next(seeds))
 
     def run(self, known: Sequence[Run], record: Callable[[Run], None]) -> None:
-        visits = list(self.visits(known))
-        with progress_bar(sum(len(visit.points) for visit in visits)) as bar:
-            for visit in visits:
-                bar.begin(str(visit.workload))
-                with self._alive(visit) as contenders:
-                    for users, targets in visit.points.items():
-                        present = [contender for contender in contenders if contender.target in targets]
-                        for run in self._runs(present, visit.workload, users):
+        launches = list(self.launches(known))
+        with progress_bar(sum(len(launch.points) for launch in launches)) as bar:
+            for launch in launches:
+                bar.begin(str(launch.workload))
+                with self._started(launch) as servers:
+                    for users, targets in launch.points.items():
+                        present = [server for server in servers if server.target in targets]
+                        for run in self._runs(present, launch.workload, users):
                             record(run)
                             bar.note(_describe(run))
                         bar.advance()
 
-    def _companies(self, pool_tokens: int) -> list[list[Target]]:
-        """All together if they fit in memory; else each peer with the server under test; else each alone."""
+    def _fitting_together(self, pool_tokens: int) -> list[list[Target]]:
+        """Targets run all together if memory allows; else each peer with the server under test; else each alone."""
         fitting = len(self.targets)
         if model := self.model:
             server_bytes = model.file_bytes + pool_tokens * model.kv_bytes_per_token + SERVER_OVERHEAD_BYTES
-            fitting = int(psutil.virtual_memory().available * USABLE_MEMORY_SHARE // server_bytes)
+            fitting = int(psutil.virtual_memory().available * USABLE_MEMORY_FRACTION // server_bytes)
         if fitting >= len(self.targets):
             return [list(self.targets)]
         first, *others = self.targets
@@ -170,24 +170,24 @@ class Sweep:
         return [[target] for target in self.targets]
 
     @contextmanager
-    def _alive(self, visit: Visit) -> Iterator[list[Contender]]:
-        needed = [target for target in self.targets if any(target in due for due in visit.points.values())]
+    def _started(self, launch: Launch) -> Iterator[list[WarmServer]]:
+        needed = [target for target in self.targets if any(target in due for due in launch.points.values())]
         with ExitStack() as stack:
             yield [
-                Contender(t, stack.enter_context(t.running(visit.sizing)), visit, self.model, self.layer_windows)
+                WarmServer(t, stack.enter_context(t.running(launch.sizing)), launch, self.model, self.layer_windows)
                 for t in needed
             ]
 
-    def _runs(self, contenders: Sequence[Contender], workload: Workload, users: int) -> Iterator[Run]:
-        order = [*contenders[1:2], contenders[0], *contenders[2:]]  # the server under test runs next to both peers
+    def _runs(self, servers: Sequence[WarmServer], workload: Workload, users: int) -> Iterator[Run]:
+        order = [*servers[1:2], servers[0], *servers[2:]]  # the server under test runs next to both peers
         if workload.deep:
-            for contender in order:
-                contender.fill_cache(users)
+            for server in order:
+                server.fill_cache(users)
         before = self.gauge.read() if self.gauge else None
         for repeat in repeats(self.point_seconds, 1, MOST_REPEATS):
             turn = secrets.token_hex(6)
-            for contender in order:
-                run = contender.run(users, repeat)
+            for server in order:
+                run = server.run(users, repeat)
                 after = self.gauge.read() if self.gauge else None
                 yield replace(run, turn=turn, peaks=before.raised_to(after) if before and after else None)
                 before = after

@@ -33,15 +33,15 @@ class Point:
         return min(self._ratios(run, lambda run: run.measures.tokens_per_second), default=None)
 
     def first_token_ratio(self, run: Run) -> float | None:
-        """To the peer's quickest setting, which need not be its fastest."""
+        """The ratio is to the peer's quickest setting, which need not be its fastest."""
         return None if run.workload.deep else max(self._ratios(run, _first_token_seconds), default=None)
 
     def ran_apart(self, run: Run) -> bool:
-        """If so, its ratios also contain any change in the host's speed."""
+        """A run that was not next to the peer's has any change of the host's speed in its ratios."""
         return any(not self._neighbours(run, peer) for peer in self._whole_peers)
 
     def _ratios(self, run: Run, figure: Callable[[Run], float]) -> list[float]:
-        """One for each setting of the peer."""
+        """Returns one ratio for each setting of the peer."""
         if run.is_peer or run.measures.failures:
             return []
         return [
@@ -84,16 +84,16 @@ def _point(results: Results, runs: Sequence[Run]) -> Point:
     targets = dict.fromkeys((run.target, run.is_peer) for run in runs)
     middles = [_middle([run for run in runs if (run.target, run.is_peer) == target]) for target in targets]
     limits = [
-        run.measures.tokens_per_second / share
+        run.measures.tokens_per_second / used
         for run in runs
-        if not run.measures.failures and (share := max(results.shares(run)))
+        if not run.measures.failures and (used := max(results.utilisation(run)))
     ]
     subjects, peers = [run for run in middles if not run.is_peer], [run for run in middles if run.is_peer]
     return Point(runs[0].users, subjects, peers, median(limits) if limits else None, runs)
 
 
 def _middle(rounds: Sequence[Run]) -> Run:
-    """By speed. A round with failures stands for all, so that repeating never hides one."""
+    """Returns the round of median speed. One with failures stands for all, so that repeating never hides one."""
     if failed := [run for run in rounds if run.measures.failures]:
         return failed[0]
     return sorted(rounds, key=lambda run: run.measures.tokens_per_second)[(len(rounds) - 1) // 2]

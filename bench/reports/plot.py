@@ -30,7 +30,7 @@ def check_can_plot(path: Path) -> None:
 
 
 def plot(results: Results, path: Path) -> None:
-    """One panel a model and workload. Those with a single point are left out, unless there is nothing else."""
+    """Draws a panel per model and workload. Those with a single point are left out, unless there is nothing else."""
     from matplotlib.figure import Figure
 
     every = curves(results)

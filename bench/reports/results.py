@@ -56,7 +56,8 @@ class Step:
         return self.tokens / self.median_seconds
 
     @property
-    def product_seconds(self) -> float:
+    def matmul_seconds(self) -> float:
+        # "product" is the label in stored results.
         return sum(seconds for label, seconds in self.split_seconds.items() if "product" in label)
 
 
@@ -86,22 +87,22 @@ class Results:
         return self.models[digest].name if digest in self.models else "unknown model"
 
     def shown_by(self, result: Run | Step) -> Rates:
-        """For a step, the rates of its matrix products alone."""
+        """Returns the rates that a result reached. For a step, they are those of its matmuls alone."""
         if (model := self.models.get(result.model)) is None:
             return Rates()
         if isinstance(result, Step):
-            return model.rates(result.work, result.product_seconds)
+            return model.rates(result.work, result.matmul_seconds)
         return model.rates(result.measures.work, result.measures.seconds, result.kv_scale)
 
     def peaks(self) -> Rates | None:
-        """Never lower than anything that a run, ours or the peer's, has shown."""
+        """The peaks are never lower than anything that a run, ours or the peer's, has shown."""
         if self.measured_peaks is None:
             return None
         shown = [*map(self.shown_by, self.runs), *map(self.shown_by, self.steps)]
         return reduce(Rates.raised_to, shown, self.measured_peaks)
 
-    def shares(self, result: Run | Step) -> tuple[float, float]:
-        """Of the int8 rate and the bandwidth of its own moment, if those were read, and never over 100%."""
+    def utilisation(self, result: Run | Step) -> tuple[float, float]:
+        """Returns the fractions of the int8 rate and of the bandwidth, as read at its own moment if they were."""
         peaks, shown = result.peaks or self.peaks(), self.shown_by(result)
         return shown.shares_of(peaks.raised_to(shown)) if peaks else (0.0, 0.0)
 

@@ -62,8 +62,8 @@ def _milliseconds(spread: Spread | None) -> str:
     return " / ".join(f"{seconds * 1e3:,.{int(seconds < 0.1)}f}" for seconds in (spread.median, spread.p99))
 
 
-def _shares(results: Results, repeats: Sequence[Run] | Sequence[Step]) -> list[str]:
-    return [_number(median(shares) or None, ".0%") for shares in zip(*map(results.shares, repeats), strict=True)]
+def _utilisation(results: Results, repeats: Sequence[Run] | Sequence[Step]) -> list[str]:
+    return [_number(median(used) or None, ".0%") for used in zip(*map(results.utilisation, repeats), strict=True)]
 
 
 def _peaks(repeats: Sequence[Run] | Sequence[Step]) -> str:
@@ -76,7 +76,7 @@ def _peaks(repeats: Sequence[Run] | Sequence[Step]) -> str:
 def _run_cells(results: Results, point: Point, run: Run) -> dict[str, str]:
     measures, model = run.measures, results.models.get(run.model)
     repeats = point.repeats_of(run)
-    int8_share, bandwidth_share = _shares(results, repeats)
+    int8_used, bandwidth_used = _utilisation(results, repeats)
     peak_bytes = max(repeat.peak_memory_bytes or 0 for repeat in repeats) or None
     extras = [
         repeat.peak_memory_bytes - model.file_bytes - repeat.kv_tokens * model.kv_bytes_per_token * repeat.kv_scale
@@ -91,8 +91,8 @@ def _run_cells(results: Results, point: Point, run: Run) -> dict[str, str]:
         "runs": str(len(repeats)),
         f"total\n{run.workload.unit}": f"{measures.tokens_per_second:,.1f}",
         "to\npeer": _number(point.speed_ratio(run), ".2f", ratio_suffix),
-        "of int8\nrate": int8_share,
-        "of band-\nwidth": bandwidth_share,
+        "of int8\nrate": int8_used,
+        "of band-\nwidth": bandwidth_used,
         PEAKS_HEADING: _peaks(repeats),
         "a user\ntokens/s": _number(measures.user_tokens_per_second, ",.1f"),
         "first token, ms\nmedian / p99": _milliseconds(measures.first_token_seconds),
@@ -148,15 +148,15 @@ def _remarks(run: Run) -> list[str]:
 def _print_steps(console: Console, results: Results, steps: Sequence[Step]) -> None:
     seconds = steady_seconds([(step.tokens, step.median_seconds) for step in steps])
     labels = list(dict.fromkeys(label for step in steps for label in step.split_seconds))
-    shares = ["products, of\nint8 rate", "products, of\nbandwidth", PEAKS_HEADING]
-    table = _table(["tokens", "tokens/s", "step\nms", *(f"{label}\nms" for label in labels), *shares])
+    peaks = ["products, of\nint8 rate", "products, of\nbandwidth", PEAKS_HEADING]
+    table = _table(["tokens", "tokens/s", "step\nms", *(f"{label}\nms" for label in labels), *peaks])
     for tokens, step_seconds in seconds.items():
         repeats = [step for step in steps if step.tokens == tokens]
         parts = [
             median(step.split_seconds.get(label, 0.0) / step.median_seconds for step in repeats) for label in labels
         ]
         cells = [f"{tokens / step_seconds:,.1f}", *(f"{part * step_seconds * 1e3:,.2f}" for part in [1, *parts])]
-        table.add_row(str(tokens), *cells, *_shares(results, repeats), _peaks(repeats))
+        table.add_row(str(tokens), *cells, *_utilisation(results, repeats), _peaks(repeats))
     first = steps[0]
     title = f"{first.style} steps, {first.depth_tokens:,} deep, {first.isa}"
     console.print(f"\n{results.model_name(first.model)}: {title}", style="bold")

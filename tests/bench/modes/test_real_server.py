@@ -14,7 +14,7 @@ def test_a_sweep_with_the_machines_limit(bench, tiny_model):
     assert sweep.status == 0, sweep.err + sweep.out
     assert [run.measures.work.sampled_tokens for run in sweep.results.runs] == [12, 60]
     for run in sweep.results.runs:
-        assert all(0 < share <= 1 for share in sweep.results.shares(run))
+        assert all(0 < share <= 1 for share in sweep.results.utilisation(run))
         assert sweep.results.measured_peaks.raised_to(run.peaks) == sweep.results.measured_peaks
         assert run.peak_memory_bytes > tiny_model.stat().st_size
 

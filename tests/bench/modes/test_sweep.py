@@ -13,7 +13,7 @@ import pytest
 
 from manyslot.bench.load.memory import MIB, MemoryWatch
 from manyslot.bench.load.servers import Program
-from manyslot.bench.modes.sweep import MOST_REPEATS, SERVER_OVERHEAD_BYTES, USABLE_MEMORY_SHARE
+from manyslot.bench.modes.sweep import MOST_REPEATS, SERVER_OVERHEAD_BYTES, USABLE_MEMORY_FRACTION
 from manyslot.bench.random_model import write_random_model
 from tests.bench.mock_server import VOCABULARY_SIZE, serving
 
@@ -85,7 +85,7 @@ def test_peer_settings_take_turns_with_a_pool_that_fits(peer_sweep):
 def test_as_many_servers_stay_alive_as_fit(
     bench, mock, mock_command, tiny_model, tmp_path, monkeypatch, room_for, alive, own_runs, apart
 ):
-    available = (room_for + 0.5) * SERVER_OVERHEAD_BYTES / USABLE_MEMORY_SHARE
+    available = (room_for + 0.5) * SERVER_OVERHEAD_BYTES / USABLE_MEMORY_FRACTION
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=available))
     peer = "--peer", mock_command, "--peer-flags", f"--journal {tmp_path / 'journal'}"
     sweep = bench("--url", mock.url, "-m", tiny_model, "--no-limit", "--users", 1, "--lengths", "8/4", *peer)

@@ -48,7 +48,7 @@ def test_ratios_come_from_runs_made_back_to_back():
 
 def test_a_share_is_of_the_peak_of_its_moment_and_never_over_it():
     slow_moment = replace(run("ours", 100), peaks=Rates(2000, 50))
-    assert results_of(slow_moment).shares(slow_moment) == (0.5, 1.0)
+    assert results_of(slow_moment).utilisation(slow_moment) == (0.5, 1.0)
 
 
 def test_a_lucky_round_does_not_speak_for_a_step(bench, tmp_path):
@@ -104,7 +104,7 @@ def test_stored_results_of_version_1_still_open(bench):
     assert report.status == 0
     assert all(text in report.out for text in ("tiny.gguf", "2.50x", "first token after 1.50 s"))
     # Its step did 10 operations and read 10 bytes in 0.08 s of matmuls.
-    assert report.results.shares(report.results.steps[0]) == pytest.approx((125 / 4000, 125 / 1000))
+    assert report.results.utilisation(report.results.steps[0]) == pytest.approx((125 / 4000, 125 / 1000))
 
 
 def test_results_of_two_machines_do_not_merge(bench, tmp_path):
