@@ -58,10 +58,8 @@ class Planner:
     def next_batch(self) -> Batch:
         is_ready = self._sampler.is_ready
         ready = [slot for slot in self._scheduler.decoding if is_ready(slot.request.id)]
-        batch = Batch(
-            ready, [], [Span(slot.sequence, slot.computed, slot.tokens[-1:], slot.pages, 1) for slot in ready]
-        )
-        room_tokens = self._batch_tokens - len(ready)
+        spans = [Span(slot.sequence, slot.computed, slot.tokens[-1:], slot.pages, 1) for slot in ready]
+        batch, room_tokens = Batch(ready, [], spans), self._batch_tokens - len(ready)
         if self._scheduler.prefilling:
             self._add_chunks(batch, room_tokens)
         elif self._drafts and ready and self._draft_budget.may_pay(len(ready)):
