@@ -10,8 +10,8 @@ from typing import Annotated, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from manyslot.bench.predict.peaks import READ_BYTES, Peaks, measure_peaks
-from manyslot.native.compiler.isa import FASTEST_FIRST, Isa
-from manyslot.native.compiler.library import Library
+from manyslot.native.compiler.isa import Isa
+from manyslot.native.compiler.library import FASTEST_FIRST, Library
 from manyslot.native.errors import StartupError
 from manyslot.native.host.placement import place_workers
 from manyslot.native.host.shares import Seat, l3_workers, node_workers

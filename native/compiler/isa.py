@@ -1,14 +1,40 @@
-"""An instruction set is a handful of primitives and tile sizes. Each states only how it differs from plain IR."""
+"""What an instruction set supplies to the kernels, written here in plain LLVM IR for any CPU."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
 
 from llvmlite import ir
 
+from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.value import F16, F32, I8, I16, I32, Operand, Type, Value, mangled, vector
 
 LARGEST_ACTIVATION = 127
 LARGEST_HALF = 65504.0
+Cell = tuple[int, int]  # a token, then a panel
+
+
+class GroupOperands(NamedTuple):
+    """Reads the weights that share one integer factor. Each call emits its loads, so the caller sets their order."""
+
+    codes: Callable[[int], list[Value]]  # of a quad, for each panel
+    activations_at: Callable[[int], Iterator[Value]]  # of a quad, for each token; the group's next quad follows it
+    first_partial_at: Callable[[], Iterator[Value]]  # for each token, if the block has an offset
+    factors: Callable[[], list[Value]]  # for each panel, from `Isa.as_factor`; empty if the format has none
+
+
+class BlockOperands(NamedTuple):
+    """Describes one block of a tile's weights, and the same columns of a few tokens."""
+
+    tokens: int
+    laps: int
+    lap_groups: int
+    group_quads: int
+    signed: bool
+    offset: int  # to take off every code
+    largest_weight: int
+    group: Callable[[Value, int], GroupOperands]  # of a lap, and an index in it
 
 
 def low_bytes(words: Value) -> Value:
@@ -16,14 +42,15 @@ def low_bytes(words: Value) -> Value:
 
 
 class Isa:
-    """Plain LLVM vectors, for any CPU. Byte products are summed in 16-bit halves of a lane, then widened."""
+    """A subclass states how a CPU differs. This one sums byte products in 16-bit halves of a lane, then widens them."""
 
     name = "portable"
     features: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()  # features to use if the CPU has them
     tuning: tuple[str, ...] = ()
     lanes = 4
-    panels = 2  # vectors of output rows in a product's tile
-    tile_tokens = 2
+    panels = 2  # vectors of output rows in a matmul's tile
+    tile_tokens = 2  # in one round
     spare_tokens = 0  # that a round can take beyond those, a little less efficiently
     float_tile_tokens = 4
     attention_rows, attention_vectors = 3, 4
@@ -54,7 +81,7 @@ class Isa:
         return x * y + total
 
     def from_half(self, halves: Value) -> Value:
-        # By hand, because LLVM would call a library once a lane. No step has a denormal operand, which is slow.
+        # By hand, because LLVM would call a library once a lane. Nothing has a denormal operand, which is slow.
         bits = halves.to(I32, signed=False)
         magnitude = bits & 0x7FFF
         normal = (magnitude << 13) + magnitude.like(112 << 23).where(magnitude < 0x7C00, 224 << 23)
@@ -62,7 +89,7 @@ class Isa:
         return (small.where(magnitude < 0x400, normal) | (bits & 0x8000) << 16).view(F32)
 
     def to_half(self, floats: Value) -> Value:
-        """Of NaN, or values within the range of half precision."""
+        """The values must be NaN, or within the range of half precision."""
         bits = floats.view(I32)
         magnitude = bits & 0x7FFFFFFF
         normal = (magnitude + (0xFFF - (112 << 23)) + ((magnitude >> 13) & 1)) >> 13
@@ -77,16 +104,58 @@ class Isa:
             found = found.like(entry).where(indices.equals(index), found)
         return found.view(I32)
 
+    def block_dots(self, e: Emitter, block: BlockOperands) -> dict[Cell, Value]:
+        """Sums factor * (code - offset) * activation over a block, in 32 bits, for each token and row.
+
+        The sums are exact, so a matrix unit may override this and add in any order without changing a logit.
+        """
+        if block.laps == 1:
+            return self._add_lap(e, block, e.constant(0), {})
+        dots = {cell: e.variable(e.constant(0, self.integers)) for cell in self.cells(block.tokens)}
+        with e.loop(0, block.laps) as lap:
+            for cell, dot in self._add_lap(e, block, lap, {cell: dot.get() for cell, dot in dots.items()}).items():
+                dots[cell].set(dot)
+        return {cell: dot.get() for cell, dot in dots.items()}
+
+    def cells(self, tokens: int) -> Iterator[Cell]:
+        return product(range(tokens), range(self.panels))
+
+    def _add_lap(self, e: Emitter, block: BlockOperands, lap: Value, dots: dict[Cell, Value]) -> dict[Cell, Value]:
+        quads = min(block.group_quads, self.quads_per_partial(block.largest_weight))
+        assert quads == block.group_quads or not block.offset, "an offset's partial sum would overflow"
+        for index, first in product(range(block.lap_groups), range(0, block.group_quads, quads)):
+            group = block.group(lap, index)
+            partials = self._partial_sums(e, block, group, range(block.group_quads)[first : first + quads])
+            factors = group.factors()
+            for cell, partial in partials.items():
+                term = self.widen(partial, factors[cell[1]] if factors else None)
+                dots[cell] = self.in_order(dots[cell] + term if cell in dots else term)
+        return dots
+
+    def _partial_sums(self, e: Emitter, block: BlockOperands, group: GroupOperands, quads: range) -> dict[Cell, Value]:
+        partials = dict.fromkeys(self.cells(block.tokens), e.constant(0, self.integers))
+        if block.offset:
+            starts = [e.load(at, I32).splat(self.lanes) for at in group.first_partial_at()]
+            partials = {(token, panel): starts[token] for token, panel in partials}
+        for quad in quads:
+            codes = group.codes(quad)
+            for token, at in enumerate(group.activations_at(quad)):
+                four = e.load(at, I32).splat(self.lanes)
+                for panel, code in enumerate(codes):
+                    added = self.dot4(partials[token, panel], code, four, signed=block.signed)
+                    partials[token, panel] = self.in_order(added)
+        return partials
+
     def dot4(self, partial: Value, weights: Value, activations: Value, *, signed: bool) -> Value:
         """Adds each lane's four byte products to a partial sum, which only `widen` can read."""
         w, a = weights.view(I16), activations.view(I16)
         return (partial.view(I16) + low_bytes(w) * low_bytes(a) + w.shift_signed(8) * a.shift_signed(8)).view(I32)
 
-    def steps_per_partial(self, largest_weight: int) -> int:
+    def quads_per_partial(self, largest_weight: int) -> int:
         return 32767 // (2 * LARGEST_ACTIVATION * largest_weight)
 
     def first_partial(self, activations: Value, offset: int) -> Value:
-        """The lane from which a partial sum starts if it is to take `offset` off every weight."""
+        """Returns the lane from which a partial sum starts if it is to take `offset` off every weight."""
         low, high = (
             activations.shuffle(i for i in range(activations.lanes) if i // 2 % 2 == half).reduce("add") * -offset
             for half in range(2)
@@ -98,7 +167,7 @@ class Isa:
         return total if factor is None else total * factor
 
     def as_factor(self, factors: Value) -> Value:
-        """Small integers, as `widen` wants them."""
+        """Puts small integers in the form that `widen` wants."""
         return factors
 
     def dot2(self, total: Value, x: Value, y: Value) -> Value:
@@ -123,7 +192,7 @@ class Modern(Isa):
 class WidePartials(Isa):
     """Sums byte products straight into 32 bits."""
 
-    def steps_per_partial(self, largest_weight: int) -> int:
+    def quads_per_partial(self, largest_weight: int) -> int:
         return 8
 
     def first_partial(self, activations: Value, offset: int) -> Value:
@@ -137,77 +206,6 @@ class WidePartials(Isa):
 
 
 def byte_table(table: Sequence[int], like: Value) -> Value:
-    """The table once in every 16 bytes."""
+    """Repeats the table in every 16 bytes."""
     entries = like.view(I8).like(0)
     return Value(like.builder, entries.kind(list(table) * (entries.lanes // 16)))
-
-
-class Avx2(Modern):
-    name = "avx2"
-    features: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi2")
-    lanes, panels, tile_tokens, float_tile_tokens = 8, 2, 5, 6
-    attention_rows, attention_vectors = 6, 2
-    spare_tokens = 1
-    unpacks_small_blocks = True
-
-    def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
-        return byte_table(table, nibbles).call("llvm.x86.avx2.pshuf.b", nibbles.view(I8)).view(I32)
-
-    def dot4(self, partial: Value, weights: Value, activations: Value, *, signed: bool) -> Value:
-        w, a = weights.view(I8), activations.view(I8)
-        if signed:  # Raised by 128 instead, a pair of products could saturate.
-            w, a = w.call("llvm.x86.avx2.psign.b", w), a.call("llvm.x86.avx2.psign.b", w)
-        return (partial.view(I16) + w.call("llvm.x86.avx2.pmadd.ub.sw", a, result=vector(I16, 16))).view(I32)
-
-    def widen(self, partial: Value, factor: Value | None) -> Value:
-        return self._pair_sums(partial, partial.like(0x10001) if factor is None else factor)
-
-    def as_factor(self, factors: Value) -> Value:
-        return factors & 0xFFFF | factors << 16
-
-    def dot2(self, total: Value, x: Value, y: Value) -> Value:
-        return total + self._pair_sums(x, y)
-
-    def _pair_sums(self, x: Value, y: Value) -> Value:
-        return x.view(I16).call("llvm.x86.avx2.pmadd.wd", y.view(I16), result=self.integers)
-
-
-class AvxVnni(WidePartials, Avx2):
-    name = "avx-vnni"
-    features: tuple[str, ...] = (*Avx2.features, "prfchw", "avxvnni")
-    tuning = ("fast-dpwssd",)  # or LLVM splits `dot2` in two
-    spare_tokens = 0
-    unpacks_small_blocks = False
-    signed_offset = 128
-
-    def dot4(self, partial: Value, weights: Value, activations: Value, *, signed: bool) -> Value:
-        return partial.call(f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", weights, activations)
-
-    def dot2(self, total: Value, x: Value, y: Value) -> Value:
-        return total.call(f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}", x, y)
-
-
-class Avx512Vnni(AvxVnni):
-    name = "avx512-vnni"
-    features = (*Avx2.features, "prfchw", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
-    lanes, panels, tile_tokens, float_tile_tokens = 16, 2, 6, 10
-    attention_rows, attention_vectors = 6, 4
-
-    def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
-        return byte_table(table, nibbles).call("llvm.x86.avx512.pshuf.b.512", nibbles.view(I8)).view(I32)
-
-
-class ArmDotProduct(WidePartials, Modern):
-    name = "arm-dotprod"
-    features = ("neon", "dotprod")
-    lanes, panels, tile_tokens, float_tile_tokens = 4, 4, 3, 5
-    attention_rows, attention_vectors = 5, 4
-
-    def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
-        return byte_table(table, nibbles).call("llvm.aarch64.neon.tbl1.v16i8", nibbles.view(I8)).view(I32)
-
-    def dot4(self, partial: Value, weights: Value, activations: Value, *, signed: bool) -> Value:
-        return partial.call("llvm.aarch64.neon.sdot.v4i32.v16i8", weights.view(I8), activations.view(I8))
-
-
-FASTEST_FIRST = (Avx512Vnni(), AvxVnni(), Avx2(), ArmDotProduct(), Isa())

@@ -1,6 +1,5 @@
 """Chooses the instruction set, and turns kernel descriptions into addresses of code for it."""
 
-import ctypes
 import hashlib
 import inspect
 import platform
@@ -11,14 +10,14 @@ from typing import Protocol
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from manyslot.native.compiler import arm, x86
 from manyslot.native.compiler.cache import KernelCache
 from manyslot.native.compiler.emitter import Emitter
-from manyslot.native.compiler.isa import FASTEST_FIRST, Isa
+from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import Value
 from manyslot.native.errors import StartupError
 
-AT_HWCAP = 16
-ARM_CAPABILITY_BITS = {"neon": 1, "dotprod": 20}
+FASTEST_FIRST = (x86.Avx512Vnni(), x86.AvxVnni(), x86.Avx2(), arm.ArmDotProduct(), Isa())
 
 
 class Kernel(Protocol):
@@ -29,14 +28,13 @@ class Kernel(Protocol):
 
 
 def host_features() -> frozenset[str]:
-    if platform.machine() == "aarch64":  # LLVM would read /proc/cpuinfo, which is the host's under emulation.
-        capabilities = ctypes.CDLL(None).getauxval(AT_HWCAP)
-        return frozenset(name for name, bit in ARM_CAPABILITY_BITS.items() if capabilities >> bit & 1)
+    if platform.machine() == "aarch64":
+        return arm.host_features()
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
 def host_isas() -> list[Isa]:
-    """Those that this CPU can run, fastest first."""
+    """Lists the instruction sets that this CPU can run, fastest first."""
     features = host_features()
     return [isa for isa in FASTEST_FIRST if features.issuperset(isa.features)]
 
@@ -50,7 +48,7 @@ def module_text(kernel: Kernel, isa: Isa) -> str:
 
 
 def describe(isa: Isa) -> str:
-    """Its class and its sizes, since several sets may need the same features."""
+    """Names the class and its sizes, since several sets may need the same features."""
     values = inspect.getmembers(isa, lambda value: isinstance(value, int | float | str | tuple))
     return f"{type(isa).__qualname__} {[(name, value) for name, value in values if not name.startswith('__')]}"
 
@@ -62,6 +60,8 @@ def cache_name(kernel: Kernel) -> str:
 
 
 class Library:
+    """Compiles each kernel once, for one instruction set, and keeps it loaded."""
+
     def __init__(self, isa_name: str = "auto") -> None:
         runnable = {isa.name: isa for isa in host_isas()}
         fastest = next(iter(runnable.values()))
@@ -69,7 +69,7 @@ class Library:
             raise StartupError(f"This CPU cannot run --isa {isa_name}. Choose from: auto, {', '.join(runnable)}.")
         self.isa = runnable.get(isa_name, fastest)
         # A slower set gets none of the host's extras, so that its code is what such a CPU would run.
-        extras = host_features() & {"gfni", "avx512vbmi"} if self.isa is fastest and self.isa.lanes == 16 else set()
+        extras = host_features().intersection(self.isa.extras if self.isa is fastest else ())
         self.cache = KernelCache(
             "kernels",
             [

@@ -1,13 +1,15 @@
 """An LLVM value with Python's operators. Using it emits instructions; nothing runs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
 
 Type: TypeAlias = Any
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+# Adding this to a small float32 leaves its nearest integer in the low bits of the sum.
+ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 
 def vector(element: Type, count: int) -> Type:
@@ -20,7 +22,7 @@ def element_of(kind: Type) -> Type:
 
 def bits_of(kind: Type) -> int:
     element = element_of(kind)
-    width = element.width if isinstance(element, ir.IntType) else 16 if element == F16 else 32
+    width = element.width if isinstance(element, ir.IntType) else {F16: 16, F32: 32, F64: 64}[element]
     return int(width * getattr(kind, "count", 1))
 
 
@@ -83,7 +85,7 @@ class Value:
         return self._binary("", "fdiv", other)
 
     def __floordiv__(self, other: Operand) -> "Value":
-        """Of values that are not negative, as is `%`."""
+        """The values must not be negative, here and in `%`."""
         return self._binary("udiv", "", other)
 
     def __mod__(self, other: Operand) -> "Value":
@@ -138,7 +140,7 @@ class Value:
         return self.like(bound).where(self > bound, self)
 
     def view(self, element: Type) -> "Value":
-        """The same bits as elements of another type."""
+        """Reads the same bits as elements of another type."""
         count = bits_of(self.kind) // bits_of(element)
         return self._new(self.builder.bitcast(self.raw, vector(element, count) if count > 1 else element))
 
@@ -174,6 +176,12 @@ class Value:
         function = module.globals.get(name) or ir.Function(module, signature, name)
         return self._new(self.builder.call(function, arguments))
 
+    def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """Combines the two halves until one lane is left. LLVM's own float reductions promise no fixed order."""
+        if (half := self.lanes // 2) == 1:
+            return combine(self.lane(0), self.lane(1))
+        return combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).fold(combine)
+
     def reduce(self, operation: str) -> "Value":
-        """Over the lanes of an integer vector: "add" or "umax"."""
+        """Reduces the lanes of an integer vector by "add" or "umax"."""
         return self.call(f"llvm.vector.reduce.{operation}.{mangled(self.kind)}", result=element_of(self.kind))

@@ -7,14 +7,12 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I8, I16, I32, Value, vector
-from manyslot.native.kernels.maths import byte_scale, float_of, gelu, inverse_rms, magnitudes, silu, to_steps
+from manyslot.native.kernels.maths import byte_scale, float_of, gelu, inverse_rms, magnitudes, quantise, silu
 from manyslot.native.kernels.matmul.formats import Format, Quantised
 
 T = TypeVar("T")
 RUN_VALUES = 32
 RUN = vector(F32, RUN_VALUES)
-# `Isa.dot2` pairs a word's even bytes, then its odd ones.
-PAIRED_GROUPS = (0, 2, 1, 3, 4, 6, 5, 7)
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,10 @@ class Encoding:
     def block_bytes(self) -> int:
         return 4 if self.block_values == 1 else self.extras_at + 4 * self.block_values // self.group_values
 
+    def sum_at(self, group: int) -> int:
+        """`Isa.dot2` multiplies a word of four bias factors by pairs: its even bytes, then its odd ones."""
+        return 2 * (group // 4 * 4 + (0, 2, 1, 3)[group % 4])
+
     def row_bytes(self, values: int) -> int:
         return -(-values // self.block_values) * self.block_bytes
 
@@ -65,7 +67,7 @@ GATES = {"silu": silu, "gelu": gelu}
 
 @dataclass(frozen=True)
 class Encode:
-    """One tile a token. A "normed" row is RMS-normalised first; a gated one is gate(first half) * second half."""
+    """A tile is a token. A "normed" row is RMS-normalised first; a gated one is gate(first half) * second half."""
 
     source: Source
     encoding: Encoding
@@ -114,11 +116,11 @@ class Encode:
         size, extras = encoding.group_values, record + encoding.extras_at
         e.store(record + encoding.scale_at, scale)
         for group in range(encoding.block_values // size):
-            steps = to_steps(isa, e.load(floats + 4 * size * group, vector(F32, size)), scale)
-            e.store(record + size * group, steps.to(I8))
+            codes = quantise(isa, e.load(floats + 4 * size * group, vector(F32, size)), scale)
+            e.store(record + size * group, codes.to(I8))
             if encoding.offset:
-                e.store(extras + 4 * group, isa.first_partial(steps, encoding.offset))
+                e.store(extras + 4 * group, isa.first_partial(codes, encoding.offset))
             elif encoding.with_sums and encoding.block_values == size:
-                e.store(extras, steps.reduce("add").to(F32))
+                e.store(extras, codes.reduce("add").to(F32))
             elif encoding.with_sums:
-                e.store(extras + 2 * PAIRED_GROUPS.index(group), steps.reduce("add").to(I16))
+                e.store(extras + encoding.sum_at(group), codes.reduce("add").to(I16))

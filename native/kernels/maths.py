@@ -1,22 +1,18 @@
 """Vector functions whose bits depend only on their inputs."""
 
 import math
-from collections.abc import Callable
 
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import LARGEST_ACTIVATION, Isa
-from manyslot.native.compiler.value import F32, I32, Value, vector
+from manyslot.native.compiler.value import F32, I32, ROUNDER, ROUNDER_BITS, Value, vector
 
-# Adding this leaves a small number's nearest integer in the low bits of the sum.
-ROUNDER = 1.5 * 2**23
-ROUNDER_BITS = 0x4B400000
 # Below this, products with the result could be denormal, which costs some CPUs a hundred cycles each.
 LEAST_EXPONENT = -60.0
 LN2_HIGH = 0.693359375
 
 
 def exp(isa: Isa, x: Value) -> Value:
-    """Within 3e-7 of the truth up to x = 88, exactly 1 at 0, and 0 below `LEAST_EXPONENT`."""
+    """The result is within 3e-7 of the truth up to x = 88, exactly 1 at 0, and 0 below `LEAST_EXPONENT`."""
     bounded = x.at_least(LEAST_EXPONENT)
     shifted = isa.fma(bounded, 1 / math.log(2), ROUNDER)
     twos = shifted - ROUNDER
@@ -32,7 +28,7 @@ def silu(isa: Isa, x: Value) -> Value:
 
 
 def gelu(isa: Isa, x: Value) -> Value:
-    """The usual form with tanh, which is a sigmoid of twice its argument."""
+    """This is the usual form with tanh, which is a sigmoid of twice its argument."""
     return times_sigmoid(isa, x, isa.fma(x * x, 0.044715, 1) * x * math.sqrt(8 / math.pi))
 
 
@@ -50,27 +46,19 @@ def inverse_rms(e: Emitter, isa: Isa, floats: Value, count: Value, lanes: int, e
     with e.loop(floats, floats + count * 4, 4 * lanes) as at:
         run = e.load(at, vector(F32, lanes))
         squares.set(isa.fma(run, run, squares.get()))
-    mean = fold_lanes(squares.get(), Value.__add__) / count.to(F32) + epsilon
+    mean = squares.get().fold(Value.__add__) / count.to(F32) + epsilon
     return mean.like(1) / mean.call("llvm.sqrt.f32")
 
 
-def fold_lanes(values: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Combines the two halves until one lane is left: a fixed order, which LLVM's own reductions do not promise."""
-    while values.lanes > 2:
-        half = values.lanes // 2
-        values = combine(values.shuffle(range(half)), values.shuffle(range(half, 2 * half)))
-    return combine(values.lane(0), values.lane(1))
-
-
 def magnitudes(floats: Value) -> Value:
-    """As integers, which order them alike and put NaN on top, so that a NaN reaches its block's scale."""
+    """Returns integers, which order alike and put NaN on top, so that a NaN reaches its block's scale."""
     return floats.view(I32) & 0x7FFFFFFF
 
 
 def byte_scale(magnitude_bits: Value) -> Value:
-    """The step that makes the largest of these values 127."""
+    """Returns the scale that makes the largest of these values 127."""
     return magnitude_bits.reduce("umax").view(F32).at_least(1e-20) * (1 / LARGEST_ACTIVATION)
 
 
-def to_steps(isa: Isa, floats: Value, scale: Value) -> Value:
+def quantise(isa: Isa, floats: Value, scale: Value) -> Value:
     return isa.fma(floats, scale.like(1) / scale, ROUNDER).view(I32) - ROUNDER_BITS

@@ -1,4 +1,4 @@
-"""Routes tokens to experts and back. A token's routes, and the order of their sum, depend on that token alone."""
+"""The kernels of a MoE layer. A token's experts, and the order of their sum, depend on that token alone."""
 
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -33,9 +33,9 @@ class Routing(NamedTuple, Generic[T]):
 
 
 class Group(NamedTuple, Generic[T]):
-    """The consecutive rows of one expert that has any."""
+    """A group is the consecutive rows of one expert that has any."""
 
-    rows: T  # first, so that a group's address is its product's count of tokens
+    rows: T  # first, so that a group's address is its matmul's count of tokens
     first_row: T
     expert: T
 
@@ -45,7 +45,7 @@ GROUP_BYTES = 8 * len(Group._fields)
 
 @dataclass(frozen=True)
 class RouteTokens:
-    """One tile a token: its best scores, weighted by their softmax."""
+    """A tile is a token. It takes the experts with the best scores, and weights them by their softmax."""
 
     experts: int
     chosen: int
@@ -77,7 +77,7 @@ class RouteTokens:
 
 @dataclass(frozen=True)
 class GroupRoutes:
-    """One tile: a counting sort of all tokens' routes by expert."""
+    """A single tile sorts all tokens' routes by expert, with a counting sort."""
 
     experts: int
     chosen: int
@@ -87,7 +87,7 @@ class GroupRoutes:
         tokens, counters = e.load(a.token_count_at), e.stack(8 * self.experts)
 
         def count(token: Value, index: Value) -> tuple[Value, Value]:
-            """The route, and what its expert's counter was."""
+            """Returns the route, and what its expert's counter was."""
             route = a.routes + token * a.route_stride + index * ROUTE_BYTES
             counter = counters + e.load(route + EXPERT_AT) * 8
             before = e.load(counter)
@@ -155,7 +155,7 @@ class GroupedMatmul:
 
 @dataclass(frozen=True)
 class MixExperts:
-    """One tile a token: adds its experts' weighted outputs to its residual, the best first."""
+    """A tile is a token. It adds its experts' weighted outputs to the residual, the best first."""
 
     chosen: int
 

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Portion(NamedTuple, Generic[T]):
-    """What one node holds. A table of them is in order, and covers every index."""
+    """A portion is what one node holds. A table of them is in order, and covers every index."""
 
     first: T
     end: T

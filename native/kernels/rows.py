@@ -5,10 +5,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
-from manyslot.native.compiler.value import F32, I8, I16, I32, Value
+from manyslot.native.compiler.value import F32, I8, I32, Value
 from manyslot.native.kernels.encode import RUN, RUN_VALUES
-from manyslot.native.kernels.matmul.formats import Block, Floating, Format, Quantised, byte
-from manyslot.native.kernels.matmul.stripes import tile_place
+from manyslot.native.kernels.matmul.formats import Floating, Format, Quantised, byte
+from manyslot.native.kernels.matmul.stripes import ELEMENTS, Block, tile_place
 
 T = TypeVar("T")
 SMALLEST_PAGE_BYTES = 4096
@@ -43,17 +43,14 @@ class Repack:
         size = self.weights.block_bytes
         target = tile_place(e, self.weights.striping(isa), a.portions, a.first_tile + tile, a.row_bytes // size)
         with e.loop(0, a.row_bytes, size) as block_at:
-            block = Block(e, isa, target.moved(block_at // size), 0)
+            place = target.moved(block_at // size)
             with e.loop(0, isa.tile_rows) as row:
                 source = a.source + (tile * isa.tile_rows + row).at_most(a.rows - 1) * a.row_bytes + block_at
-                at = 0
-                while at < size:
-                    width = 2 if at in self.weights.shorts else 4
-                    content = e.load(source + at, I16 if width == 2 else I32)
-                    if width == 4:
-                        content = self.weights.prepare(isa, at, content)
-                    e.store(block.field_address(at, width) + row * width, content)
-                    at += width
+                for name, field in self.weights.fields.items():
+                    for element in range(field.length):
+                        content = e.load(source + (field.at + element * field.width), ELEMENTS[field.width])
+                        content = field.prepare(isa, content) if field.prepare else content
+                        e.store(Block(e, isa, place, row)[name].address(element), content)
 
 
 class LookUpArguments(NamedTuple, Generic[T]):
@@ -67,7 +64,7 @@ class LookUpArguments(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True)
 class CopyRows:
-    """One tile an index: copies that row of floats."""
+    """Each tile copies one indexed row of floats."""
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: LookUpArguments[Value] = e.fields(arguments, LookUpArguments)
@@ -78,7 +75,7 @@ class CopyRows:
 
 @dataclass(frozen=True)
 class DecodeRows:
-    """One tile an index: decodes that row of a repacked matrix, so that tied embeddings are stored once."""
+    """Each tile decodes one indexed row of a repacked matrix, so that tied embeddings are stored once."""
 
     weights: Format
 
@@ -88,7 +85,7 @@ class DecodeRows:
         blocks, lane = a.columns // weights.block_values, row % isa.lanes
         first = tile_place(e, weights.striping(isa), a.source, row // isa.tile_rows, blocks)
         with e.loop(0, blocks) as index:
-            block = ChosenPanel(e, isa, first.moved(index), 0, row % isa.tile_rows - lane)
+            block = Block(e, isa, first.moved(index), row % isa.tile_rows - lane)
             target = a.target + tile * a.target_stride + index * (4 * weights.block_values)
             if isinstance(weights, Floating):
                 e.store(target, weights.weight(block).lane(lane))
@@ -96,10 +93,10 @@ class DecodeRows:
                 self._decode_block(weights, block, lane, target)
 
     def _decode_block(self, weights: Quantised, block: Block, lane: Value, target: Value) -> None:
-        e, groups, group_quads = block.e, weights.block_values // weights.group_values, weights.group_values // 4
+        e, groups, group_quads = block.e, weights.groups, weights.group_values // 4
         scales_and_biases = e.stack(8 * groups)
         for group in range(groups):
-            scale = block.half(weights.scale_at)
+            scale = weights.scale(block)
             bias = weights.bias(block) if weights.bias else scale.like(0)
             if weights.factor:
                 scale *= weights.factor(block, group).to(F32)
@@ -114,13 +111,3 @@ class DecodeRows:
                 codes = weights.codes(block, lap, quad).lane(lane).view(I8) - weights.offset_on(block.isa)
                 floats = codes.to(I32).to(F32) * scale + bias
                 e.store(target + (lap_group * group_quads + quad % group_quads) * 16, floats)
-
-
-@dataclass(frozen=True)
-class ChosenPanel(Block):
-    """A panel that is known only when the kernel runs."""
-
-    first_row: Value
-
-    def field_address(self, at: int, size_bytes: int) -> Value:
-        return super().field_address(at, size_bytes) + self.first_row * size_bytes

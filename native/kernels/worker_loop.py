@@ -34,7 +34,7 @@ FUTEX_WAIT_PRIVATE, FUTEX_WAKE_PRIVATE, CLOCK_MONOTONIC = 128, 129, 1
 
 
 class Operation(NamedTuple, Generic[T]):
-    """A row of a table. The first row is never run, and a row with no kernel ends the table."""
+    """An operation is a row of a table. The first row is never run, and a row with no kernel ends the table."""
 
     kernel: T
     arguments: T
@@ -93,7 +93,7 @@ class Worker:
         return Value(self.e.builder, self.e.builder.load_atomic(self.e.pointer(address, I64), "seq_cst", 8))
 
     def change(self, operation: str, address: Value, operand: Value | int) -> Value:
-        """Atomically. Returns what was there before."""
+        """Changes a word atomically, and returns what was there before."""
         pointer = self.e.pointer(address, I64)
         return Value(
             self.e.builder, self.e.builder.atomic_rmw(operation, pointer, address.like(operand).raw, "seq_cst")
@@ -128,7 +128,7 @@ class Worker:
         return (phase & TILE_MASK) * worker // self.e.load(self.control + WORKERS_AT)
 
     def work_on(self, phase: Value) -> None:
-        """Its own share first, then what the others have left."""
+        """Takes its own share first, then what the others have left."""
         e, visit_bytes = self.e, 8 * len(Visit._fields)
         list_bytes = e.load(self.control + WORKERS_AT) * visit_bytes
         visit_at = e.variable(e.load(self.control + VISITS_AT) + self.number * list_bytes)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from manyslot.native.compiler import value
 from manyslot.native.compiler.cache import KernelCache
 
 SYMBOL = "sample_row"
@@ -17,14 +18,14 @@ NUMBA_SETTINGS_WITHOUT_EFFECT = {"NUMBA_NUM_THREADS", "NUMBA_THREADING_LAYER", "
 
 
 def sources() -> list[Path]:
-    return [FOLDER / "object_code.py", FOLDER / "layout.py", *(FOLDER / "kernel").rglob("*.py")]
+    return [FOLDER / "object_code.py", FOLDER / "layout.py", Path(value.__file__), *(FOLDER / "kernel").rglob("*.py")]
 
 
 def _compiler_digest() -> str:
     """numba writes the IR, and optimises it as its environment says."""
     settings = sorted(
-        (name, value)
-        for name, value in os.environ.items()
+        (name, setting)
+        for name, setting in os.environ.items()
         if name.startswith("NUMBA_") and name not in NUMBA_SETTINGS_WITHOUT_EFFECT
     )
     releases = [version(package) for package in ("numba", "llvmlite", "numpy")]

@@ -3,8 +3,9 @@
 import pytest
 
 from manyslot.native.compiler import library
-from manyslot.native.compiler.isa import Avx2, Avx512Vnni, AvxVnni, Isa, low_bytes
+from manyslot.native.compiler.isa import Isa, low_bytes
 from manyslot.native.compiler.value import I16, I32
+from manyslot.native.compiler.x86 import Avx2, Avx512Vnni, AvxVnni
 
 
 class WrittenOut:

@@ -1,20 +1,20 @@
-"""How one head's keys and values lie in a page: in strips of 16 positions, keys across lanes, then values by row."""
+"""How one head's keys and values lie in a page: in subpages of 16 positions, keys across lanes, then values by row."""
 
 from dataclasses import dataclass
 
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import LARGEST_HALF, Isa
 from manyslot.native.compiler.value import F32, I8, I16, Value, vector
-from manyslot.native.kernels.maths import byte_scale, magnitudes, to_steps
+from manyslot.native.kernels.maths import byte_scale, magnitudes, quantise
 from manyslot.slots.runner import PAGE_TOKENS
 
-STRIP_TOKENS = 16
-PAGE_STRIPS = PAGE_TOKENS // STRIP_TOKENS
+SUBPAGE_TOKENS = 16
+PAGE_SUBPAGES = PAGE_TOKENS // SUBPAGE_TOKENS
 
 
 @dataclass(frozen=True)
 class Half:
-    """f16. Every cache type stores a head's vector as blocks: `values` codes, then a scale if it has one."""
+    """This is f16. Every cache type stores a head's vector as blocks: `values` codes, then a scale if it has one."""
 
     values = 16
     code_bytes, scale_bytes = 2, 0
@@ -42,7 +42,7 @@ class Q8(Half):
 
     def encode(self, isa: Isa, floats: Value) -> tuple[Value, Value | None]:
         scale = byte_scale(magnitudes(floats))
-        return to_steps(isa, floats, scale).to(I8), isa.to_half(scale.at_most(LARGEST_HALF))
+        return quantise(isa, floats, scale).to(I8), isa.to_half(scale.at_most(LARGEST_HALF))
 
 
 CACHE_TYPES = {"f16": Half(), "q8_0": Q8()}
@@ -52,7 +52,7 @@ CACHE_TYPES = {"f16": Half(), "q8_0": Q8()}
 class KvLayout:
     head_size: int
     heads: int
-    group: int  # query heads a KV head
+    group: int  # query heads per KV head
     keys: Half
     values: Half
 
@@ -66,12 +66,12 @@ class KvLayout:
 
     @property
     def values_at(self) -> int:
-        return STRIP_TOKENS * self.key_bytes
+        return SUBPAGE_TOKENS * self.key_bytes
 
     @property
-    def strip_bytes(self) -> int:
-        return STRIP_TOKENS * (self.key_bytes + self.value_bytes)
+    def subpage_bytes(self) -> int:
+        return SUBPAGE_TOKENS * (self.key_bytes + self.value_bytes)
 
     @property
     def head_bytes(self) -> int:
-        return PAGE_STRIPS * self.strip_bytes
+        return PAGE_SUBPAGES * self.subpage_bytes

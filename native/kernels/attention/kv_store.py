@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I32, Value, vector
-from manyslot.native.kernels.attention.kv_layout import STRIP_TOKENS, KvLayout
+from manyslot.native.kernels.attention.kv_layout import SUBPAGE_TOKENS, KvLayout
 from manyslot.native.kernels.maths import float_of, inverse_rms
 from manyslot.native.kernels.portions import head_tile
 from manyslot.slots.runner import PAGE_TOKENS
@@ -37,7 +37,7 @@ class StoreArguments(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True)
 class StoreKv:
-    """One tile a token and KV head. Bias, norm and rotation work in place, and queries take on attention's scale."""
+    """A tile is a token's KV head. Bias, norm and RoPE work in place, and queries take on attention's scale."""
 
     layout: KvLayout
     partner_distance: int
@@ -66,8 +66,8 @@ class StoreKv:
         ready(a.keys + row + head_at, a.key_bias + head_at, a.key_norm, 1)
         self._add_bias(e, a.values + row + head_at, a.value_bias + head_at)
         page = first_page + e.load(a.pages + token * 8) * page_stride
-        strip = page + position % PAGE_TOKENS // STRIP_TOKENS * layout.strip_bytes
-        self._write(e, isa, a.keys + row + head_at, a.values + row + head_at, strip, position % STRIP_TOKENS)
+        subpage = page + position % PAGE_TOKENS // SUBPAGE_TOKENS * layout.subpage_bytes
+        self._write(e, isa, a.keys + row + head_at, a.values + row + head_at, subpage, position % SUBPAGE_TOKENS)
 
     def _add_bias(self, e: Emitter, vector_at: Value, bias: Value) -> None:
         if self.has_biases:
@@ -102,11 +102,14 @@ class StoreKv:
             partners = chunks[chunk].shuffle(index % CHUNK_VALUES for index in wanted).where(is_here, partners)
         return partners
 
-    def _write(self, e: Emitter, isa: Isa, key_at: Value, value_at: Value, strip: Value, within: Value) -> None:
+    def _write(self, e: Emitter, isa: Isa, key_at: Value, value_at: Value, subpage: Value, within: Value) -> None:
         layout, keys, values = self.layout, self.layout.keys, self.layout.values
         with e.loop(0, layout.head_size // keys.values) as block:
             codes, scale = keys.encode(isa, e.load(key_at + block * (4 * keys.values), vector(F32, keys.values)))
-            block_at, line_bytes = strip + block * (STRIP_TOKENS * keys.block_bytes), STRIP_TOKENS * keys.code_bytes
+            block_at, line_bytes = (
+                subpage + block * (SUBPAGE_TOKENS * keys.block_bytes),
+                SUBPAGE_TOKENS * keys.code_bytes,
+            )
             for dimension in range(keys.values):
                 e.store(block_at + within * keys.code_bytes + dimension * line_bytes, codes.lane(dimension))
             if scale is not None:
@@ -114,7 +117,7 @@ class StoreKv:
         with e.loop(0, layout.head_size // values.values) as block:
             floats = e.load(value_at + block * (4 * values.values), vector(F32, values.values))
             codes, scale = values.encode(isa, floats)
-            block_at = strip + layout.values_at + within * layout.value_bytes + block * values.block_bytes
+            block_at = subpage + layout.values_at + within * layout.value_bytes + block * values.block_bytes
             e.store(block_at, codes)
             if scale is not None:
                 e.store(block_at + values.values * values.code_bytes, scale)

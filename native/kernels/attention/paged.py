@@ -7,11 +7,11 @@ from typing import Generic, NamedTuple, TypeVar
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, Value
-from manyslot.native.kernels.attention.kv_layout import PAGE_STRIPS, STRIP_TOKENS, KvLayout
+from manyslot.native.kernels.attention.kv_layout import PAGE_SUBPAGES, SUBPAGE_TOKENS, KvLayout
 from manyslot.native.kernels.attention.segment import (
     NO_SCORE,
     QUERY_ROW_BYTES,
-    SEGMENT_STRIPS,
+    SEGMENT_SUBPAGES,
     SEGMENT_TOKENS,
     QueryRow,
     emit_segment,
@@ -26,7 +26,7 @@ FOLDS_ITS_OWN = -1
 
 
 class QueryChunk(NamedTuple, Generic[T]):
-    """Consecutive tokens within one page, over some of their segments. It has one tile per KV head."""
+    """A chunk is consecutive tokens within one page, over some of their segments. It has one tile per KV head."""
 
     first_row: T
     tokens: T
@@ -54,7 +54,7 @@ class AttentionArguments(NamedTuple, Generic[T]):
 
 
 class Tile:
-    """A chunk's query rows for one KV head: token by token, then head by head within the group."""
+    """A tile holds a chunk's query rows for one KV head: token by token, then head by head within the group."""
 
     def __init__(self, e: Emitter, isa: Isa, layout: KvLayout, arguments: Value, tile: Value) -> None:
         self.e, self.isa, self.layout = e, isa, layout
@@ -74,14 +74,14 @@ class Tile:
         index = first_token * (self.layout.heads * self.layout.group) + self.kv.head * self.rows + row
         return self.a.results + index * result_bytes(self.layout)
 
-    def list_strips(self, table: Value, segment: Value) -> None:
-        """Past the chunk's last position the last strip repeats, so that whole vectors can be read."""
-        last = (self.chunk.first_position + self.chunk.tokens - 1) // STRIP_TOKENS
+    def list_subpages(self, table: Value, segment: Value) -> None:
+        """Past the chunk's last position the last subpage repeats, so that whole vectors can be read."""
+        last = (self.chunk.first_position + self.chunk.tokens - 1) // SUBPAGE_TOKENS
         pages = self.e.load(self.a.page_tables_at) + self.chunk.page_table * 8
-        with self.e.loop(0, SEGMENT_STRIPS) as index:
-            strip = (segment * SEGMENT_STRIPS + index).at_most(last)
-            page = self.kv.address + self.e.load(pages + strip // PAGE_STRIPS * 8) * self.kv.page_stride
-            self.e.store(table + index * 8, page + strip % PAGE_STRIPS * self.layout.strip_bytes)
+        with self.e.loop(0, SEGMENT_SUBPAGES) as index:
+            subpage = (segment * SEGMENT_SUBPAGES + index).at_most(last)
+            page = self.kv.address + self.e.load(pages + subpage // PAGE_SUBPAGES * 8) * self.kv.page_stride
+            self.e.store(table + index * 8, page + subpage % PAGE_SUBPAGES * self.layout.subpage_bytes)
 
     def clear(self, total: Value) -> None:
         with self.e.loop(0, result_bytes(self.layout), 4 * self.isa.lanes) as at:
@@ -115,16 +115,16 @@ class Attention:
         layout, size, most = self.layout, result_bytes(self.layout), isa.attention_rows
         t, following = Tile(e, isa, layout, arguments, tile), Tile(e, isa, layout, arguments, tile + 1)
         totals, results = e.stack(PAGE_TOKENS * layout.group * size), e.stack(most * size)
-        rows, strips = e.stack(most * QUERY_ROW_BYTES), e.stack(2 * 8 * SEGMENT_STRIPS)
+        rows, subpages = e.stack(most * QUERY_ROW_BYTES), e.stack(2 * 8 * SEGMENT_SUBPAGES)
         folds, rounds = t.chunk.first_result.equals(FOLDS_ITS_OWN), (t.rows + (most - 1)) // most
         with e.loop(0, t.rows.where(folds, 0)) as row:
             t.clear(totals + row * size)
         with e.loop(t.chunk.first_segment, t.chunk.end_segment) as segment:
-            t.list_strips(strips, segment)
+            t.list_subpages(subpages, segment)
             with e.when(segment + 1 < t.chunk.end_segment):
-                t.list_strips(strips + 8 * SEGMENT_STRIPS, segment + 1)
+                t.list_subpages(subpages + 8 * SEGMENT_SUBPAGES, segment + 1)
             with e.when(segment + 1 >= t.chunk.end_segment):
-                following.list_strips(strips + 8 * SEGMENT_STRIPS, following.chunk.first_segment)
+                following.list_subpages(subpages + 8 * SEGMENT_SUBPAGES, following.chunk.first_segment)
             first = e.variable(0)
             with e.loop(0, rounds) as turn:
                 count = (t.rows - first.get()) // (rounds - turn)
@@ -138,7 +138,9 @@ class Attention:
                         rows + index * QUERY_ROW_BYTES, QueryRow(query, passed, visible.at_most(SEGMENT_TOKENS), result)
                     )
                 for case in e.each_case(count, range(1, most + 1)):
-                    e.subroutine(f"rows{case}", partial(emit_segment, layout, isa, case, self.has_window), rows, strips)
+                    e.subroutine(
+                        f"rows{case}", partial(emit_segment, layout, isa, case, self.has_window), rows, subpages
+                    )
                 with e.loop(0, count.where(folds, 0)) as index:
                     t.fold(totals + (first.get() + index) * size, results + index * size)
                 first.set(first.get() + count)

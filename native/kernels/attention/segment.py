@@ -7,12 +7,12 @@ from typing import Generic, NamedTuple, TypeVar
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I32, Value, vector
-from manyslot.native.kernels.attention.kv_layout import STRIP_TOKENS, KvLayout
-from manyslot.native.kernels.maths import exp, fold_lanes
+from manyslot.native.kernels.attention.kv_layout import SUBPAGE_TOKENS, KvLayout
+from manyslot.native.kernels.maths import exp
 
 T = TypeVar("T")
 SEGMENT_TOKENS = 256
-SEGMENT_STRIPS = SEGMENT_TOKENS // STRIP_TOKENS
+SEGMENT_SUBPAGES = SEGMENT_TOKENS // SUBPAGE_TOKENS
 NO_SCORE = -1e30
 SUM_LANES = 16  # softmax has so many partial sums on every CPU, or its rounding would follow the vectors' width
 SCORES = vector(F32, SUM_LANES)
@@ -33,11 +33,11 @@ def result_bytes(layout: KvLayout) -> int:
 
 
 def emit_segment(
-    layout: KvLayout, isa: Isa, count: int, has_window: bool, e: Emitter, rows_at: Value, strips: Value
+    layout: KvLayout, isa: Isa, count: int, has_window: bool, e: Emitter, rows_at: Value, subpages: Value
 ) -> None:
-    """`strips` lists the addresses of this segment's strips, then those of the segment that runs next."""
+    """`subpages` lists the addresses of this segment's subpages, then those of the segment that runs next."""
     rows = [e.fields(rows_at + QUERY_ROW_BYTES * index, QueryRow) for index in range(count)]
-    segment = Segment(e, isa, layout, has_window, rows, strips, e.stack(4 * SEGMENT_TOKENS * count))
+    segment = Segment(e, isa, layout, has_window, rows, subpages, e.stack(4 * SEGMENT_TOKENS * count))
     segment.score_keys()
     with e.loop(0, count) as index:
         segment.weigh(e.fields(rows_at + index * QUERY_ROW_BYTES, QueryRow), index)
@@ -52,7 +52,7 @@ class Segment:
     layout: KvLayout
     has_window: bool
     rows: list[QueryRow[Value]]
-    strips: Value
+    subpages: Value
     scores: Value
 
     @property
@@ -66,38 +66,38 @@ class Segment:
     def score_at(self, row: Value | int, position: Value) -> Value:
         return self.scores + position * 4 + row * (4 * SEGMENT_TOKENS)
 
-    def strip(self, position: Value, *, later: int = 0) -> Value:
-        return self.e.load(self.strips + position // STRIP_TOKENS * 8 + 8 * later)
+    def subpage(self, position: Value, *, later: int = 0) -> Value:
+        return self.e.load(self.subpages + position // SUBPAGE_TOKENS * 8 + 8 * later)
 
     def score_keys(self) -> None:
         e, isa, layout, keys = self.e, self.isa, self.layout, self.layout.keys
-        line_bytes, block_bytes = STRIP_TOKENS * keys.code_bytes, STRIP_TOKENS * keys.block_bytes
-        places = [divmod(index * isa.lanes, STRIP_TOKENS) for index in range(self.vectors)]
-        value_share = layout.values_at, STRIP_TOKENS * layout.value_bytes // (layout.head_size // 4)
+        line_bytes, block_bytes = SUBPAGE_TOKENS * keys.code_bytes, SUBPAGE_TOKENS * keys.block_bytes
+        places = [divmod(index * isa.lanes, SUBPAGE_TOKENS) for index in range(self.vectors)]
+        value_prefetch = layout.values_at, SUBPAGE_TOKENS * layout.value_bytes // (layout.head_size // 4)
         stride = self.vectors * isa.lanes
         assert stride % SUM_LANES == 0, "softmax would read scores that were never written"
         with e.loop(self.start(self.rows[0], stride), self.rows[-1].visible, stride) as position:
-            strips = [self.strip(position, later=index) for index in range(places[-1][0] + 1)]
+            subpages = [self.subpage(position, later=index) for index in range(places[-1][0] + 1)]
             cells = product(range(len(self.rows)), range(self.vectors))
             sums = {cell: e.variable(e.constant(0, isa.floats)) for cell in cells}
             with e.loop(0, layout.head_size // keys.values) as block, e.loop(0, keys.values, 4) as within:
                 block_at, dimension = block * block_bytes, block * keys.values + within
-                for strip, line in product(strips, range(0, value_share[1], CACHE_LINE_BYTES)):
-                    e.prefetch(strip + dimension // 4 * value_share[1] + (value_share[0] + line))
+                for subpage, line in product(subpages, range(0, value_prefetch[1], CACHE_LINE_BYTES)):
+                    e.prefetch(subpage + dimension // 4 * value_prefetch[1] + (value_prefetch[0] + line))
                 scales = [
-                    keys.scales(e, isa, strips[strip] + block_at + (keys.values * line_bytes + 2 * key), isa.lanes)
-                    for strip, key in places
+                    keys.scales(e, isa, subpages[subpage] + block_at + (keys.values * line_bytes + 2 * key), isa.lanes)
+                    for subpage, key in places
                 ]
                 lines_at = block_at + within * line_bytes
-                for step in range(4):
+                for line in range(4):
                     decoded = [
                         keys.decode(
-                            e, isa, strips[strip] + lines_at + (step * line_bytes + key * keys.code_bytes), scale
+                            e, isa, subpages[subpage] + lines_at + (line * line_bytes + key * keys.code_bytes), scale
                         )
-                        for (strip, key), scale in zip(places, scales, strict=True)
+                        for (subpage, key), scale in zip(places, scales, strict=True)
                     ]
                     for index, row in enumerate(self.rows):
-                        query = e.load(row.query + dimension * 4 + 4 * step, isa.floats.element).splat(isa.lanes)
+                        query = e.load(row.query + dimension * 4 + 4 * line, isa.floats.element).splat(isa.lanes)
                         for column, key_vector in enumerate(decoded):
                             total = sums[index, column]
                             total.set(isa.in_order(isa.fma(key_vector, query, total.get())))
@@ -122,20 +122,20 @@ class Segment:
         running = e.variable(e.constant(NO_SCORE, SCORES))
         with e.loop(first, row.visible, SUM_LANES) as position:
             running.set(running.get().at_least(e.load(self.score_at(index, position), SCORES)))
-        largest = fold_lanes(running.get(), Value.at_least)
+        largest = running.get().fold(Value.at_least)
         total = e.variable(e.constant(0, SCORES))
         with e.loop(first, row.visible, SUM_LANES) as position:
             weights = exp(isa, e.load(self.score_at(index, position), SCORES) - largest)
             e.store(self.score_at(index, position), weights)
             total.set(total.get() + weights)
         e.store(row.result + 4 * self.layout.head_size, largest)
-        e.store(row.result + (4 * self.layout.head_size + 4), fold_lanes(total.get(), Value.__add__))
+        e.store(row.result + (4 * self.layout.head_size + 4), total.get().fold(Value.__add__))
 
     def sum_values(self, dimensions: range) -> None:
         e, isa, layout, values = self.e, self.isa, self.layout, self.layout.values
         sums = {cell: e.variable(e.constant(0, isa.floats)) for cell in product(range(len(self.rows)), dimensions)}
         key_lines = range(0, layout.key_bytes, CACHE_LINE_BYTES)
-        key_share = [
+        key_prefetch = [
             line
             for line in key_lines
             if line * layout.head_size // layout.key_bytes in range(dimensions.start, dimensions.stop)
@@ -160,19 +160,19 @@ class Segment:
 
         def add_masked(first: Value, end: Value) -> None:
             with e.loop(first, end) as position:
-                value_at = self.strip(position) + layout.values_at + position % STRIP_TOKENS * layout.value_bytes
+                value_at = self.subpage(position) + layout.values_at + position % SUBPAGE_TOKENS * layout.value_bytes
                 add(position, value_at, masked=True)
 
         # Every row sees the positions between these two.
         start, end = self.start(self.rows[-1]), self.rows[0].visible
         if len(self.rows) > 1 and self.has_window:
             add_masked(self.rows[0].passed, start.at_most(end))
-        with e.loop(self.start(self.rows[-1], STRIP_TOKENS), end, STRIP_TOKENS) as strip_start:
-            first = strip_start.at_least(start) if self.has_window else strip_start
-            value_at = e.variable(self.strip(first) + layout.values_at + (first - strip_start) * layout.value_bytes)
-            next_keys = e.variable(self.strip(first, later=SEGMENT_STRIPS))
-            with e.loop(first, end.at_most(strip_start + STRIP_TOKENS)) as position:
-                for line in key_share:
+        with e.loop(self.start(self.rows[-1], SUBPAGE_TOKENS), end, SUBPAGE_TOKENS) as subpage_start:
+            first = subpage_start.at_least(start) if self.has_window else subpage_start
+            value_at = e.variable(self.subpage(first) + layout.values_at + (first - subpage_start) * layout.value_bytes)
+            next_keys = e.variable(self.subpage(first, later=SEGMENT_SUBPAGES))
+            with e.loop(first, end.at_most(subpage_start + SUBPAGE_TOKENS)) as position:
+                for line in key_prefetch:
                     e.prefetch(next_keys.get() + line)
                 add(position, value_at.get(), masked=False)
                 value_at.set(value_at.get() + layout.value_bytes)

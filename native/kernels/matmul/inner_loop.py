@@ -1,19 +1,17 @@
-"""The body of a product's inner loop: one block of a tile's weights, times the same block of a few tokens."""
+"""The body of a matmul's inner loop: one block of a tile's weights, times the same block of a few tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter, Variable
-from manyslot.native.compiler.isa import Isa
-from manyslot.native.compiler.value import F32, I32, Type, Value
+from manyslot.native.compiler.isa import BlockOperands, Cell, GroupOperands, Isa
+from manyslot.native.compiler.value import F32, I32, Value
 from manyslot.native.kernels.encode import Encoding
-from manyslot.native.kernels.matmul.formats import Block, Floating, Quantised, panels
-from manyslot.native.kernels.matmul.stripes import Place
-from manyslot.native.kernels.matmul.unpacked import BIAS_PAIRS, Unpacked, on_stack
+from manyslot.native.kernels.matmul.formats import Floating, Quantised
+from manyslot.native.kernels.matmul.stripes import Block, Place, panels
+from manyslot.native.kernels.matmul.unpacked import Unpacked
 
-Cell = tuple[int, int]  # a token, then a panel
-Codes = Callable[[int, int], Value]  # of a panel and a quad
-FLOAT_STEP_VALUES = 4
+FLOAT_COLUMNS = 4  # that the body takes of float weights, whose block is one weight
 
 
 class Prefetcher:
@@ -35,10 +33,11 @@ class Prefetcher:
 
 
 @dataclass(frozen=True)
-class Step:
+class InnerLoop:
     e: Emitter
     isa: Isa
     encoding: Encoding
+    tokens: int
     place: Place
     activations_at: Value
     activation_stride: int
@@ -47,103 +46,76 @@ class Step:
 
     def add_floats(self, weights: Floating) -> None:
         isa = self.isa
-        for column in range(FLOAT_STEP_VALUES):
-            self._prefetch(column, FLOAT_STEP_VALUES)
+        for column in range(FLOAT_COLUMNS):
+            self._prefetch(column, FLOAT_COLUMNS)
             decoded = [weights.weight(block) for block in panels(self.e, isa, self.place.moved(column))]
-            for token, activation in self._broadcasts(4 * column, F32):
+            for token, activation in self._broadcasts(4 * column):
                 for panel, weight in enumerate(decoded):
                     total = self.sums[token, panel]
                     total.set(isa.in_order(isa.fma(weight, activation, total.get())))
 
-    def add_block_of_32(self, weights: Quantised, *, is_unpacked: bool) -> None:
-        blocks, lap = panels(self.e, self.isa, self.place), self.e.constant(0)
-        source = Unpacked(weights) if is_unpacked else weights
-        dots = self._add_lap(weights, lap, lambda panel, quad: source.codes(blocks[panel], lap, quad), {}, None)
-        self._add_scaled(
-            dots,
-            [source.scale(block) for block in blocks],
-            [source.bias(block) for block in blocks] if weights.bias and source.bias else [],
-            lambda token, _: self._broadcast(token, self.encoding.extras_at, F32),
-        )
-
-    def add_block_of_256(self, weights: Quantised, *, is_unpacked: bool) -> None:
+    def add_quantised(self, weights: Quantised, *, is_unpacked: bool) -> None:
+        """The instruction set supplies exact integer dots. What follows them rounds, and is the same on every CPU."""
         e, isa, unpacked = self.e, self.isa, Unpacked(weights)
         headers = blocks = panels(e, isa, self.place)
-        if not is_unpacked:
-            headers = panels(e, isa, on_stack(e, isa, unpacked.header_bytes, 1))
+        if weights.factor and not is_unpacked:  # the laps index the factors, so those must lie in memory
+            headers = panels(e, isa, unpacked.on_stack(e, isa, 1, with_codes=False))
             for block, header in zip(blocks, headers, strict=True):
                 unpacked.write_header(block, header)
-        codes = unpacked.codes if is_unpacked else weights.codes
-        dots = {cell: e.variable(e.constant(0, isa.integers)) for cell in self.sums}
-        with e.loop(0, weights.laps) as lap:
-            before = {cell: dot.get() for cell, dot in dots.items()}
-            after = self._add_lap(weights, lap, lambda panel, quad: codes(blocks[panel], lap, quad), before, headers)
-            for cell, dot in after.items():
-                dots[cell].set(dot)
-
-        def biased_sum(token: int, panel: int) -> Value:
-            total = e.constant(0, isa.integers)
-            for pair in range(BIAS_PAIRS):
-                sums = self._broadcast(token, self.encoding.extras_at + 4 * pair)
-                total = isa.dot2(total, unpacked.bias_pair(headers[panel], pair), sums)
-            return total.to(F32)
-
-        biases = [unpacked.bias(header) for header in headers] if weights.bias else []
-        self._add_scaled({c: dot.get() for c, dot in dots.items()}, [*map(unpacked.scale, headers)], biases, biased_sum)
-
-    def _add_scaled(
-        self, dots: dict[Cell, Value], scales: list[Value], biases: list[Value], sum_of: Callable[[int, int], Value]
-    ) -> None:
-        """The only arithmetic here that rounds."""
-        isa = self.isa
-        for token, token_scale in self._broadcasts(self.encoding.scale_at, F32):
+        dots = isa.block_dots(e, self._operands(weights, unpacked if is_unpacked else weights, blocks, headers))
+        reader = unpacked if is_unpacked or weights.factor else weights
+        biases = [reader.bias(header) for header in headers] if weights.bias and reader.bias else []
+        scales = [reader.scale(header) for header in headers]
+        for token, token_scale in self._broadcasts(self.encoding.scale_at):
             for panel, scale in enumerate(scales):
                 term = dots[token, panel].to(F32) * scale
                 if biases:
-                    term = isa.fma(biases[panel], sum_of(token, panel), term)
+                    term = isa.fma(biases[panel], self._activation_sum(weights, token, headers[panel]), term)
                 total = self.sums[token, panel]
                 total.set(isa.in_order(isa.fma(term, token_scale, total.get())))
 
-    def _add_lap(
-        self, weights: Quantised, lap: Value, codes: Codes, dots: dict[Cell, Value], headers: list[Block] | None
-    ) -> dict[Cell, Value]:
-        isa, group_quads = self.isa, weights.group_values // 4
-        run_quads = min(group_quads, isa.steps_per_partial(weights.largest_weight))
-        assert run_quads == group_quads or not self.encoding.offset, "an offset's partial sum would overflow"
-        for first in range(0, len(weights.lap_groups) * group_quads, run_quads):
-            group = weights.lap_groups[first // group_quads]
-            partials = self._partial_sums(weights, lap, group, codes, range(first, first + run_quads))
-            factors = [Unpacked(weights).factor(header, lap, group) for header in headers or ()]
-            for cell, partial in partials.items():
-                term = isa.widen(partial, factors[cell[1]] if factors else None)
-                dots[cell] = isa.in_order(dots[cell] + term if cell in dots else term)
-        return dots
+    def _operands(
+        self, weights: Quantised, reader: Quantised | Unpacked, blocks: list[Block], headers: list[Block]
+    ) -> BlockOperands:
+        size, groups, quads = weights.group_values, weights.lap_groups, weights.group_values // 4
 
-    def _partial_sums(
-        self, weights: Quantised, lap: Value, group: int, codes: Codes, quads: range
-    ) -> dict[Cell, Value]:
-        isa, first_group, size = self.isa, weights.first_group(lap), weights.group_values
-        lap_quads = len(weights.lap_groups) * size // 4
-        partials = dict.fromkeys(self.sums, self.e.constant(0, isa.integers))
-        if self.encoding.offset:
-            starts = dict(self._broadcasts(first_group * 4 + (self.encoding.extras_at + 4 * group)))
-            partials = {(token, panel): starts[token] for token, panel in self.sums}
-        for quad in quads:
-            self._prefetch(quad, lap_quads)
-            decoded = [codes(panel, quad) for panel in range(isa.panels)]
-            for token, four in self._broadcasts(first_group * size + (group * size + 4 * quad % size)):
-                for panel, code in enumerate(decoded):
-                    added = isa.dot4(partials[token, panel], code, four, signed=weights.signed)
-                    partials[token, panel] = isa.in_order(added)
-        return partials
+        def group(lap: Value, index: int) -> GroupOperands:
+            first, number = weights.first_group(lap), groups[index]
+
+            def codes(quad: int) -> list[Value]:
+                self._prefetch(index * quads + quad, len(groups) * quads)
+                return [reader.codes(block, lap, index * quads + quad) for block in blocks]
+
+            return GroupOperands(
+                codes,
+                activations_at=lambda quad: self._addresses(first * size + (number * size + 4 * quad)),
+                first_partial_at=lambda: self._addresses(first * 4 + (self.encoding.extras_at + 4 * number)),
+                factors=lambda: [Unpacked(weights).factor(header, lap, number) for header in headers if weights.factor],
+            )
+
+        signed, offset, largest = weights.signed, self.encoding.offset, weights.largest_weight
+        return BlockOperands(self.tokens, weights.laps, len(groups), quads, signed, offset, largest, group)
+
+    def _activation_sum(self, weights: Quantised, token: int, header: Block) -> Value:
+        """Returns what the bias multiplies: the sum of a token's activations, each times its group's bias factor."""
+        e, isa, sums_at = self.e, self.isa, self.encoding.extras_at
+        if not weights.bias_factors:
+            return e.load(self._address(token, sums_at), F32).splat(isa.lanes)
+        total = e.constant(0, isa.integers)
+        for pair in range(weights.groups // 2):
+            sums = e.load(self._address(token, sums_at + 4 * pair), I32).splat(isa.lanes)
+            total = isa.dot2(total, header["bias_pairs"].load(pair), sums)
+        return total.to(F32)
 
     def _prefetch(self, part: int, parts: int) -> None:
         for prefetcher in self.prefetchers:
             prefetcher.fetch_part(part, parts)
 
-    def _broadcast(self, token: int, at: Value | int, element: Type = I32) -> Value:
-        return self.e.load(self.activations_at + at + token * self.activation_stride, element).splat(self.isa.lanes)
+    def _address(self, token: int, at: Value | int) -> Value:
+        return self.activations_at + at + token * self.activation_stride
 
-    def _broadcasts(self, at: Value | int, element: Type = I32) -> Iterator[tuple[int, Value]]:
-        for token in range(len(self.sums) // self.isa.panels):
-            yield token, self._broadcast(token, at, element)
+    def _addresses(self, at: Value | int) -> Iterator[Value]:
+        return (self._address(token, at) for token in range(self.tokens))
+
+    def _broadcasts(self, at: int) -> Iterator[tuple[int, Value]]:
+        return enumerate(self.e.load(address, F32).splat(self.isa.lanes) for address in self._addresses(at))

@@ -1,24 +1,16 @@
 """A block with every code and factor in a whole byte or word, ready to multiply.
 
-Unpacking takes up to a third of a K-quant product's instructions, so a large batch does it once for all its tokens.
+Unpacking takes up to a third of a K-quant matmul's instructions, so a large batch does it once for all its tokens.
 """
 
 from dataclasses import dataclass
+from itertools import product
 
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, Value
-from manyslot.native.kernels.matmul.formats import LAP_VALUES, Block, Quantised
-from manyslot.native.kernels.matmul.stripes import Place, Striping
-
-SCALE_AT, BIAS_AT, BIAS_PAIRS_AT, FACTORS_AT = 0, 4, 8, 24
-BIAS_PAIRS = 4
-
-
-def on_stack(e: Emitter, isa: Isa, block_bytes: int, blocks: int) -> Place:
-    """Room for some blocks of a tile. It stays in the cache, so it needs no stripes."""
-    nowhere = e.constant(0)
-    return Place(Striping(block_bytes, isa.tile_rows), nowhere, nowhere, e.stack(blocks * block_bytes * isa.tile_rows))
+from manyslot.native.kernels.matmul.formats import LAP_VALUES, Quantised, Words
+from manyslot.native.kernels.matmul.stripes import Block, Place, Striping, fields, panels
 
 
 @dataclass(frozen=True)
@@ -27,46 +19,51 @@ class Unpacked:
 
     weights: Quantised
 
-    @property
-    def header_bytes(self) -> int:
-        if not self.weights.factor:
-            return BIAS_PAIRS_AT
-        return FACTORS_AT + 4 * self.weights.block_values // self.weights.group_values
+    def on_stack(self, e: Emitter, isa: Isa, blocks: int, *, with_codes: bool) -> Place:
+        """Makes room for some blocks of a tile. It stays in the cache, so it needs no stripes."""
+        weights, nowhere = self.weights, e.constant(0)
+        layout = fields(
+            scale=Words(1),
+            bias=Words(1),
+            bias_pairs=Words(weights.groups // 2 if weights.bias_factors else 4 * bool(weights.factor)),
+            factors=Words(weights.groups if weights.factor else 0),
+            codes=Words(weights.block_values // 4 if with_codes else 0),
+        )
+        striping = Striping(layout, isa.tile_rows)
+        return Place(striping, nowhere, nowhere, e.stack(blocks * striping.rest_bytes))
 
-    @property
-    def block_bytes(self) -> int:
-        return self.header_bytes + self.weights.block_values
+    def write_tile(self, e: Emitter, isa: Isa, packed: Place, tile: Place, blocks: Value) -> None:
+        weights = self.weights
+        with e.loop(0, blocks) as index:
+            pairs = list(zip(panels(e, isa, packed.moved(index)), panels(e, isa, tile.moved(index)), strict=True))
+            for source, target in pairs:
+                self.write_header(source, target)
+            with e.loop(0, weights.laps) as lap:
+                for quad, (source, target) in product(range(weights.block_values // weights.laps // 4), pairs):
+                    e.store(target["codes"].after(lap * LAP_VALUES).address(quad), weights.codes(source, lap, quad))
 
     def write_header(self, source: Block, target: Block) -> None:
-        weights, isa = self.weights, source.isa
-        fields = {SCALE_AT: weights.scale(source)}
+        weights = self.weights
+        header = {("scale", 0): weights.scale(source)}
         if weights.bias:
-            fields[BIAS_AT] = weights.bias(source)
-        if weights.bias_factors:
-            for pair in range(BIAS_PAIRS):
-                fields[BIAS_PAIRS_AT + 4 * pair] = weights.bias_factors(source, pair // 2) >> 8 * (pair % 2) & 0xFF00FF
+            header["bias", 0] = weights.bias(source)
+        if weights.bias_factors:  # two per word, paired as `Encoding.sum_at` pairs the activations' sums
+            for pair in range(weights.groups // 2):
+                header["bias_pairs", pair] = weights.bias_factors(source, pair // 2) >> 8 * (pair % 2) & 0xFF00FF
         if weights.factor:
-            for group in range(weights.block_values // weights.group_values):
-                fields[FACTORS_AT + 4 * group] = isa.as_factor(weights.factor(source, group))
-        for at, content in fields.items():
-            source.e.store(target.field_address(at, 4), content)
-
-    def write_codes(self, source: Block, target: Block, lap: Value, quad: int) -> None:
-        place = target.after(lap * LAP_VALUES).field_address(self.header_bytes + 4 * quad, 4)
-        source.e.store(place, self.weights.codes(source, lap, quad))
+            for group in range(weights.groups):
+                header["factors", group] = source.isa.as_factor(weights.factor(source, group))
+        for (name, element), content in header.items():
+            source.e.store(target[name].address(element), content)
 
     def codes(self, block: Block, lap: Value, quad: int) -> Value:
-        return block.after(lap * LAP_VALUES).word(self.header_bytes + 4 * quad)
+        return block["codes"].after(lap * LAP_VALUES).load(quad)
 
     def factor(self, header: Block, lap: Value, group: int) -> Value:
-        return header.after(self.weights.first_group(lap) * 4).word(FACTORS_AT + 4 * group)
+        return header["factors"].after(self.weights.first_group(lap) * 4).load(group)
 
     def scale(self, header: Block) -> Value:
-        return header.word(SCALE_AT).view(F32)
+        return header["scale"].load().view(F32)
 
     def bias(self, header: Block) -> Value:
-        return header.word(BIAS_AT).view(F32)
-
-    def bias_pair(self, header: Block, pair: int) -> Value:
-        """Two groups' bias factors, in the order of `PAIRED_GROUPS`."""
-        return header.word(BIAS_PAIRS_AT + 4 * pair)
+        return header["bias"].load().view(F32)

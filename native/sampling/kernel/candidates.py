@@ -16,7 +16,6 @@ from manyslot.native.sampling.kernel.primitives import (
     Float64s,
     Int32s,
     Int64s,
-    bucket_at,
     bucket_is_finite,
     bucket_mass,
     bucket_peak,
@@ -38,12 +37,12 @@ class Workspace(NamedTuple):
     size: int
     buckets: int
     row: Float32s  # in whole buckets
-    peaks: Float32s  # one a bucket
+    peaks: Float32s  # one per bucket
     entries: Int64s  # the list
     spare: Int64s
     ranks: Int64s
     weights: Float64s  # exp(logit - top) of each entry, or of each bucket
-    counts: Int32s  # one a token, all zero between uses
+    counts: Int32s  # one per token, all zero between uses
 
 
 @compiled
@@ -90,7 +89,7 @@ def weigh(work: Workspace, count: int, top: float) -> float:
     total = 0.0
     if count == WHOLE_ROW:
         for bucket in range(work.buckets):
-            work.weights[bucket] = bucket_mass(bucket_at(work.row, bucket), top)
+            work.weights[bucket] = bucket_mass(work.row, bucket, top)
             total += work.weights[bucket]
     for index in range(count):
         work.weights[index] = exp(logit_of(work.entries[index]) - top)
@@ -143,7 +142,7 @@ def keep_from(work: Workspace, count: int, lowest: float) -> int:
         return kept
     for bucket in range(work.buckets):
         if work.peaks[bucket] >= threshold:
-            lanes = lanes_at_least(bucket_at(work.row, bucket), threshold)
+            lanes = lanes_at_least(work.row, bucket, threshold)
             while lanes:
                 token = bucket * BUCKET + lowest_bit(lanes)
                 work.entries[kept] = entry_of(work.row[token], token)

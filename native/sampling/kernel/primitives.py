@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from manyslot.native.compiler.value import F32, F64, I32, I64, ROUNDER, Value, vector
 from manyslot.native.sampling.layout import BUCKET, STATE
 
 Int32s = Annotated[Any, types.CPointer(types.int32)]
@@ -22,8 +23,6 @@ State = Annotated[Any, numba.from_dtype(STATE)]
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-FLOATS, INTEGERS = ir.VectorType(F32, BUCKET), ir.VectorType(I32, BUCKET)
 FLOAT_POINTER = types.CPointer(types.float32)
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 LOWEST_EXPONENT = -87.0  # below it, exp leaves float32's normal range
@@ -54,12 +53,12 @@ def compiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
 
 
 def primitive(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Turns `emit(builder, *values)` into a function of one or two arguments for compiled code."""
+    """Lets compiled code call a function that is written on `Value`s, as the other kernels are."""
 
-    def define(emit: Callable[..., Any]) -> Callable[..., Any]:
-        typed = signature, lambda _context, builder, _signature, values: emit(builder, *values)
-        typer = (lambda _, first: typed) if len(signature.args) == 1 else (lambda _, first, second: typed)
-        return cast(Callable[..., Any], intrinsic(typer))
+    def define(emit: Callable[..., Value]) -> Callable[..., Any]:
+        typed = signature, lambda _context, builder, _signature, raws: emit(*(Value(builder, raw) for raw in raws)).raw
+        typers = lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed  # numba counts the parameters
+        return cast(Callable[..., Any], intrinsic(typers[len(signature.args) - 1]))
 
     return define
 
@@ -78,95 +77,54 @@ state_at = _address_of(numba.from_dtype(STATE))
 
 
 @primitive(types.int64(types.float32, types.int64))
-def entry_of(builder: Any, logit: Any, token: Any) -> Any:
-    """A candidate in one word: its logit above, its token below."""
-    return builder.or_(builder.shl(builder.zext(builder.bitcast(logit, I32), I64), I64(32)), token)
+def entry_of(logit: Value, token: Value) -> Value:
+    """Packs a candidate into one word: its logit above, its token below."""
+    return logit.view(I32).to(I64, signed=False) << 32 | token
 
 
-@primitive(types.float32(types.int64))
-def logit_of(builder: Any, entry: Any) -> Any:
-    return builder.bitcast(builder.trunc(builder.lshr(entry, I64(32)), I32), F32)
-
-
-@primitive(types.int64(types.int64))
-def token_of(builder: Any, entry: Any) -> Any:
-    return builder.and_(entry, I64(0xFFFFFFFF))
-
-
-@primitive(types.int64(types.float64))
-def bits_of(builder: Any, number: Any) -> Any:
-    return builder.bitcast(number, I64)
-
-
-@primitive(types.float64(types.int64))
-def float_of(builder: Any, bits: Any) -> Any:
-    return builder.bitcast(bits, ir.DoubleType())
+logit_of = primitive(types.float32(types.int64))(lambda entry: (entry >> 32).to(I32).view(F32))
+token_of = primitive(types.int64(types.int64))(lambda entry: entry & 0xFFFFFFFF)
+bits_of = primitive(types.int64(types.float64))(lambda number: number.view(I64))
+float_of = primitive(types.float64(types.int64))(lambda bits: bits.view(F64))
 
 
 @primitive(types.int64(types.int64))
-def lowest_bit(builder: Any, mask: Any) -> Any:
-    return builder.cttz(mask, ir.IntType(1)(0))
+def lowest_bit(mask: Value) -> Value:
+    return mask.call("llvm.cttz.i64", Value(mask.builder, ir.IntType(1)(0)))
 
 
-def _load(builder: Any, row: Any, bucket: Any) -> Any:
-    first = builder.gep(row, [builder.mul(bucket, I64(BUCKET))])
-    return builder.load(builder.bitcast(first, FLOATS.as_pointer()), align=4, typ=FLOATS)
-
-
-def _splat(builder: Any, value: Any) -> Any:
-    single = builder.insert_element(FLOATS(ir.Undefined), value, I32(0))
-    return builder.shuffle_vector(single, single, INTEGERS([0] * BUCKET))
-
-
-def _constant(value: float) -> Any:
-    return FLOATS([F32(value)] * BUCKET)
-
-
-def _fold(builder: Any, vector: Any, join: Callable[[Any, Any], Any]) -> Any:
-    while (half := vector.type.count // 2) > 0:
-        low, high = (ir.VectorType(I32, half)(list(range(first, first + half))) for first in (0, half))
-        vector = join(builder.shuffle_vector(vector, vector, low), builder.shuffle_vector(vector, vector, high))
-    return builder.extract_element(vector, I32(0))
-
-
-def _larger(builder: Any, first: Any, second: Any) -> Any:
-    return builder.select(builder.fcmp_ordered(">", first, second), first, second)
+def _logits(row: Value, bucket: Value) -> Value:
+    builder, kind = row.builder, vector(F32, BUCKET)
+    first = builder.gep(row.raw, [(bucket * BUCKET).raw])
+    return Value(builder, builder.load(builder.bitcast(first, kind.as_pointer()), align=4, typ=kind))
 
 
 @primitive(types.float32(FLOAT_POINTER, types.int64))
-def bucket_peak(builder: Any, row: Any, bucket: Any) -> Any:
-    return _fold(builder, _load(builder, row, bucket), lambda low, high: _larger(builder, low, high))
+def bucket_peak(row: Value, bucket: Value) -> Value:
+    return _logits(row, bucket).fold(lambda low, high: low.where(low > high, high))
 
 
 @primitive(types.boolean(FLOAT_POINTER, types.int64))
-def bucket_is_finite(builder: Any, row: Any, bucket: Any) -> Any:
-    logits = _load(builder, row, bucket)
-    zeros = builder.fsub(logits, logits)  # NaN for an infinity too
-    return builder.icmp_unsigned("==", builder.bitcast(builder.fcmp_unordered("uno", zeros, zeros), I64), I64(0))
+def bucket_is_finite(row: Value, bucket: Value) -> Value:
+    logits = _logits(row, bucket)
+    zeros = logits - logits  # NaN for an infinity too
+    return zeros.equals(zeros).view(I64).equals(-1)
 
 
-@primitive(FLOAT_POINTER(FLOAT_POINTER, types.int64))
-def bucket_at(builder: Any, row: Any, bucket: Any) -> Any:
-    return builder.gep(row, [builder.mul(bucket, I64(BUCKET))])
+@primitive(types.int64(FLOAT_POINTER, types.int64, types.float32))
+def lanes_at_least(row: Value, bucket: Value, threshold: Value) -> Value:
+    return (_logits(row, bucket) >= threshold).view(I64)
 
 
-@primitive(types.int64(FLOAT_POINTER, types.float32))
-def lanes_at_least(builder: Any, bucket: Any, threshold: Any) -> Any:
-    return builder.bitcast(builder.fcmp_ordered(">=", _load(builder, bucket, I64(0)), _splat(builder, threshold)), I64)
-
-
-@primitive(types.float32(FLOAT_POINTER, types.float32))
-def bucket_mass(builder: Any, bucket: Any, top: Any) -> Any:
-    """The sum of exp(logit - top), as 2^n * 2^f. Nothing is fused, and all 64 lanes fold alike on every CPU."""
-    depth = builder.fsub(_load(builder, bucket, I64(0)), _splat(builder, top))
-    x = builder.fmul(depth, _constant(1 / LN_2))
-    rounder = _constant(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
-    shifted = builder.fadd(x, rounder)
-    f = builder.fsub(x, builder.fsub(shifted, rounder))
-    series = _constant(POWER_OF_TWO_SERIES[-1])
+@primitive(types.float32(FLOAT_POINTER, types.int64, types.float32))
+def bucket_mass(row: Value, bucket: Value, top: Value) -> Value:
+    """Sums exp(logit - top), as 2^n * 2^f. Unlike the kernels' `exp` it fuses nothing, so CPUs without FMA agree."""
+    depth = _logits(row, bucket) - top
+    x = depth * (1 / LN_2)
+    shifted = x + ROUNDER
+    f = x - (shifted - ROUNDER)
+    series = f.like(POWER_OF_TWO_SERIES[-1])
     for coefficient in reversed(POWER_OF_TWO_SERIES[:-1]):
-        series = builder.fadd(builder.fmul(series, f), _constant(coefficient))
-    exponent = builder.shl(builder.bitcast(shifted, INTEGERS), INTEGERS([23] * BUCKET))
-    power_of_e = builder.bitcast(builder.add(builder.bitcast(series, INTEGERS), exponent), FLOATS)
-    in_range = builder.fcmp_ordered(">", depth, _constant(LOWEST_EXPONENT))
-    return _fold(builder, builder.select(in_range, power_of_e, _constant(0)), builder.fadd)
+        series = series * f + coefficient
+    power_of_e = (series.view(I32) + (shifted.view(I32) << 23)).view(F32)
+    return power_of_e.where(depth > LOWEST_EXPONENT, 0).fold(Value.__add__)

@@ -67,6 +67,14 @@ def random_content(kind):
     return np.concatenate([*random_matrix(kind, ROWS * COLUMNS, 0.05, np.random.default_rng(kind))], axis=None)
 
 
+def lossless_activations():
+    random = np.random.default_rng(1)
+    # Whole numbers of steps with one at the limit in every block: quantising these loses nothing.
+    steps = random.integers(-127, 128, (TOKENS, COLUMNS))
+    steps[:, 5::32] = 127
+    return (steps * random.uniform(0.01, 2, (TOKENS, COLUMNS // 256)).repeat(256, axis=1)).astype(np.float32)
+
+
 def assert_product(got, activations, decoded):
     exact = activations.astype(np.float64) @ decoded.T.astype(np.float64)
     assert (np.abs(got - exact) <= 2e-6 * np.abs(activations) @ np.abs(decoded.T) + 1e-9).all()
@@ -82,11 +90,7 @@ def test_decoded_rows_equal_the_reference_decoder(tmp_path, isa, kind):
 
 
 def test_a_product_is_right_and_has_the_same_bits_for_any_number_of_tokens(tmp_path, isa, kind):
-    bench, random = Bench(tmp_path, isa, kind, random_content(kind)), np.random.default_rng(1)
-    # Whole numbers of steps with one at the limit in every block: quantising these loses nothing.
-    steps = random.integers(-127, 128, (TOKENS, COLUMNS))
-    steps[:, 5::32] = 127
-    activations = (steps * random.uniform(0.01, 2, (TOKENS, COLUMNS // 256)).repeat(256, axis=1)).astype(np.float32)
+    bench, activations = Bench(tmp_path, isa, kind, random_content(kind)), lossless_activations()
     multiply = bench.multiplier()
     together = multiply(activations)
     assert_product(together, activations, bench.decoded)
@@ -99,7 +103,8 @@ def test_the_largest_codes_and_activations_do_not_overflow(tmp_path, isa, kind, 
     weights, content = FORMATS[kind], random_content(kind).view(np.uint8)
     if isinstance(weights, Quantised):
         codes = np.ones(weights.block_bytes, bool)
-        codes[[at + half for at in weights.shorts for half in range(2)]] = False
+        for field in weights.fields.values():
+            codes[field.at : field.end] = field.width == 4
         content.reshape(-1, weights.block_bytes)[:, codes] = code_byte
     bench, activations = Bench(tmp_path, isa, kind, content), np.float32([[1], [-1]]).repeat(COLUMNS, axis=1)
     assert_product(bench.multiplier()(activations), activations, bench.decoded)
