@@ -1,7 +1,6 @@
 """The saved form of everything that is measured: one JSON format, so that any files can be merged."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import reduce
@@ -13,6 +12,7 @@ from manyslot.bench.errors import BenchError
 from manyslot.bench.limits import ModelCosts, Rates
 from manyslot.bench.load.measures import LeastWork, Measures
 from manyslot.bench.load.workload import Workload
+from manyslot.native.files.atomic import appearing_whole
 
 FORMAT = "manyslot-bench"
 VERSION = 1
@@ -123,9 +123,8 @@ class Results:
     def save(self, path: Path | None) -> None:
         if path is None:
             return
-        partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-        partial.write_text(json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n")
-        partial.replace(path)
+        with appearing_whole(path, only_writer=False) as partial:
+            partial.write_text(json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n")
 
 
 def load(path: Path) -> Results:

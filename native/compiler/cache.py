@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import re
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 import manyslot
+from manyslot.native.files.atomic import appearing_whole
 from manyslot.native.files.cache_folder import cache_directory
 
 log = logging.getLogger(__name__)
@@ -95,10 +95,8 @@ class KernelCache:
     def _write(self, path: Path, code: bytes) -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                partial = Path(folder, path.name)
+            with appearing_whole(path, only_writer=False) as partial:
                 partial.write_bytes(hashlib.sha256(code).digest() + code)
-                partial.replace(path)
         except OSError as error:
             if not self._warned:
                 log.warning("Kernels cannot be cached (%s). Set MANYSLOT_CACHE to a writable folder.", error)
