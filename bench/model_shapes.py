@@ -18,7 +18,7 @@ VALUE_TYPES: Final = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, s
 class FamilyShape(LlamaShape):
     """With experts, `feed_forward_width` is one expert's."""
 
-    settings: Mapping[str, Any] = field(default_factory=dict)  # further keys, without the family's prefix
+    keys: Mapping[str, Any] = field(default_factory=dict)  # further ones, without the family's prefix
     qkv_bias: bool = False
     long_rope: bool = False
 
@@ -26,7 +26,7 @@ class FamilyShape(LlamaShape):
         return self.described_shapes(*(["blk.0.attn_q.bias"] if self.qkv_bias else []))
 
     def derived_tensors(self) -> list[PlannedTensor]:
-        pairs = self.settings.get("rope.dimension_count", self.head_size) // 2
+        pairs = self.keys.get("rope.dimension_count", self.head_size) // 2
         return [
             PlannedTensor(name, (pairs,), GGMLQuantizationType.F32, [np.linspace(1, slowest, pairs, dtype=np.float32)])
             for name, slowest in ((SHORT_DIVISORS, 2), (LONG_DIVISORS, 32))
@@ -35,7 +35,7 @@ class FamilyShape(LlamaShape):
 
     def header(self, name: str) -> GGUFWriter:
         header = super().header(name)
-        for key, value in self.settings.items():
+        for key, value in self.keys.items():
             header.kv_data[0].pop(f"{self.family}.{key}", None)
             header.add_key_value(f"{self.family}.{key}", value, VALUE_TYPES[type(value)])
         return header
@@ -73,24 +73,24 @@ SHAPES: Final[Mapping[str, LlamaShape]] = {
     "llama-3.1-8b": LlamaShape(32, 4096, 14336, 32, 8, 128, 128256, 131072, 5e5, False, Llama3Rope()),
     "llama-3.2-1b": LlamaShape(16, 2048, 8192, 32, 8, 64, 128256, 131072, 5e5, True, Llama3Rope(32)),
     "llama-3.2-3b": LlamaShape(28, 3072, 8192, 24, 8, 128, 128256, 131072, 5e5, True, Llama3Rope(32)),
-    "tiny-mixtral": FamilyShape(2, 256, 256, 4, 2, 64, 1024, 8192, settings=experts(8, 2)),
+    "tiny-mixtral": FamilyShape(2, 256, 256, 4, 2, 64, 1024, 8192, keys=experts(8, 2)),
     "tiny-qwen2": FamilyShape(2, 256, 512, 4, 2, 64, 1024, 8192, 1e6, family="qwen2", qkv_bias=True),
     "tiny-qwen3": FamilyShape(
-        2, 256, 512, 16, 2, 80, 1024, 512, 1e6, True, family="qwen3", settings=stretched("yarn", 4.0) | SHORT_CONTEXT
+        2, 256, 512, 16, 2, 80, 1024, 512, 1e6, True, family="qwen3", keys=stretched("yarn", 4.0) | SHORT_CONTEXT
     ),
-    "tiny-qwen3moe": FamilyShape(2, 256, 256, 4, 2, 64, 1024, 8192, family="qwen3moe", settings=experts(20, 4, 256)),
-    "tiny-gemma3": FamilyShape(3, 256, 512, 2, 1, 256, 1024, 8192, 1e6, True, family="gemma3", settings=TINY_GEMMA),
+    "tiny-qwen3moe": FamilyShape(2, 256, 256, 4, 2, 64, 1024, 8192, family="qwen3moe", keys=experts(20, 4, 256)),
+    "tiny-gemma3": FamilyShape(3, 256, 512, 2, 1, 256, 1024, 8192, 1e6, True, family="gemma3", keys=TINY_GEMMA),
     # llama.cpp expects certain tokens of a model with "phi3" in its name.
-    "tiny-phi": FamilyShape(2, 768, 256, 8, 2, 96, 1024, 8192, family="phi3", settings=TINY_PHI, long_rope=True),
-    "tiny-granite": FamilyShape(2, 256, 512, 4, 2, 64, 1024, 8192, 1e4, True, family="granite", settings=GRANITE),
+    "tiny-phi": FamilyShape(2, 768, 256, 8, 2, 96, 1024, 8192, family="phi3", keys=TINY_PHI, long_rope=True),
+    "tiny-granite": FamilyShape(2, 256, 512, 4, 2, 64, 1024, 8192, 1e4, True, family="granite", keys=GRANITE),
     "qwen3-4b": FamilyShape(36, 2560, 9728, 32, 8, 128, 151936, 40960, 1e6, True, family="qwen3"),
     "qwen3-30b-a3b": FamilyShape(
-        48, 2048, 768, 32, 4, 128, 151936, 40960, 1e6, family="qwen3moe", settings=experts(128, 8, 768)
+        48, 2048, 768, 32, 4, 128, 151936, 40960, 1e6, family="qwen3moe", keys=experts(128, 8, 768)
     ),
     "gemma-3-4b": FamilyShape(
         *(34, 2560, 10240, 8, 4, 256, 262144, 131072, 1e6, True),
         family="gemma3",
-        settings=stretched("linear", 8.0) | {"attention.sliding_window": 1024},
+        keys=stretched("linear", 8.0) | {"attention.sliding_window": 1024},
     ),
-    "mixtral-8x7b": FamilyShape(32, 4096, 14336, 32, 8, 128, 32000, 32768, 1e6, settings=experts(8, 2)),
+    "mixtral-8x7b": FamilyShape(32, 4096, 14336, 32, 8, 128, 32000, 32768, 1e6, keys=experts(8, 2)),
 }

@@ -67,10 +67,10 @@ def read_shape(path: Path) -> LlamaShape:
     scaling = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else rope
     if not isinstance(rope, dict) or scaling not in ("default", "linear", "llama3"):
         raise StartupError(f"{path} asks for {scaling!r} RoPE scaling, which does not convert. {OTHER_CONVERTER}")
-    settings = config | rope
+    values = config | rope
 
     def number(key: str, default: float | None = None) -> float:
-        value = default if settings.get(key) is None else settings[key]
+        value = default if values.get(key) is None else values[key]
         if not isinstance(value, int | float) or not 0 < value < 2**32:
             raise StartupError(f"{path} needs a positive number for {key}, and has {value!r}.")
         return value

@@ -43,11 +43,11 @@ def main(source: str, target: str, quant: str) -> int:
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # if the parent is killed, our next line of log ends us too
     llama_cpp.llama_log_set(llama_cpp.llama_log_callback(0), ctypes.c_void_p())  # straight to stderr
-    settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
-    settings.nthread = read_host().most_threads
-    settings.max_buf_size = 128 << 20
-    return int(llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.pointer(settings)))
+    parameters = llama_cpp.llama_model_quantize_default_params()
+    parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
+    parameters.nthread = read_host().most_threads
+    parameters.max_buf_size = 128 << 20
+    return int(llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.pointer(parameters)))
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def add_tokenizer(header: GGUFWriter, folder: Path, vocabulary_size: int) -> Non
 
 
 def translate(header: GGUFWriter, folder: Path, vocabulary_size: int) -> None:
-    description, settings, extras = (
+    description, config, extras = (
         read_json(folder / name) if (folder / name).exists() else {}
         for name in ("tokenizer.json", "tokenizer_config.json", "added_tokens.json")
     )
@@ -75,7 +75,7 @@ def translate(header: GGUFWriter, folder: Path, vocabulary_size: int) -> None:
         raise StartupError(f"{folder} has no tokenizer.model, and no BPE tokenizer.json. {OTHER_CONVERTER}")
 
     added = {index: {"content": text} for text, index in extras.items()}
-    added |= {int(index): entry for index, entry in settings.get("added_tokens_decoder", {}).items()}
+    added |= {int(index): entry for index, entry in config.get("added_tokens_decoder", {}).items()}
     added |= {entry["id"]: entry for entry in description.get("added_tokens", [])}
     tokens |= {index: added_token(entry) for index, entry in added.items()}
     # Some checkpoints add a padding token that has no row in the embedding; only that much can be left out.
@@ -92,9 +92,9 @@ def translate(header: GGUFWriter, folder: Path, vocabulary_size: int) -> None:
     header.add_token_types([token.kind for token in listed])
     if not byte_level:
         header.add_token_scores([token.score for token in listed])
-    if isinstance(adds_space := settings.get("add_prefix_space"), bool):
+    if isinstance(adds_space := config.get("add_prefix_space"), bool):
         header.add_add_space_prefix(adds_space)
-    if isinstance(cleans_spaces := settings.get("clean_up_tokenization_spaces"), bool):
+    if isinstance(cleans_spaces := config.get("clean_up_tokenization_spaces"), bool):
         header.add_bool("tokenizer.ggml.clean_spaces", cleans_spaces)
     special = special_vocabulary(folder, byte_level, vocabulary_size)
     special.add_special_token.setdefault("bos", not byte_level)

@@ -67,7 +67,7 @@ class Tensor:
         return math.prod(self.shape) // block_values * block_bytes
 
     def slice(self, index: int) -> "Tensor":
-        """Along its first axis."""
+        """It is sliced along its first axis."""
         return replace(self, shape=self.shape[1:], offset=self.offset + index * (self.nbytes // self.shape[0]))
 
 
@@ -221,7 +221,7 @@ class GgufFile(GgufPart):
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def own_key(self, name: str) -> str:
-        """Of a setting under the model's architecture."""
+        """The whole name of a key that is under the model's architecture."""
         return f"{self.metadata.get('general.architecture')}.{name}"
 
     def _add_parts(self, count: int, number: int) -> None:

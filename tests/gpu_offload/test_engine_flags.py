@@ -92,7 +92,7 @@ def test_overrides_stay_on_the_native_engine_if_it_can_run_what_they_describe(ti
 
 
 def test_rope_scale_beats_a_file_that_says_none_on_llama_cpp_too(tmp_path, caplog):
-    shape = replace(SHAPES["tiny-qwen2"], settings={"rope.scaling.type": "none"})
+    shape = replace(SHAPES["tiny-qwen2"], keys={"rope.scaling.type": "none"})
     chosen = fitted(path := write_random_model(tmp_path / "model.gguf", shape), "--rope-scale 4")
     assert "freq_scale = 0.25" in log_of_loading(path, chosen, caplog)
 

@@ -20,5 +20,5 @@ from manyslot.native.files.gguf_file import GgufFile
 )
 def test_under_longrope_every_pool_exceeds_the_original_context(tmp_path, long_rope, original_tokens, pools):
     settings = {"rope.scaling.original_context_length": original_tokens}
-    shape = replace(SHAPES["tiny-phi"], long_rope=long_rope, settings=settings)
+    shape = replace(SHAPES["tiny-phi"], long_rope=long_rope, keys=settings)
     assert default_pools(GgufFile(write_random_model(tmp_path / "model.gguf", shape))) == pools

@@ -143,7 +143,7 @@ def test_weights_larger_than_memory_are_left_to_llama_cpp(reference, monkeypatch
     ],
 )
 def test_rarer_settings_agree_too(tmp_path, shape, changes, settings):
-    shape = replace(SHAPES[shape], **changes, settings={**SHAPES[shape].settings, **settings})
+    shape = replace(SHAPES[shape], **changes, keys={**SHAPES[shape].keys, **settings})
     path = write_random_model(tmp_path / "model.gguf", shape, "F16")
     tokens = TOKENS[: 40 if shape.layers > 7 else 200]
     assert divergence(path, llama_cpp_logits(path, tokens)) < 10 * MOST_DIVERGENCE["F16"]
@@ -162,7 +162,7 @@ UNREAD_SETTINGS = {
 def test_keys_that_llama_cpp_ignores_for_a_family_are_ignored(tmp_path, name):
     unread = UNREAD_SETTINGS | (GRANITE if name != "tiny-granite" else {})
     unread |= {"final_logit_softcapping": 2.0} if name != "tiny-gemma3" else {}
-    shape = replace(SHAPES[name], settings=SHAPES[name].settings | unread)
+    shape = replace(SHAPES[name], keys=SHAPES[name].keys | unread)
     path = write_random_model(tmp_path / "model.gguf", shape, "F16")
     assert divergence(path, llama_cpp_logits(path, TOKENS[:140])) < MOST_DIVERGENCE["F16"]
 

@@ -26,8 +26,8 @@ from tests.support.runners import open_runner
 POOL_TOKENS = 9 * PAGE_TOKENS
 ODD_SHAPES = [
     FamilyShape(1, 96, 160, 6, 2, 48, 1001, 512, family="qwen3", qkv_bias=True),
-    FamilyShape(1, 96, 32, 1, 1, 32, 261, 512, tied_output=True, settings=experts(3, 3)),
-    replace(SHAPES["tiny-gemma3"], layers=1, vocabulary_size=263, settings={"attention.sliding_window": 1}),
+    FamilyShape(1, 96, 32, 1, 1, 32, 261, 512, tied_output=True, keys=experts(3, 3)),
+    replace(SHAPES["tiny-gemma3"], layers=1, vocabulary_size=263, keys={"attention.sliding_window": 1}),
 ]
 sides = pytest.mark.parametrize("side", ["start", "end"])
 
