@@ -1,1 +1,1 @@
-"""Matrix products of quantised weights."""
+"""The matmul: its weight formats, their repacked layout, and its loops."""
