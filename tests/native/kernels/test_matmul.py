@@ -84,9 +84,9 @@ def test_decoded_rows_equal_the_reference_decoder(tmp_path, isa, kind):
     bench, order = Bench(tmp_path, isa, kind, random_content(kind)), np.random.default_rng(0).permutation(ROWS)
     indices = Numbers(ROWS)
     indices.set(order)
-    rows = bench.blocks.embed(bench.matrix, indices)
-    bench.workers.run(bench.blocks.table)
-    assert np.array_equal(bench.blocks.view(rows), bench.decoded[order])
+    rows = bench.graph.embed(bench.matrix, indices)
+    bench.workers.run(bench.graph.table)
+    assert np.array_equal(bench.graph.view(rows), bench.decoded[order])
 
 
 def test_a_product_is_right_and_has_the_same_bits_for_any_number_of_tokens(tmp_path, isa, kind):
