@@ -8,7 +8,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,17 +22,6 @@ from manyslot.native.runtime.table import Count, Label, Table
 log = logging.getLogger(__name__)
 LEAF_WORKERS = 8  # that share a counter of finished tiles
 KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-
-
-class TileRunner(Protocol):
-    """The sampler needs only this much of `Workers`."""
-
-    @property
-    def count(self) -> int:
-        """How many workers there are."""
-
-    def run_tiles(self, kernel: int, arguments: NDArray[np.int64], tiles: int) -> None:
-        """Calls `void kernel(int64 *arguments, int64 tile, int64 worker)` once per tile, and waits for all of them."""
 
 
 def pin(thread_id: int, cpu: int | None) -> bool:
@@ -88,6 +76,7 @@ class Workers:
         self._run(table.address)
 
     def run_tiles(self, kernel: int, arguments: NDArray[np.int64], tiles: int) -> None:
+        """Calls `void kernel(int64 *arguments, int64 tile, int64 worker)` once per tile, and waits for all."""
         assert tiles <= loop.TILE_MASK
         self._run_single(kernel, arguments, tiles)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.native.runtime.workers import TileRunner
+from manyslot.native.runtime.workers import Workers
 from manyslot.native.sampling import layout
 from manyslot.native.sampling.guide import Guide
 from manyslot.native.sampling.object_code import host_code
@@ -29,7 +29,7 @@ def _failure(result: int) -> Exception:
 class NativeSampler:
     """A `Sampler`. Plain requests take one call of the kernel; the others have a `Guide` each."""
 
-    def __init__(self, workers: TileRunner, vocabulary: Vocabulary) -> None:
+    def __init__(self, workers: Workers, vocabulary: Vocabulary) -> None:
         self._workers, self._vocabulary = workers, vocabulary
         self._kernel = host_code().address
         self._side_threads = SideThreads()

@@ -106,10 +106,8 @@ class StoreKv:
         layout, keys, values = self.layout, self.layout.keys, self.layout.values
         with e.loop(0, layout.head_size // keys.values) as block:
             codes, scale = keys.encode(isa, e.load(key_at + block * (4 * keys.values), vector(F32, keys.values)))
-            block_at, line_bytes = (
-                subpage + block * (SUBPAGE_TOKENS * keys.block_bytes),
-                SUBPAGE_TOKENS * keys.code_bytes,
-            )
+            block_at = subpage + block * (SUBPAGE_TOKENS * keys.block_bytes)
+            line_bytes = SUBPAGE_TOKENS * keys.code_bytes
             for dimension in range(keys.values):
                 e.store(block_at + within * keys.code_bytes + dimension * line_bytes, codes.lane(dimension))
             if scale is not None:

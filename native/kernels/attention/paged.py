@@ -138,9 +138,8 @@ class Attention:
                         rows + index * QUERY_ROW_BYTES, QueryRow(query, passed, visible.at_most(SEGMENT_TOKENS), result)
                     )
                 for case in e.each_case(count, range(1, most + 1)):
-                    e.subroutine(
-                        f"rows{case}", partial(emit_segment, layout, isa, case, self.has_window), rows, subpages
-                    )
+                    body = partial(emit_segment, layout, isa, case, self.has_window)
+                    e.subroutine(f"rows{case}", body, rows, subpages)
                 with e.loop(0, count.where(folds, 0)) as index:
                     t.fold(totals + (first.get() + index) * size, results + index * size)
                 first.set(first.get() + count)

@@ -17,8 +17,7 @@ from manyslot.native.sampling.kernel.candidates import (
     top_logit,
     weigh,
 )
-from manyslot.native.sampling.kernel.chain import run_chain
-from manyslot.native.sampling.kernel.draws import draw_entry, feedback_after, prepare_draw
+from manyslot.native.sampling.kernel.chain import draw_entry, feedback_after, prepare_draw, run_chain
 from manyslot.native.sampling.kernel.maths import exp, log
 from manyslot.native.sampling.kernel.primitives import (
     OPTIONS,
