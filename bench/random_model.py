@@ -19,6 +19,7 @@ from manyslot.bench.model_shapes import SHAPES
 from manyslot.native.convert.llama_shape import LlamaShape
 from manyslot.native.files.atomic import appearing_whole
 from manyslot.native.files.gguf_writer import CHUNK_WEIGHTS, PlannedTensor, write_gguf
+from manyslot.native.files.keys import MOST_LAYERS
 
 # Any bytes make a valid block, except in its f16 fields. For each format: the byte at which those start, and their
 # ratios. A second field is an offset, and its ratio centres the weights on zero.
@@ -196,6 +197,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     if options.seed < 0 or (options.layers is not None and options.layers < 1):
         parser.error("--layers must be at least 1, and --seed at least 0")
+    if (options.layers or 0) > MOST_LAYERS:
+        parser.error(f"--layers must be at most {MOST_LAYERS}: neither back end loads more")
     shape = replace(SHAPES[options.shape], layers=options.layers) if options.layers else options.shape
     try:
         write_random_model(options.path, shape, options.quant, seed=options.seed)

@@ -56,7 +56,7 @@ def pool_pages(
 ) -> int:
     """`asked_tokens` if it fits. If that is 0, what is useful, within half of the most that would fit.
 
-    `working_bytes` is all else that the engine may come to hold with a pool of so many pages.
+    `working_bytes` is all else that the runner may come to hold with a pool of so many pages.
     """
     spare_bytes = available_bytes - weight_bytes - OVERHEAD_BYTES
     sizes = range(1, spare_bytes // page_bytes + 1)
