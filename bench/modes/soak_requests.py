@@ -25,7 +25,7 @@ TOOL: Final = {
     "parameters": {"properties": {"name": {"type": "string", "pattern": "^(?!-)[a-z]+$"}}, "required": ["name"]},
 }
 LAZY_GRAMMAR: Final = {
-    "grammar": "root ::= [^q]*",
+    "grammar": "root ::= [^~]*",
     "grammar_lazy": True,
     "grammar_triggers": [{"type": 2, "value": "([a-z ]+)[({]"}],
 }
