@@ -6,8 +6,8 @@ from typing import Generic, NamedTuple, TypeVar
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I32, Value
-from manyslot.native.kernels.encode import RUN, RUN_VALUES
 from manyslot.native.kernels.maths import exp
+from manyslot.native.kernels.matmul.encode import RUN, RUN_VALUES
 from manyslot.native.kernels.matmul.matmul import MatmulArguments
 
 T = TypeVar("T")

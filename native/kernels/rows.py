@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I8, I32, Value
-from manyslot.native.kernels.encode import RUN, RUN_VALUES
+from manyslot.native.kernels.matmul.encode import RUN, RUN_VALUES
 from manyslot.native.kernels.matmul.formats import Floating, Format, Quantised, byte
 from manyslot.native.kernels.matmul.stripes import ELEMENTS, Block, tile_place
 

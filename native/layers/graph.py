@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES
 from manyslot.native.compiler.library import Kernel, Library
 from manyslot.native.host.memory import reserve
-from manyslot.native.kernels.encode import RUN_VALUES, Encode, EncodeArguments, Encoding, Source
+from manyslot.native.kernels.matmul.encode import RUN_VALUES, Encode, EncodeArguments, Encoding, Source
 from manyslot.native.kernels.matmul.matmul import Matmul, MatmulArguments
 from manyslot.native.kernels.rows import CopyRows, DecodeRows, LookUpArguments
 from manyslot.native.runtime.pass_inputs import AttentionWork

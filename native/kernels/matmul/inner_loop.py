@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter, Variable
 from manyslot.native.compiler.isa import BlockOperands, Cell, GroupOperands, Isa
 from manyslot.native.compiler.value import F32, I32, Value
-from manyslot.native.kernels.encode import Encoding
+from manyslot.native.kernels.matmul.encode import Encoding
 from manyslot.native.kernels.matmul.formats import Floating, Quantised
 from manyslot.native.kernels.matmul.stripes import Block, Place, panels
 from manyslot.native.kernels.matmul.unpacked import Unpacked

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import Value
-from manyslot.native.kernels.encode import Encoding
+from manyslot.native.kernels.matmul.encode import Encoding
 from manyslot.native.kernels.matmul.formats import Floating, Format, Quantised
 from manyslot.native.kernels.matmul.inner_loop import FLOAT_COLUMNS, InnerLoop, Prefetcher
 from manyslot.native.kernels.matmul.stripes import STRIPES, Place, Striping, tile_place
