@@ -1,7 +1,10 @@
 """Where a real server's threads run, and that they sleep."""
 
+import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import psutil
@@ -23,8 +26,8 @@ def processes(server):
     return http, *http.children()
 
 
-def complete(server):
-    body = {"prompt": "a", "n_predict": 4, "grammar": "root ::= [a-z]+"}
+def complete(server, grammar="root ::= [a-z]+"):
+    body = {"prompt": "a", "n_predict": 4, "grammar": grammar}
     httpx.post(f"{server.url}/completion", json=body, timeout=120, trust_env=False).raise_for_status()
 
 
@@ -34,12 +37,22 @@ def test_only_the_worker_runs_on_its_core(tiny_model):
     if not (spare := spare_cpus(host, NativeSettings(cpus=frozenset({last})))):
         pytest.skip("needs two CPUs")
     with running_server("-m", tiny_model, "-c", 256, "--cpu-range", f"{last}-{last}") as server:
-        complete(server)
         http, engine = processes(server)
-        worker, _watcher_of_the_pipe, *side_threads = threads(engine)
+        worker, _lifeline = lasting = threads(engine)
+
+        def a_grammars_thread_is_on_the_spare_cpus():
+            """It lives only while it has work."""
+            asked = client.submit(complete, server, f"root ::= {' | '.join(map(json.dumps, map(str, range(5000))))}")
+            seen = set()
+            while not asked.done():
+                with suppress(psutil.NoSuchProcess):
+                    seen |= {frozenset(thread.cpu_affinity()) for thread in threads(engine) if thread not in lasting}
+            return frozenset(spare) in seen
+
+        with ThreadPoolExecutor() as client:
+            server.wait_for(a_grammars_thread_is_on_the_spare_cpus, "a grammar's thread")
         assert worker.cpu_affinity() == [last]
-        assert side_threads
-        assert {frozenset(thread.cpu_affinity()) for thread in threads(http) + side_threads} == {frozenset(spare)}
+        assert {frozenset(thread.cpu_affinity()) for thread in threads(http)} == {frozenset(spare)}
         assert f"1 worker in 1 L3 group, on CPUs {last}." in server.log()
 
 

@@ -12,7 +12,8 @@ from tests.faults.staged import STAGED
 from tests.server.talk import ROOT, complete, status
 from tests.support.server import FROM_THIS_CHECKOUT, START_LIMIT_S
 
-LIMIT_MIB = 420
+SET_ASIDE_MIB = 400 + 64  # for both processes, and for open requests
+LIMIT_MIB = SET_ASIDE_MIB + 26
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def test_the_default_workers_and_pool_fit_the_cgroup_and_not_the_host(tiny_model
         assert "Placement: 1 worker;" in server.log() and not warnings(server)
         pool = status(server)["pool"]
     bytes_a_token = 2 * 2 * 2 * 64 * 2  # layers, keys and values, heads, head size, f16
-    assert 0 < pool["total_pages"] * pool["page_tokens"] * bytes_a_token < (LIMIT_MIB - 400) << 20
+    assert 0 < pool["total_pages"] * pool["page_tokens"] * bytes_a_token < (LIMIT_MIB - SET_ASIDE_MIB) << 20
 
 
 def test_a_pool_beyond_the_cgroups_memory_is_refused_at_start_with_the_numbers(tiny_model, in_a_cgroup):
