@@ -24,6 +24,9 @@ def allowed(subject, *differences):
     return {"subject": subject, "differences": differences}
 
 
+SERVED_HERE = allowed("A history that the template refuses", "-status 400", "-body.error*", "+status 200", "+body.*")
+
+
 def not_500(status, kind, *more):
     errors = ("-status 500", "-body.error.type: 'server_error'", f"+status {status}", f"+body.error.type: '{kind}'")
     return allowed("Some bad requests", *errors, *more)
@@ -122,7 +125,7 @@ GENERATION = [
     Case("chat, verbose", OPENAI, CHAT | {"verbose": True}),
     Case("chat, no messages", OPENAI, {}),
     Case("chat, no content", OPENAI, {"messages": [{"role": "user"}]}),
-    Case("chat, two replies", OPENAI, {"messages": [*BEGUN, BEGUN[-1]]}),
+    Case("chat, two replies", OPENAI, {"messages": [*BEGUN, BEGUN[-1]], "max_tokens": 2}, **SERVED_HERE),
     Case("chat, bad format", OPENAI, CHAT | {"response_format": {"type": "xml"}}),
     Case("chat, bare top_logprobs", OPENAI, CHAT | {"top_logprobs": 2}),
     Case("chat, long", OPENAI, {"messages": [{"role": "user", "content": LONG}]}),
