@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
@@ -16,6 +17,7 @@ from manyslot.native.tokeniser.llama_library import OVERRIDE_BYTES, Override
 
 ENVIRONMENT_PREFIX: Final = "LLAMA_ARG_"
 MOST_DEVICES: Final = 16
+MOST_CPUS: Final = 8192
 TRUTH: Final = ("1", "true", "on", "enabled")
 FALSEHOOD: Final = ("0", "false", "off", "disabled")
 
@@ -65,25 +67,25 @@ def variable_name(short: str) -> str:
 
 
 def _read_switch(text: str) -> bool:
-    if text.lower() not in TRUTH + FALSEHOOD:
-        raise ValueError(f"one of {', '.join(TRUTH + FALSEHOOD)}")
-    return text.lower() in TRUTH
+    return one_of(*TRUTH, *FALSEHOOD).read(text.lower()) in TRUTH
+
+
+def _checked(placeholder: str, wanted: str, convert: Callable[[str], Any], holds: Callable[[Any], Any] = bool) -> Kind:
+    """Makes a kind that says `wanted` if the text does not convert, or if its value fails the test `holds`."""
+
+    def read(text: str) -> Any:
+        with suppress(ValueError, OverflowError):
+            if holds(value := convert(text)):
+                return value
+        raise ValueError(wanted)
+
+    return Kind(placeholder, read)
 
 
 def _numeric(placeholder: str, wanted: str, convert: Callable[[str], float], low: float, high: float) -> Kind:
     if low > -math.inf:
         wanted += f" from {low} to {high}" if high < math.inf else f" of at least {low}"
-
-    def read(text: str) -> float:
-        try:
-            value = convert(text)
-            if math.isfinite(value) and low <= value <= high:
-                return value
-        except (ValueError, OverflowError):
-            pass
-        raise ValueError(wanted)
-
-    return Kind(placeholder, read)
+    return _checked(placeholder, wanted, convert, lambda value: math.isfinite(value) and low <= value <= high)
 
 
 def integer(low: float = -math.inf, high: float = math.inf) -> Kind:
@@ -95,12 +97,7 @@ def number(low: float = -math.inf) -> Kind:
 
 
 def one_of(*options: str, shown: str = "") -> Kind:
-    def read(text: str) -> str:
-        if text not in options:
-            raise ValueError(f"one of {', '.join(options)}")
-        return text
-
-    return Kind(shown or "|".join(options), read)
+    return _checked(shown or "|".join(options), f"one of {', '.join(options)}", str, lambda value: value in options)
 
 
 def _read_text(value: str) -> str:
@@ -191,33 +188,21 @@ def unescaped(value: str) -> str:
     return re.sub(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""", meaning, value.encode()).decode()
 
 
-def _read_bias(value: str) -> tuple[list[Any]]:
+def _bias(value: str) -> tuple[list[Any]]:
     split = next((at for at, sign in enumerate(value) if sign in "+-"), 0)
-    try:
-        bias = float(value[split:])
-        return ([int(value[:split]), False if bias == -math.inf else bias],)
-    except ValueError:
-        raise ValueError("a token id, a sign and a bias, such as 15043+1") from None
+    bias = float(value[split:])
+    return ([int(value[:split]), False if bias == -math.inf else bias],)
 
 
-def _read_cpu_mask(value: str) -> frozenset[int]:
-    try:
-        mask = int(value, 16)
-    except ValueError:
-        mask = 0
-    if mask <= 0:
-        raise ValueError("a hexadecimal mask with a bit set, such as 0xff")
+def _cpus_in_mask(value: str) -> frozenset[int]:
+    mask = max(int(value, 16), 0)
     return frozenset(cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1)
 
 
-def _read_cpu_range(value: str) -> frozenset[int]:
-    most_cpus = 8192
-    low, dash, high = value.partition("-")
-    if dash and (low or "0").isdecimal() and (high or "0").isdecimal():
-        cpus = range(int(low or 0), min(int(high or most_cpus) + 1, most_cpus))
-        if cpus:
-            return frozenset(cpus)
-    raise ValueError("a range of CPUs, such as 0-15")
+def _cpus_in_range(value: str) -> frozenset[int]:
+    if not (ends := re.fullmatch(r"(\d*)-(\d*)", value)):
+        raise ValueError
+    return frozenset(range(int(ends[1] or 0), min(int(ends[2] or MOST_CPUS) + 1, MOST_CPUS)))
 
 
 def _read_token_limit(value: str) -> int:
@@ -231,36 +216,19 @@ def _read_hub_url(value: str) -> tuple[str, str]:
     raise ValueError("https://huggingface.co/OWNER/MODEL/resolve/main/FILE (download any other file, and give -m)")
 
 
-def _read_layers(value: str) -> str:
-    if value not in ("auto", "all") and not value.removeprefix("-").isdecimal():
-        raise ValueError("a count, all or auto")
-    return value
+def _per_device(placeholder: str, what: str, example: str, separator: str, each: Kind) -> Kind:
+    def convert(value: str) -> tuple[Any, ...]:
+        return tuple(map(each.read, re.split(separator, value)))
 
-
-def _read_proportions(value: str) -> tuple[float, ...]:
-    try:
-        proportions = tuple(map(float, re.split("[,/]", value)))
-    except ValueError:
-        proportions = ()
-    if not 0 < len(proportions) <= MOST_DEVICES or not all(0 <= each < math.inf for each in proportions):
-        raise ValueError(f"a share for each of up to {MOST_DEVICES} devices, such as 3,1")
-    return proportions
-
-
-def _read_margins(value: str) -> tuple[int, ...]:
-    margins = re.split("[,/]+", value)
-    if len(margins) > MOST_DEVICES or not all(margin.strip().isdecimal() for margin in margins):
-        raise ValueError(f"MiB for each of up to {MOST_DEVICES} devices, such as 1024,512")
-    return tuple(map(int, margins))
+    wanted = f"{what} for each of up to {MOST_DEVICES} devices, such as {example}"
+    return _checked(placeholder, wanted, convert, lambda values: len(values) <= MOST_DEVICES)
 
 
 def _read_scaled_files(value: str) -> tuple[tuple[str, float], ...]:
     entries = [entry.rpartition(":") for entry in _read_row(value)]
-    try:
+    with suppress(ValueError):
         if entries and all(path for path, _, _ in entries):
             return tuple((path, number().read(scale)) for path, _, scale in entries)
-    except ValueError:
-        pass
     raise ValueError("a file and its scale, such as adapter.gguf:0.5")
 
 
@@ -300,12 +268,12 @@ HUB_TOKEN: Final = Kind("TOKEN", lambda value: _checked_secret(value.strip(), "t
 HUB_URL: Final = Kind("URL", _read_hub_url)
 ONE_TEXT: Final = Kind("TEXT", lambda value: (_read_text(value),))
 TOKEN_LIMIT: Final = Kind("N", _read_token_limit)
-TOKEN_BIAS: Final = Kind("ID+BIAS", _read_bias)
-CPU_MASK: Final = Kind("HEX", _read_cpu_mask)
-CPU_RANGE: Final = Kind("LO-HI", _read_cpu_range)
-LAYERS: Final = Kind("N|all|auto", _read_layers)
-PROPORTIONS: Final = Kind("X,...", _read_proportions)
-MARGINS: Final = Kind("MIB,...", _read_margins)
+TOKEN_BIAS: Final = _checked("ID+BIAS", "a token id, a sign and a bias, such as 15043+1", _bias)
+CPU_MASK: Final = _checked("HEX", "a hexadecimal mask with a bit set, such as 0xff", _cpus_in_mask)
+CPU_RANGE: Final = _checked("LO-HI", "a range of CPUs, such as 0-15", _cpus_in_range)
+LAYERS: Final = _checked("N|all|auto", "a count, all or auto", str, re.compile(r"auto|all|-?\d+").fullmatch)
+PROPORTIONS: Final = _per_device("X,...", "a share", "3,1", "[,/]", number(0))
+MARGINS: Final = _per_device("MIB,...", "MiB", "1024,512", "[,/]+", integer(0))
 TENSOR_PLACES: Final = Kind("REGEX=DEVICE,...", _read_tensor_places)
 SCALED_FILES: Final = Kind("FILE:SCALE,...", _read_scaled_files, is_csv=True)
 OVERRIDES: Final = Kind("KEY=TYPE:VALUE,...", _read_overrides, is_csv=True)

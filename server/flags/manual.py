@@ -2,7 +2,6 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Iterator
 from typing import Any
 
 from manyslot.server.flags.config import Config
@@ -34,10 +33,8 @@ _INTRODUCTION = f"""\
 """
 
 
-def _sections() -> Iterator[tuple[str, list[tuple[Flag, str]]]]:
-    for section in Config.__bases__:
-        rows = [(field.metadata["flag"], _shown(field.default)) for field in dataclasses.fields(section)]
-        yield str(section.__doc__), rows
+def _rows(section: Any) -> list[tuple[Flag, str]]:
+    return [(field.metadata["flag"], _shown(field.default)) for field in dataclasses.fields(section)]
 
 
 def _shown(default: Any) -> str:
@@ -58,9 +55,9 @@ def help_text() -> str:
         "       manyslot plan --help         predict placement, memory and speed",
         "       manyslot bench --help        measure a server",
     ]
-    for title, rows in _sections():
-        lines += ["", f"{title}:"]
-        for flag, default in rows:
+    for section in Config.__bases__:
+        lines += ["", f"{section.__doc__}:"]
+        for flag, default in _rows(section):
             notes = "; ".join(filter(None, (default and f"default {default}", flag.variable)))
             text = flag.help.replace("`", "") + (f" ({notes})" if notes else "")
             lines += [f"  {_usage(flag)}", textwrap.fill(text, 100, initial_indent=" " * 8, subsequent_indent=" " * 8)]
@@ -77,9 +74,9 @@ def _code(text: str) -> str:
 
 def markdown() -> str:
     lines = [_INTRODUCTION]
-    for title, rows in _sections():
-        lines += [f"## {title}\n", _row("Flag", "Variable", "Default", "Meaning"), _row(*["---"] * 4)]
-        for flag, default in rows:
+    for section in Config.__bases__:
+        lines += [f"## {section.__doc__}\n", _row("Flag", "Variable", "Default", "Meaning"), _row(*["---"] * 4)]
+        for flag, default in _rows(section):
             lines.append(_row(_code(_usage(flag)), " ".join(map(_code, flag.variables)), _code(default), flag.help))
         lines.append("")
     lines += [
