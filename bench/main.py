@@ -1,5 +1,6 @@
 """`manyslot bench`: carries out the mode that its command line names."""
 
+import importlib.util
 import os
 import secrets
 import shlex
@@ -29,7 +30,6 @@ from manyslot.bench.modes.speculation import TASKS, measure_speculation
 from manyslot.bench.modes.startup import measure_startup
 from manyslot.bench.modes.sweep import Sweep, Target
 from manyslot.bench.options import PEER_SETTINGS, parse
-from manyslot.bench.reports.plot import check_can_plot, plot
 from manyslot.bench.reports.progress import progress_bar
 from manyslot.bench.reports.results import Finding, Results, Run, load, merge
 from manyslot.bench.reports.tables import describe_finding, print_results
@@ -41,6 +41,7 @@ from manyslot.native.settings import NativeSettings
 from manyslot.slots.runner import PAGE_TOKENS
 
 INTERRUPTED = 130
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 class Session:
@@ -203,15 +204,16 @@ MEASURING_MODES: Final[dict[str, Callable[[Session], None]]] = {
 
 
 def _check_before_measuring(options: Namespace) -> None:
-    plot_path = getattr(options, "plot", None)
-    if plot_path:
-        check_can_plot(plot_path)
-    for path in filter(None, (options.json, plot_path)):
+    if options.plot and options.plot.suffix not in PLOT_SUFFIXES:
+        raise BenchError(f"The plot's name must end in {', '.join(PLOT_SUFFIXES)}; {options.plot.name} does not.")
+    if options.plot and importlib.util.find_spec("matplotlib") is None:
+        raise BenchError("A plot needs matplotlib. Install manyslot with its [bench] extra, or leave out --plot.")
+    for path in filter(None, (options.json, options.plot)):
         if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise BenchError(f"{path} cannot be written. Name a file in a folder that exists and is writable.")
     if options.json and options.json.exists():
         raise BenchError(f"{options.json} exists, and measurements are never overwritten. Give --json a new name.")
-    if getattr(options, "only_peer", False) and (not options.peer or getattr(options, "url", None)):
+    if options.only_peer and (not options.peer or options.url):
         raise BenchError("--only-peer needs --peer BINARY, and no --url.")
 
 
@@ -226,7 +228,9 @@ def _run(options: Namespace) -> int:
         MEASURING_MODES[options.mode](session)
         session.save()
     print_results(results)
-    if getattr(options, "plot", None):
+    if options.plot:
+        from manyslot.bench.reports.plot import plot  # matplotlib is optional
+
         plot(results, options.plot)
     # A peer's failures are a result like any other. Those of the server under test fail the command.
     subject = next((finding.target for finding in results.findings), None)
@@ -235,9 +239,8 @@ def _run(options: Namespace) -> int:
     return int(options.mode != "report" and (failed_runs or failed_scenarios))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str]) -> int:
     """Returns the exit status."""
-    argv = sys.argv[1:] if argv is None else argv
     if list(argv[:1]) == ["model"]:
         from manyslot.bench import random_model
 
@@ -256,7 +259,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, earlier_handler)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -101,12 +101,12 @@ def _add_sweep(add: Callable[..., Any]) -> None:
     add("--lengths", type=_lengths, default="32/256,256/32", help="tokens in/out; N/1 times prompts (%(default)s)")
     add("--deep", action="store_true", help="compute the prompts first, then time generation alone")
     add("--shared-prefix", type=_whole(0, MOST_TOKENS), default=0, metavar="N", help="tokens before every prompt")
-    add("--rate", type=_positive, default=0.0, help="Poisson arrivals a second (all at once)")
+    add("--rate", type=_positive, default=0.0, help="Poisson arrivals per second (all at once)")
     add("--served-speed", type=_positive, default=0.0, help="tokens/s that a user needs to count as served")
     add("--fields", type=_fields, default="{}", metavar="JSON", help="added to every request")
     add("--point-seconds", type=_positive, default=0.0, metavar="S", help="repeat each point within this time (once)")
     add("--rounds", type=_whole(1, 100), default=1, help="repeat the whole sweep, on fresh servers")
-    add("--restart", action="store_true", help="start a fresh server for every point, with a slot a user")
+    add("--restart", action="store_true", help="start a fresh server for every point, with a slot per user")
     add("--seed", type=int, help="of the prompts (new each time, so that a running server has none cached)")
     add("-c", "--ctx-size", type=_whole(1, 1 << 30), help="for every server started (what the workload needs)")
     add("-np", "--parallel", type=_whole(1, MOST_USERS), help="for every server started (the most users)")
@@ -121,7 +121,7 @@ def _add_sweep(add: Callable[..., Any]) -> None:
 
 def _add_engine(add: Callable[..., Any]) -> None:
     add("-p", "--tokens", type=_counts, default="1,2,4,8,10,16,32,64,100,128", help="in a step (%(default)s)")
-    add("--style", choices=("generation", "prompt"), default="generation", help="a token a sequence, or all in one")
+    add("--style", choices=("generation", "prompt"), default="generation", help="a token per sequence, or all in one")
     add("-d", "--depth", type=_whole(0, MOST_TOKENS), default=0, help="tokens already cached, rounded up to pages")
     add("--steps", type=_whole(1, 1000), default=1, help="in a row at each size (%(default)s)")
     add("--rounds", type=_whole(1, 1000), default=15, help="over all sizes, each in a new order (%(default)s)")
@@ -148,6 +148,7 @@ def _add_shared(mode: str, add: Callable[..., Any]) -> None:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="manyslot bench", epilog="Each mode has a --help of its own.")
+    parser.set_defaults(plot=None, only_peer=False, url=None)  # for the modes that lack them
     modes = parser.add_subparsers(dest="mode", metavar="MODE")
     add: dict[str, Callable[..., Any]] = {}
     for mode, description in MODES.items():
@@ -159,7 +160,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add["scenarios"]("--only", type=_some_of(SCENARIOS), default=list(SCENARIOS), metavar="NAMES", help=names)
     for mode, users, new_tokens in (("overhead", "100", 1000), ("idle", "1,100", 64)):
         add[mode]("--users", type=_counts, default=users, help="(%(default)s)")
-        add[mode]("--new-tokens", type=_whole(2, MOST_TOKENS), default=new_tokens, help="a user (%(default)s)")
+        add[mode]("--new-tokens", type=_whole(2, MOST_TOKENS), default=new_tokens, help="per user (%(default)s)")
         add[mode]("--fields", type=_fields, default="{}", metavar="JSON", help="added to every request")
     add["soak"]("--clients", type=_whole(1, MOST_USERS), default=200, help="(%(default)s)")
     add["soak"]("--minutes", type=_positive, default=30.0, help="(%(default)g)")

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from manyslot.native.host.topology import read_fields
+
 MIB = 1 << 20
 
 
@@ -27,7 +29,7 @@ class MemoryWatch:
         with self._lock:
             for process in self._processes():
                 with suppress(psutil.Error):
-                    now, mark = process.memory_info().rss, _status_bytes(process.pid, b"VmHWM:")
+                    now, mark = process.memory_info().rss, _status_bytes(process.pid, "VmHWM")
                     resident += now
                     highest += max(now, mark) if mark > self._marks.get(process.pid, 0) else now
                     self._marks[process.pid] = mark
@@ -41,9 +43,7 @@ class MemoryWatch:
 
     def anonymous_bytes(self) -> int:
         """These include swapped ones. Unlike resident bytes, they do not fall when Linux drops a library's pages."""
-        return sum(
-            _status_bytes(process.pid, field) for process in self._processes() for field in (b"RssAnon:", b"VmSwap:")
-        )
+        return sum(_status_bytes(process.pid, name) for process in self._processes() for name in ("RssAnon", "VmSwap"))
 
     def open_files(self) -> int:
         return sum(process.num_fds() for process in self._processes())
@@ -63,9 +63,5 @@ class MemoryWatch:
             self.resident_bytes()
 
 
-def _status_bytes(pid: int, field: bytes) -> int:
-    with suppress(OSError):
-        for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
-            if line.startswith(field):
-                return int(line.split()[1]) * 1024
-    return 0
+def _status_bytes(pid: int, name: str) -> int:
+    return int(read_fields(Path(f"/proc/{pid}/status")).get(name, 0)) << 10

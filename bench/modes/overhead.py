@@ -6,17 +6,23 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from manyslot.bench.errors import BenchError
 from manyslot.bench.limits import ModelCosts
 from manyslot.bench.load.measures import Measures, Spread, measure
 from manyslot.bench.load.servers import Program
 from manyslot.bench.load.workload import Prompts, Workload, pool_tokens_for, warm_up
-from manyslot.bench.modes.step_log import STEP_LOG_VARIABLE, create_step_log, idle_seconds
 from manyslot.bench.reports.results import Finding
 from manyslot.native.host.placement import counted
+
+# The engine's process notes the start of each step in the file that this variable names.
+STEP_LOG_VARIABLE: Final = "MANYSLOT_BENCH_STEP_LOG"
+STEP_RECORD: Final = np.dtype([("at", "f8"), ("busy_seconds", "f8"), ("sequences", "i4"), ("tokens", "i4")])
+MOST_STEPS = 1 << 20
 
 
 def measure_overhead(
@@ -31,7 +37,7 @@ def measure_overhead(
 def measure_idle(program: Program, model: ModelCosts, workload: Workload, counts: Sequence[int]) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory(prefix="manyslot-bench-") as folder:
         path = Path(folder, "steps")
-        log = create_step_log(path)
+        log = np.memmap(path, STEP_RECORD, "w+", shape=MOST_STEPS)
         program = _with_backend(program.with_environment(**{STEP_LOG_VARIABLE: str(path)}), "watched")
         for users, _, began in _runs(program, model, workload, counts):
             idle = idle_seconds(log[log["at"] > began], users)
@@ -43,6 +49,13 @@ def measure_idle(program: Program, model: ModelCosts, workload: Workload, counts
             )
             values = {"users": users, "steps": len(idle), "median_seconds": spread.median, "p99_seconds": spread.p99}
             yield Finding(model.digest, "manyslot", "idle", summary, values)
+
+
+def idle_seconds(steps: NDArray[np.void], users: int) -> list[float]:
+    """Returns the time outside kernels from one step's start to the next, wherever all users decoded in both."""
+    is_full = (steps["sequences"] == users) & (steps["tokens"] == users)
+    idle = np.diff(steps["at"]) - np.diff(steps["busy_seconds"])
+    return list(idle[is_full[:-1] & is_full[1:]].tolist())
 
 
 def _runs(

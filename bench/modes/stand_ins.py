@@ -7,7 +7,7 @@ from typing import Final, cast
 
 import numpy as np
 
-from manyslot.bench.modes.step_log import STEP_LOG_VARIABLE, STEP_RECORD
+from manyslot.bench.modes.overhead import STEP_LOG_VARIABLE, STEP_RECORD
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.runner import NativeRunner
 from manyslot.native.tokeniser.vocabulary import Vocabulary

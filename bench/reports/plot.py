@@ -1,38 +1,25 @@
 """Draws speed against users, with the peer and the machine's limit."""
 
-import importlib.util
 from collections import defaultdict
 from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from manyslot.bench.errors import BenchError
 from manyslot.bench.reports.comparison import Curve, curves
 from manyslot.bench.reports.results import Results
 
-if TYPE_CHECKING:
-    from matplotlib.artist import Artist
-    from matplotlib.axes import Axes
-
 SUBJECT_COLOURS = ("#1f6feb", "#1a7f5a", "#8250df")
 PEER_COLOUR, LIMIT_COLOUR, GRID_COLOUR = "#d9730d", "#6e7781", "#e6e9ed"
-SUFFIXES = (".png", ".svg", ".pdf")
 MOST_COLUMNS = 3
 MOST_LABELLED_POINTS = 12
 
 
-def check_can_plot(path: Path) -> None:
-    """Called before measuring, so that a long run does not end in this error."""
-    if path.suffix not in SUFFIXES:
-        raise BenchError(f"The plot's name must end in {', '.join(SUFFIXES)}; {path.name} does not.")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise BenchError("A plot needs matplotlib. Install manyslot with its [bench] extra, or leave out --plot.")
-
-
 def plot(results: Results, path: Path) -> None:
     """Draws a panel per model and workload. Those with a single point are left out, unless there is nothing else."""
-    from matplotlib.figure import Figure
-
     every = curves(results)
     if not (panels := [curve for curve in every if len(curve.points) > 1] or every):
         raise BenchError("These results hold no sweep, so there is nothing to plot.")
@@ -54,7 +41,7 @@ def _plain(text: str) -> str:
     return text.replace("$", r"\$")  # matplotlib would read a formula
 
 
-def _draw(axes: "Axes", curve: Curve) -> None:
+def _draw(axes: Axes, curve: Curve) -> None:
     sparse = len(curve.points) <= MOST_LABELLED_POINTS
     subjects = defaultdict(list)
     for point in curve.points:

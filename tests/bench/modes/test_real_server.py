@@ -5,7 +5,7 @@ import pytest
 
 from manyslot.bench.limits import ModelCosts
 from manyslot.bench.main import main
-from manyslot.bench.modes.step_log import STEP_RECORD, idle_seconds
+from manyslot.bench.modes.overhead import STEP_RECORD, idle_seconds
 from tests.support.server import running_server
 
 
