@@ -146,7 +146,7 @@ def _open_model(config: Config, host: Host, engine: EngineProcess) -> "GgufFile"
 
     file = GgufFile(path)
     check_vocabulary(file)  # before either process gives it to llama.cpp
-    engine.load(path)
+    engine.send(path)
     move_to_spare_cpus(host, config)  # only now: the engine and a conversion must inherit every CPU
     return file
 

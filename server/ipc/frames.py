@@ -1,5 +1,7 @@
 """The messages between our two processes: pickles, each after its length, on a socket that only they hold.
 
+The server sends the settings with the back end's name, then the model's path, then lists of commands.
+
 `multiprocessing.connection` frames them alike, but it blocks: a long prompt would stop the event loop until the
 engine's step ends. It also reads each message in two calls.
 """
@@ -8,20 +10,11 @@ import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, NamedTuple
 
-from manyslot.server.flags.config import Config
-
 _LENGTH_BYTES: Final = 8
 
 
-class Launch(NamedTuple):
-    """This is the first message to the engine. The model's path follows, then lists of commands."""
-
-    config: Config
-    backend: str
-
-
 class Ready(NamedTuple):
-    """This is the first message back, unless it is a `StartupError`. Reports follow."""
+    """This is the engine's first message, unless that is a `StartupError`. Reports follow."""
 
     context_tokens: int
     pool_pages: int

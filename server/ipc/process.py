@@ -9,11 +9,10 @@ import sys
 import threading
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Final
 
 from manyslot.server.flags.config import Config
-from manyslot.server.ipc.frames import Launch, frame
+from manyslot.server.ipc.frames import frame
 from manyslot.server.logs import relay
 
 STOP_SIGNALS: Final = (signal.SIGTERM, signal.SIGINT)
@@ -46,12 +45,9 @@ class EngineProcess:
             their_lifeline.close()
         self._relay = threading.Thread(target=relay, args=(self._process.stdout,), name="engine's log", daemon=True)
         self._relay.start()
-        self._send(Launch(config, backend))
+        self.send((config, backend))
 
-    def load(self, model: Path) -> None:
-        self._send(model)
-
-    def _send(self, message: object) -> None:
+    def send(self, message: object) -> None:
         with suppress(ConnectionError):  # its death is reported by whoever reads
             self.socket.sendall(frame(message))
 

@@ -8,9 +8,9 @@ from manyslot.native.host.topology import Host
 from manyslot.native.settings import NativeSettings
 from manyslot.server.flags.config import Config
 
-# numpy's libraries would start a thread a core, and those would spin beside our workers.
+# numpy's libraries would start a thread per core, and those would spin beside our workers.
 SINGLE_THREADED = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-# Rust's and OpenMP's pools, in the grammar engine, the downloader and llama.cpp.
+# Rust's and OpenMP's pools, in llguidance, the downloader and llama.cpp.
 POOL_SIZES = ("RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS", "OMP_NUM_THREADS", "NUMBA_NUM_THREADS")
 # With these, OpenMP pins the thread that loads llama.cpp to one CPU, or gives llama.cpp fewer threads than it asks for.
 # They are prefixes, since OpenMP also reads some with `_ALL` or `_DEV` added.
