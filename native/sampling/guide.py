@@ -5,7 +5,7 @@ Work that may be slow runs on a side thread while the request sits the steps out
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from manyslot.native.grammar.thinking import Thinking
 from manyslot.native.sampling.layout import NO_TOKEN
@@ -39,7 +39,6 @@ class Guide:
         self._thinking: Thinking | None = None
         self._breakers: Breakers | None = None
         self._slow_tokens_left = 0
-        self._must_redraw = False
         self._side_work = side_threads.submit(lambda: self._start(vocabulary))
 
     def is_ready(self) -> bool:
@@ -51,7 +50,7 @@ class Guide:
         return self.error is not None
 
     def wait(self, row_tokens: int) -> bool:
-        """Returns at once for a request that is ready. False if it has failed."""
+        """Returns False if the request has failed. One that is ready does not wait."""
         while not self.is_ready():
             self._side_work.done.wait(POLL_SECONDS)
         if self.error is None and row_tokens != self._vocabulary_size:
@@ -63,9 +62,7 @@ class Guide:
 
     def refuses(self, token: int) -> bool:
         """If the grammar does not let the draw stand, withdraws it and masks the next."""
-        if self._masker is not None:
-            self._attempt(lambda: self._check(token))
-        return self._must_redraw and self.error is None
+        return self._masker is not None and bool(self._attempt(self._masker.refuses, token)) and self.error is None
 
     def accept(self, token: int) -> None:
         """Prepares the next draw. A failure is that draw's, so that it does not matter which thread met it."""
@@ -73,24 +70,25 @@ class Guide:
             return
         if self._slow_tokens_left:
             self._slow_tokens_left -= 1
-            self._side_work = self._side_threads.submit(lambda: self._attempt(lambda: self._advance(token, ahead=True)))
+            self._side_work = self._side_threads.submit(lambda: self._attempt(self._advance, token, ahead=True))
         else:
-            self._attempt(lambda: self._advance(token, ahead=False))
+            self._attempt(self._advance, token, ahead=False)
 
     def _start(self, vocabulary: Vocabulary) -> None:
-        self._attempt(lambda: self._prepare(vocabulary))
+        self._attempt(self._prepare, vocabulary)
         self._slow_tokens_left = 0  # the first mask tells what tokens will cost; compiling does not
         if self.error is None:
-            self._attempt(lambda: self._begin_draw(ahead=True))
+            self._attempt(self._begin_draw, ahead=True)
 
-    def _attempt(self, work: Callable[[], None]) -> None:
-        started = time.thread_time()
+    def _attempt(self, work: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        started, result = time.thread_time(), None
         try:
-            work()
+            result = work(*arguments, **named)
         except Exception as error:
             self.error = error
         if time.thread_time() - started > SLOW_SECONDS:
             self._slow_tokens_left = SLOW_SPELL_TOKENS
+        return result
 
     def _prepare(self, vocabulary: Vocabulary) -> None:
         sampling = self._request.sampling
@@ -104,10 +102,6 @@ class Guide:
 
             self._parser = Parser(sampling.constraint, vocabulary)
             self._masker = Masker(self._parser, self._state, self._request.stop_tokens)
-
-    def _check(self, token: int) -> None:
-        assert self._masker is not None
-        self._must_redraw = self._masker.refuses(token)
 
     def _advance(self, token: int, *, ahead: bool) -> None:
         if self._breakers is not None:

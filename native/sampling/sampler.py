@@ -27,7 +27,7 @@ def _failure(result: int) -> Exception:
 
 
 class NativeSampler:
-    """A `Sampler`. Plain requests take one call of the kernel; the others have a `Guide` each."""
+    """This is a `Sampler`. Plain requests take one call of the kernel; the others have a `Guide` each."""
 
     def __init__(self, workers: Workers, vocabulary: Vocabulary) -> None:
         self._workers, self._vocabulary = workers, vocabulary
@@ -86,9 +86,7 @@ class NativeSampler:
             elif token < 0:
                 outcomes.append(_failure(token))
             else:
-                outcomes.append(
-                    Drawn(token, self._states[request].probabilities() if request in self._reporting else None)
-                )
+                outcomes.append(Drawn(token, self._states[request].probabilities() if self._reporting else None))
                 if row in guides:
                     guides[row].accept(token)
         return outcomes

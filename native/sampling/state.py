@@ -20,7 +20,7 @@ MAX_ADAPTIVE_DECAY = 0.99
 
 
 def _active_chain(sampling: Sampling) -> str:
-    """The letters of the stages that can change the outcome."""
+    """Returns the letters of the stages that can change the outcome."""
     if len(sampling.chain) > MAX_CHAIN_STAGES:
         raise RequestError(f"The sampler chain has {len(sampling.chain)} steps. Use at most {MAX_CHAIN_STAGES}.")
     dynamic = sampling.dynatemp_range > 0 and not sampling.mirostat
@@ -44,7 +44,7 @@ def _active_chain(sampling: Sampling) -> str:
 
 
 def _draw_kind(sampling: Sampling) -> tuple[int, float]:
-    """The kind of draw, and its first feedback."""
+    """Returns the kind of draw, and its first feedback."""
     if sampling.mirostat:
         return layout.MIROSTAT_1 if sampling.mirostat == 1 else layout.MIROSTAT_2, 2 * sampling.mirostat_tau
     if "a" in sampling.chain and sampling.adaptive_target >= 0:
@@ -58,7 +58,7 @@ def _bounded(name: str, count: int) -> int:
 
 
 def _options(sampling: Sampling) -> tuple[float, ...]:
-    """A STATE with only the options filled in."""
+    """Returns a STATE with only the options filled in."""
     whole = [_bounded(name, getattr(sampling, name)) for name in layout.WHOLE_OPTIONS]
     real = [getattr(sampling, name) for name in layout.REAL_OPTIONS]
     for name, value in zip(layout.REAL_OPTIONS, real, strict=True):
