@@ -10,9 +10,10 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.gpu_offload.devices import back_end_function, c_function
+from manyslot.gpu_offload.devices import back_end_function
 from manyslot.gpu_offload.model import Model
 from manyslot.native.host.shares import Seat
+from manyslot.native.tokeniser.llama_library import c_function
 from manyslot.slots.errors import RunnerLost
 from manyslot.slots.runner import Span
 

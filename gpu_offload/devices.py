@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple
 
 from manyslot.native.compiler.library import host_features
 from manyslot.native.errors import StartupError
-from manyslot.native.tokeniser.llama_library import library_path, opened_library
+from manyslot.native.tokeniser.llama_library import c_function, library_path, opened_library
 from manyslot.native.tokeniser.llama_log import transcribed
 
 GPU, INTEGRATED_GPU, TENSOR_SPLIT = 1, 2, 4  # of ggml_backend_dev_type
@@ -52,14 +52,6 @@ class Device(NamedTuple):
         return f"{self.name}: {self.description} ({self.total_bytes >> 20} MiB, {self.free_bytes >> 20} MiB free)"
 
 
-@cache
-def c_function(name: str, result: Any, *arguments: Any) -> Any:
-    """Binds a function of libllama or of the libggml that it links. llama-cpp-python binds few of the latter's."""
-    function = opened_library()[name]
-    function.restype, function.argtypes = result, arguments
-    return function
-
-
 def back_end_function(back_end: str, name: str, result: Any, *arguments: Any) -> Any:
     """Binds a function of one of ggml's back ends, or returns None if the build lacks that one."""
     if not (registry := _registry(back_end)):
@@ -68,9 +60,8 @@ def back_end_function(back_end: str, name: str, result: Any, *arguments: Any) ->
     return ctypes.CFUNCTYPE(result, *arguments)(address)
 
 
-def _registry(back_end: str) -> int | None:
-    registry: int | None = c_function("ggml_backend_reg_by_name", c_void_p, c_char_p)(back_end.encode())
-    return registry
+def _registry(back_end: str) -> Any:
+    return c_function("ggml_backend_reg_by_name", c_void_p, c_char_p)(back_end.encode())
 
 
 def missing_cpu_features() -> list[str]:

@@ -15,8 +15,8 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.gpu_offload.devices import c_function
 from manyslot.native.compiler.cache import KernelCache
+from manyslot.native.tokeniser.llama_library import c_function
 
 F32, OUTPUT_FLAG = 0, 2  # of ggml_type and ggml_tensor_flag
 

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from ctypes import c_bool, c_int, c_size_t, c_void_p
 from typing import NamedTuple
 
-from manyslot.gpu_offload.devices import TENSOR_SPLIT, c_function
+from manyslot.gpu_offload.devices import TENSOR_SPLIT
 from manyslot.gpu_offload.model import Layout, Model
 from manyslot.native.errors import StartupError
+from manyslot.native.tokeniser.llama_library import c_function
 
 HOST, REPACKED = 0, -1  # the latter: weights that the CPU's kernels copy into a layout of their own
 BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"

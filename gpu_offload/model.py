@@ -11,11 +11,11 @@ from typing import Any, Final, NamedTuple
 
 import llama_cpp
 
-from manyslot.gpu_offload.devices import Device, buffer_type, c_function, start_back_ends
+from manyslot.gpu_offload.devices import Device, buffer_type, start_back_ends
 from manyslot.gpu_offload.hidden_states import HiddenStates
 from manyslot.gpu_offload.settings import LOAD_MODES, ROPE_SCALINGS, SPLIT_MODES, OffloadSettings
 from manyslot.native.errors import StartupError
-from manyslot.native.tokeniser.llama_library import llama_library, override_array
+from manyslot.native.tokeniser.llama_library import c_function, llama_library, override_array
 from manyslot.native.tokeniser.llama_log import Transcript, transcribed
 from manyslot.slots.page_pool import pages_for
 from manyslot.slots.runner import PAGE_TOKENS

@@ -19,7 +19,7 @@ from manyslot.native.grammar.matcher import (
     after_blank_space,
     failure_of_first_mask,
     lark_definition,
-    on_a_deep_stack,
+    on_compiler_stack,
     refusal,
 )
 from manyslot.native.grammar.schema.to_grammar import answer_rules
@@ -115,7 +115,7 @@ def _matcher(constraint: Constraint, vocabulary: Vocabulary, *, with_words: bool
     definition = _definition(constraint, vocabulary)
     if constraint.starts_after:
         definition = after_blank_space(definition)
-    matcher = on_a_deep_stack(definition, lambda: Matcher(index, definition))
+    matcher = on_compiler_stack(definition, lambda: Matcher(index, definition))
     if (reason := matcher.error()) is not None:
         raise refusal(_INVALID, reason)
     for token in index.tokens_of(constraint.begun.encode()):

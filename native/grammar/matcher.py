@@ -6,16 +6,16 @@ for as long. A test holds these layouts to the pinned release.
 
 import ctypes
 import json
-import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any, Final, TypeVar
 
 from llguidance import _lib as extension
 
+from manyslot.native.tokeniser.isolation import on_deep_stack
+from manyslot.native.tokeniser.llama_library import bound
 from manyslot.slots.errors import RequestError
 
 MASK_WORD_TOKENS: Final = 32
@@ -30,8 +30,6 @@ CHARACTERS_PER_STACK_MIB: Final = 256
 MAX_STACK_MIB: Final = 1024
 
 T = TypeVar("T")
-
-_stack_size_lock = threading.Lock()
 
 
 class TokenizerInit(ctypes.Structure):  # LlgTokenizerInitV2
@@ -71,9 +69,7 @@ class ConstraintInit(ctypes.Structure):  # LlgConstraintInit
 
 
 def _bind(name: str, result: Any, *arguments: Any) -> Any:
-    function = ctypes.CDLL(extension.__file__)[f"llg_{name}"]
-    function.restype, function.argtypes = result, arguments
-    return function
+    return bound(ctypes.CDLL(extension.__file__)[f"llg_{name}"], result, *arguments)
 
 
 _new_index = _bind("new_tokenizer_v2", c_void_p, POINTER(TokenizerInit), c_char_p, c_size_t)
@@ -174,16 +170,9 @@ def lark_definition(text: str) -> str:
     return json.dumps({"grammars": [{"lark_grammar": text}]})
 
 
-def on_a_deep_stack(definition: str, work: Callable[[], T]) -> T:
+def on_compiler_stack(definition: str, work: Callable[[], T]) -> T:
     stack_mib = min(STACK_MIB + len(definition) // CHARACTERS_PER_STACK_MIB, MAX_STACK_MIB)
-    with ThreadPoolExecutor(1, "grammar-compiler") as thread:
-        with _stack_size_lock:
-            usual_bytes = threading.stack_size(stack_mib << 20)
-            try:
-                result = thread.submit(work)
-            finally:
-                threading.stack_size(usual_bytes)
-        return result.result()
+    return on_deep_stack(work, stack_mib << 20)
 
 
 def failure_of_first_mask(matcher: Matcher) -> str | None:
@@ -200,4 +189,4 @@ def _bytes_index() -> TokenIndex:
 def failure_of_trial(lark: str) -> str | None:
     """Returns why a grammar that names no token cannot start a reply, if it cannot."""
     definition = lark_definition(lark)
-    return on_a_deep_stack(definition, lambda: failure_of_first_mask(Matcher(_bytes_index(), definition)))
+    return on_compiler_stack(definition, lambda: failure_of_first_mask(Matcher(_bytes_index(), definition)))

@@ -85,15 +85,24 @@ def opened_library() -> ctypes.CDLL:
         ) from error
 
 
+def bound(function: Any, result: Any, *arguments: Any) -> Any:
+    function.restype, function.argtypes = result, arguments
+    return function
+
+
+@cache
+def c_function(name: str, result: Any, *arguments: Any) -> Any:
+    """Binds a function of libllama or of the libggml that it links. llama-cpp-python binds few of the latter's."""
+    return bound(opened_library()[name], result, *arguments)
+
+
 class LlamaLibrary:
     def __init__(self, path: Path) -> None:
         # Look-ups keep the GIL: they take nanoseconds, and winning it back from a busy thread takes milliseconds.
         slow, quick = opened_library(), ctypes.PyDLL(str(path))
 
         def bind(library: ctypes.CDLL, name: str, result: Any, *arguments: Any) -> Any:
-            function = library[f"llama_{name}"]
-            function.restype, function.argtypes = result, arguments
-            return function
+            return bound(library[f"llama_{name}"], result, *arguments)
 
         self.set_log = bind(quick, "log_set", None, LogCallback, c_void_p)
         self.default_params = bind(quick, "model_default_params", ModelParams)

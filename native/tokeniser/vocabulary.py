@@ -110,7 +110,8 @@ class Vocabulary:
         return {self.piece(token, special=True).decode(errors="replace"): token for token in tokens}
 
     def is_control(self, token: int) -> bool:
-        self._check(token)
+        if not 0 <= token < self.size:
+            raise RequestError(f"Token id {token} is outside the vocabulary, whose ids run from 0 to {self.size - 1}.")
         return bool(self._attributes[token] & (CONTROL | UNKNOWN))
 
     def piece(self, token: int, *, special: bool) -> bytes:
@@ -185,10 +186,6 @@ class Vocabulary:
             return None
         pieces = (self.piece(token, special=False).decode(errors="surrogateescape") for token in range(self.size))
         return frozenset(piece for piece in pieces if len(piece) == 1)
-
-    def _check(self, token: int) -> None:
-        if not 0 <= token < self.size:
-            raise RequestError(f"Token id {token} is outside the vocabulary, whose ids run from 0 to {self.size - 1}.")
 
 
 class _Splitter:

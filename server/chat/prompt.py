@@ -41,14 +41,13 @@ class Chat:
         self._given_template = config.chat_template or config.chat_template_from_file
         self.guesses: list[str] = []  # about the model, each a sentence: logged at start, and shown in /props
         ends = self._spelling(vocabulary.bos), self._spelling(vocabulary.eos)
-        sources = template_sources(self._given_template, metadata)
-        self.template = self._tool_template = ChatTemplate(sources.default or CHATML, *ends)
-        if sources.tool_use:
-            self._tool_template = ChatTemplate(sources.tool_use, *ends)
+        default, tool_use = template_sources(self._given_template, metadata)
+        self.template = ChatTemplate(default or CHATML, *ends)
+        self._tool_template = ChatTemplate(tool_use, *ends) if tool_use else self.template
         self._escaper = Escaper(vocabulary, self.template.source + self._tool_template.source)
         self.thinking_tags = self._find_thinking_tags()
         self._thought_spacing = self.template.thought_spacing(self.thinking_tags) if self.thinking_tags else ("", "")
-        if sources.default is None:
+        if default is None:
             self.guesses.append(
                 "The model has no chat template, so ChatML is assumed, and chats may be answered badly. "
                 "Give its own with --chat-template or --chat-template-file."

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_void_p
 from functools import cache
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from manyslot.native.errors import StartupError
-from manyslot.native.tokeniser.llama_library import opened_library
+from manyslot.native.tokeniser.llama_library import c_function
 from manyslot.server.chat.sandbox import Refusal, RenderLimits
 
 # llama.cpp's library knows it too, but clients read Jinja from /props for it, as they do from llama-server.
@@ -22,21 +22,17 @@ _KEY: Final = "tokenizer.chat_template"
 _JSON_OBJECT: Final = re.compile(r'\s*\{\s*"')
 
 
-class Sources(NamedTuple):
-    """Each is Jinja text or a built-in name."""
+def template_sources(chosen: str | None, metadata: Mapping[str, Any]) -> tuple[str | None, str | None]:
+    """Returns the default template and the one for requests with tools, each as Jinja text or a built-in name.
 
-    default: str | None  # None: there is no template at all
-    tool_use: str | None  # for requests with tools
-
-
-def template_sources(chosen: str | None, metadata: Mapping[str, Any]) -> Sources:
-    """`chosen` is what the user gave. Without it, the model's own templates serve."""
+    `chosen` is what the user gave. Without it, the model's own templates serve.
+    """
     if chosen:
         named = _named_templates(chosen.removeprefix("\ufeff"))
     else:
         named = {"default": metadata.get(_KEY), "tool_use": metadata.get(f"{_KEY}.tool_use")}
     default, tool_use = (_checked(str(text)) if (text := named.get(name)) else None for name in ("default", "tool_use"))
-    return Sources(default or tool_use, tool_use)
+    return default or tool_use, tool_use
 
 
 def is_jinja(source: str) -> bool:
@@ -84,8 +80,7 @@ class _ChatMessage(ctypes.Structure):
 
 @cache
 def built_in_names() -> tuple[str, ...]:
-    list_names = opened_library()["llama_chat_builtin_templates"]
-    list_names.restype, list_names.argtypes = c_int32, (c_void_p, c_size_t)
+    list_names = c_function("llama_chat_builtin_templates", c_int32, c_void_p, c_size_t)
     names = (c_char_p * list_names(None, 0))()
     list_names(names, len(names))
     return tuple(sorted(name.decode() for name in names))
@@ -96,9 +91,8 @@ class BuiltInTemplate:
 
     def __init__(self, name: str) -> None:
         self._name = name.encode()
-        self._apply = opened_library()["llama_chat_apply_template"]
-        self._apply.restype = c_int32
-        self._apply.argtypes = (c_char_p, c_void_p, c_size_t, c_bool, c_char_p, c_int32)
+        arguments = c_char_p, c_void_p, c_size_t, c_bool, c_char_p, c_int32
+        self._apply = c_function("llama_chat_apply_template", c_int32, *arguments)
 
     def render(self, variables: Mapping[str, Any], limits: RenderLimits) -> str:
         if not all(isinstance(message["content"], str) for message in variables["messages"]):
