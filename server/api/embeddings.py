@@ -1,5 +1,6 @@
 """Runs an embedding request, for whichever dialect asked."""
 
+import math
 from dataclasses import replace
 from typing import Final
 
@@ -52,5 +53,6 @@ def _normalised(rows: NDArray[np.float32], norm: int) -> NDArray[np.float32]:
     if norm < 0 or not largest:
         return rows
     scaled = rows[0].astype(np.float64) / largest  # so that a high power cannot overflow
-    divisor = 1 / 32760 if norm == 0 else np.linalg.norm(scaled, norm)  # llama.cpp's 0 spans the range of int16
+    # llama.cpp's 0 spans the range of int16. The sum is exact, since BLAS adds in another order on each CPU.
+    divisor = math.fsum(np.abs(scaled) ** norm) ** (1 / norm) if norm else 1 / 32760
     return np.asarray([scaled / divisor], np.float32)

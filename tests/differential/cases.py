@@ -24,7 +24,9 @@ def allowed(subject, *differences):
     return {"subject": subject, "differences": differences}
 
 
-SERVED_HERE = allowed("A history that the template refuses", "-status 400", "-body.error*", "+status 200", "+body.*")
+SERVED_HERE = allowed(
+    "A history that the template refuses or drops part of", "-status 400", "-body.error*", "+status 200", "+body.*"
+)
 
 
 def not_500(status, kind, *more):
