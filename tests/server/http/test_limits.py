@@ -68,11 +68,14 @@ def test_a_limit_is_served_and_one_more_is_refused(server, name):
 
 
 @pytest.mark.parametrize("bound", [{"const": -(2**63)}, {"enum": [[-1e19]]}, {"minimum": -1e19, "maximum": -1e19}])
-def test_a_number_too_low_to_compile_is_refused_wherever_the_schema_stands(server, bound):
+def test_a_number_too_low_for_llguidance_is_refused_only_in_a_lark_grammar(server, bound):
     schema = {"properties": {"a": {"type": "integer", **bound}}}
     for more in ({"json_schema": schema}, {"tools": [{"function": {"name": "f", "parameters": schema}}]}):
-        refusal = server.http.post("/chat/completions", json={"messages": [{"role": "user", "content": "a"}], **more})
-        assert (refusal.status_code, "the lowest it may hold" in refusal.text) == (400, True)
+        reply = server.http.post("/chat/completions", json={"messages": [{"role": "user", "content": "a"}], **more})
+        assert reply.status_code == 200, reply.text
+    lark = f"%llguidance {{}}\nstart: %json {json.dumps(schema)}"
+    refusal = server.http.post("/completion", json={"prompt": "a", "grammar": lark})
+    assert (refusal.status_code, "the lowest it may hold" in refusal.text) == (400, True)
 
 
 def test_what_lies_inside_strings_is_not_counted(monkeypatch):
