@@ -33,12 +33,13 @@ class Constraint:
 
 @dataclass(frozen=True)
 class ThinkingBudget:
-    """After `tokens` tokens between `opening` and `closing`, the closing tokens are forced."""
+    """After `tokens` tokens between `opening` and `closing`, the tokens of `message` and `closing` are forced."""
 
     tokens: int
     opening: tuple[int, ...]
     closing: tuple[int, ...]
     already_open: bool = False
+    message: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -29,11 +29,12 @@ class Thinking:
         self.is_open = budget.already_open
         self._budget, self._vocabulary = budget, vocabulary
         self._opening, self._closing = self._tag(budget.opening), self._tag(budget.closing)
-        self._spent = 0
+        self._spent = self._message_said = 0
         self._recent: deque[int] = deque(maxlen=len(budget.closing))
         self._text = codecs.getincrementaldecoder("utf-8")("replace")
 
     def accept(self, token: int) -> None:
+        self._message_said += self._is_spent() and self._owes_message()
         self._recent.append(token)
         self._text.decode(self._vocabulary.piece(token, special=False))
         self._spent += self.is_open
@@ -41,6 +42,7 @@ class Thinking:
         if tag is not None and tag.read(self._vocabulary.piece(token, special=True)) is not None:
             self.is_open = not self.is_open
             self._recent.clear()
+            self._message_said = 0
 
     def _tag(self, tokens: tuple[int, ...]) -> Tag | None:
         """The model may write a tag in other tokens than these. SentencePiece puts a space before them."""
@@ -48,15 +50,22 @@ class Thinking:
         return Tag(spelling.strip() or spelling) if spelling else None
 
     def forced_token(self) -> int | None:
-        """The next token of the closing marker once the budget is spent, but not inside a character."""
-        closing = self._budget.closing
-        if not (self.is_open and closing and self._spent >= self._budget.tokens):
+        """Once the budget is spent: the next token of its message, and then of the closing tag."""
+        if not self._is_spent():
             return None
-        # A character has at most three bytes to go; bytes that never complete one must not hold the thought open.
-        if self._text.getstate()[0] and self._spent < self._budget.tokens + 3:
-            return None
-        begun = next((count for count in range(len(closing) - 1, 0, -1) if self._ends_with(closing[:count])), 0)
-        return closing[begun]
+        if self._owes_message():
+            return self._budget.message[self._message_said]
+        return self._budget.closing[self._closing_said()]
 
-    def _ends_with(self, tokens: tuple[int, ...]) -> bool:
-        return tuple(self._recent)[-len(tokens) :] == tokens
+    def _is_spent(self) -> bool:
+        """A character is finished first. It has at most three bytes to go, so stray bytes cannot keep thoughts open."""
+        grace = 3 if self._text.getstate()[0] and not self._message_said else 0
+        return self.is_open and bool(self._budget.closing) and self._spent >= self._budget.tokens + grace
+
+    def _owes_message(self) -> bool:
+        """A model that has begun the closing tag by itself is not interrupted."""
+        return self._message_said < len(self._budget.message) and bool(self._message_said or not self._closing_said())
+
+    def _closing_said(self) -> int:
+        closing, recent = self._budget.closing, tuple(self._recent)
+        return next((count for count in range(len(closing) - 1, 0, -1) if recent[-count:] == closing[:count]), 0)

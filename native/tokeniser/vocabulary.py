@@ -46,7 +46,7 @@ def _load_model(path: Path, overrides: Sequence[Override]) -> tuple[int, bool]:
     return model, any("missing pre-tokenizer" in text for _, text in said)
 
 
-def _utf8(text: str) -> bytes:
+def utf8(text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:  # JSON can spell half of a surrogate pair, which becomes U+FFFD
@@ -128,7 +128,7 @@ class Vocabulary:
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
         """Releases the GIL while it works."""
-        data = _utf8(text)
+        data = utf8(text)
         if len(data) > MAX_TEXT_BYTES:
             raise RequestError(f"The text has {len(data):,} bytes, but at most {MAX_TEXT_BYTES:,} can be tokenised.")
         if self.characters is not None and (strangers := set(data.decode()) - self.characters):
@@ -139,7 +139,7 @@ class Vocabulary:
         if len(text) <= IN_PROCESS_CHARACTERS:
             return _ids(on_deep_stack(work, _stack_bytes(len(text))))
         # llama.cpp builds its tables at their first use, under locks that a child would inherit.
-        self._tokenize(_utf8(text[:16]), False, False)
+        self._tokenize(utf8(text[:16]), False, False)
         seconds = LEAST_CPU_SECONDS + len(data) / SLOWEST_BYTES_PER_SECOND
         try:
             return _ids(in_child(work, _stack_bytes(len(text)), seconds))

@@ -42,6 +42,7 @@ def read_conversation(body: Fields, rejected_efforts: Collection[str] = ()) -> C
         variables=({"reasoning_effort": effort} if effort not in ("", "none") else {}) | template_variables(fields),
         thinking=False if effort == "none" else thinking,
         thinking_tokens=thinking_tokens,
+        budget_message=fields.string("reasoning_budget_message", None),
         reasoning_format=fields.string("reasoning_format", None),
     )
     is_constrained = conversation.callable_tools or conversation.answer_schema is not None

@@ -15,7 +15,6 @@ from manyslot.server.api.prompts import truncated
 from manyslot.server.api.service import service_of
 from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolCall
 from manyslot.server.chat.prompt import ChatPrompt
-from manyslot.server.errors import ApiError
 from manyslot.server.generation.choice import Generation
 from manyslot.server.generation.options import Options, Prompt
 from manyslot.server.http.fields import Fields, describe
@@ -132,7 +131,7 @@ def _message(role: str, blocks: list[Fields]) -> Message:
 
 
 def _part_text(part: Fields, *, strict: bool) -> str:
-    """Services keep adding kinds to what models and tools write: unless `strict`, an unknown one is shown as JSON."""
+    """Only the user's own words are `strict`: nobody can take back what a model or a tool has put in a history."""
     kind = _kind(part)
     if kind in _TEXT_KINDS:
         return part.string("text", "")
@@ -141,33 +140,35 @@ def _part_text(part: Fields, *, strict: bool) -> str:
     if kind == "tool_reference":
         return f"The tool {part.required_string(part.first('tool_name', 'name'))} is available."
     if kind == "search_result":
-        return _lines(part.string("title", ""), part.string("source", ""), *_texts(part))
+        return _lines(part.string("title", ""), part.string("source", ""), *_texts(part, strict=strict))
     if kind == "document":
-        return _lines(part.string("title", ""), part.string("context", ""), *_document_texts(part))
+        return _lines(part.string("title", ""), part.string("context", ""), *_document_texts(part, strict=strict))
     if _MEDIA.fullmatch(kind):
-        raise _text_only(part, f"'{kind}'")
+        return _media_note(part, f"'{kind}'", strict=strict)
     if strict and kind not in _NOTE_KINDS:
         raise part.error("type", f"'{kind}' is not supported here. Use 'text'.")
     return json_text(_readable(part.values))
 
 
-def _texts(holder: Fields) -> list[str]:
-    return [_part_text(part, strict=True) for part in parts(holder, "content")]
+def _texts(holder: Fields, *, strict: bool) -> list[str]:
+    return [_part_text(part, strict=strict) for part in parts(holder, "content")]
 
 
-def _document_texts(document: Fields) -> list[str]:
+def _document_texts(document: Fields, *, strict: bool) -> list[str]:
     source = document.object("source")
     if _kind(source) not in ("text", "content"):
-        raise _text_only(document, "a document that is not plain text")
-    return _texts(source) if _kind(source) == "content" else [source.required_string("data")]
+        return [_media_note(document, "a document that is not plain text", strict=strict)]
+    return _texts(source, strict=strict) if _kind(source) == "content" else [source.required_string("data")]
 
 
 def _lines(*texts: str) -> str:
     return "\n".join(filter(None, texts))
 
 
-def _text_only(part: Fields, what: str) -> ApiError:
-    return part.error("type", f"{what} cannot be read: this server takes text only. Remove it from the conversation.")
+def _media_note(part: Fields, what: str, *, strict: bool) -> str:
+    if strict:
+        raise part.error("type", f"{what} cannot be read: this server takes text only. Remove it from the message.")
+    return f"[This part, {what}, cannot be shown: only text can.]"
 
 
 def _readable(value: Any) -> Any:
@@ -176,7 +177,8 @@ def _readable(value: Any) -> Any:
         return list(map(_readable, value))
     if not isinstance(value, dict):
         return value
-    opaque = (*_OPAQUE_KEYS, "data") if value.get("type") == "base64" else _OPAQUE_KEYS
+    is_encoded = value.get("type") == "base64" or "mimeType" in value  # Anthropic's form, or MCP's
+    opaque = (*_OPAQUE_KEYS, "data", "blob") if is_encoded else _OPAQUE_KEYS
     return {key: _readable(item) for key, item in value.items() if item is not None and not key.startswith(opaque)}
 
 

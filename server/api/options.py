@@ -34,7 +34,7 @@ _NAMES_BY_CURE: Final = {
     "Use a JSON Schema or a grammar.": "structural_tag guided_whitespace_pattern",
     "Use /v1/completions or /infill.": "suffix",
     "Use 'reasoning_budget_tokens' in a chat.": """max_thinking_tokens reasoning_budget_start_tag
-        reasoning_budget_end_tag reasoning_budget_end_tags reasoning_budget_message""",
+        reasoning_budget_end_tag reasoning_budget_end_tags""",
     "Send the whole conversation with each request.": "session_params thread.previous_message_id compaction",
     "Run the tools in the client, and list them in 'tools'.": "web_search_options mcp_servers container.skills",
     "/completion gives ids with 'return_tokens', and odds with 'n_probs'.": """return_token_ids

@@ -64,6 +64,7 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)
     thinking: bool | None = None
     thinking_tokens: int | None = None
+    budget_message: str | None = None  # ends thoughts that have spent `thinking_tokens`
     reasoning_format: str | None = None
 
     @property

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any, Final
 
 from manyslot.native.errors import StartupError
-from manyslot.native.tokeniser.vocabulary import Vocabulary
+from manyslot.native.tokeniser.vocabulary import Vocabulary, utf8
 from manyslot.server.chat.conversation import Conversation, Message, ToolChoice
 from manyslot.server.chat.escaping import Escaper
 from manyslot.server.chat.formats import THINKING_TAGS
@@ -22,6 +22,7 @@ from manyslot.server.json_size import count_values
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, ThinkingBudget
 
+MAX_BUDGET_MESSAGE_CHARACTERS: Final = 4096
 _SIGN_OF_THOUGHTS: Final = re.compile("reasoning_content|reasoning_effort")
 
 
@@ -90,8 +91,9 @@ class Chat:
             constraint = replace(constraint, begun=answer.lstrip())
         added_bos = self._spelling(self._vocabulary.bos) if self._vocabulary.adds_bos else ""
         unparsed = syntax._replace(format=CONTENT_ONLY, thoughts_in_content=True)
+        text = utf8(rendered.replace(mark, "")).decode()  # a call's arguments may spell half of a surrogate pair
         return ChatPrompt(
-            text=rendered.replace(mark, "").removeprefix(added_bos),  # as /completion wants it, which adds the BOS
+            text=text.removeprefix(added_bos),  # as /completion wants it, which adds the BOS
             tokens=self._with_one_bos(self._escaper.encode(rendered, mark)),
             syntax=unparsed if self._config.skips_chat_parsing else syntax,
             constraint=constraint,
@@ -185,7 +187,10 @@ class Chat:
         if syntax.thinking is None or tokens < 0:
             return None
         opening, closing = self._encode(syntax.thinking.opening), self._encode(syntax.thinking.closing)
-        return ThinkingBudget(tokens, opening, closing, syntax.thinking_open)
+        given = conversation.budget_message
+        text = self._config.reasoning_budget_message if given is None else given
+        message = tuple(self._vocabulary.encode(text, add_special=False, parse_special=False)) if text else ()
+        return ThinkingBudget(tokens, opening, closing, syntax.thinking_open, message)
 
 
 def _check(conversation: Conversation) -> None:
@@ -199,5 +204,9 @@ def _check(conversation: Conversation) -> None:
         )
     for_parsing = ",".join(call.arguments for message in conversation.messages for call in message.tool_calls)
     count_values(for_parsing.encode(), "The arguments of all tool calls")
+    if len(conversation.budget_message or "") > MAX_BUDGET_MESSAGE_CHARACTERS:
+        raise RequestError(
+            f"Field 'reasoning_budget_message': it may hold at most {MAX_BUDGET_MESSAGE_CHARACTERS:,} characters."
+        )
     if conversation.reasoning_format not in (None, *REASONING_FORMATS):
         raise RequestError(f"Field 'reasoning_format': it must be one of {', '.join(REASONING_FORMATS)}.")

@@ -286,6 +286,8 @@ class ChatFlags:
         "The template's `reasoning_effort`, such as low or high; default leaves it unset.", env="REASONING_EFFORT")
     reasoning_budget: int = flag("--reasoning-budget", integer(-1), -1,
         "Most thinking tokens; -1 is no limit.", env="THINK_BUDGET")
+    reasoning_budget_message: str = flag("--reasoning-budget-message", text("MESSAGE"), "",
+        "The last words of thoughts that have spent their budget.", env="THINK_BUDGET_MESSAGE")
     preserves_reasoning: bool | None = flag("--reasoning-preserve", SWITCH, None,
         "The template's `preserve_reasoning`: whether earlier turns keep their thoughts.",
         env="REASONING_PRESERVE", off="--no-reasoning-preserve")

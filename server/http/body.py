@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Callable
 from functools import partial
-from typing import Final
+from typing import Any, Final
 
 import orjson
 from starlette.requests import ClientDisconnect
@@ -21,6 +22,8 @@ MAX_BODY_BYTES: Final = 16 << 20
 MAX_JSON_DEPTH: Final = 255  # orjson's limit for writing
 SMALL_BODY_BYTES: Final = 1 << 16  # parsed on the event loop
 VALUE_BYTES: Final = 64  # about what Python needs for a parsed value, beside its text
+_HIGH, _LOW = rb"\\ud[89ab][0-9a-f]{2}", rb"\\ud[c-f][0-9a-f]{2}"
+_LONE_SURROGATE: Final = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH), re.IGNORECASE)
 
 
 class BodyReader:
@@ -76,11 +79,22 @@ def _as_utf8(body: bytes) -> bytes:
         raise ApiError(400, f"The body is not valid JSON: {error}") from None
 
 
+def _loads(body: bytes) -> Any:
+    """Half of a surrogate pair becomes U+FFFD: JavaScript clients cut text inside emoji, and keep it in a history."""
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        if "surrogate" not in error.msg:
+            raise
+    masked = body.replace(b"\\\\", b"\xff")  # an escaped backslash begins no escape, and UTF-8 never has this byte
+    return orjson.loads(_LONE_SURROGATE.sub("\ufffd".encode(), masked).replace(b"\xff", b"\\\\"))
+
+
 def _parse(body: bytes) -> Fields:
     if not body or body.isspace():
         raise ApiError(400, "The request has no body. Send a JSON object.")
     try:
-        value = orjson.loads(body)
+        value = _loads(body)
         if body.count(b"[") + body.count(b"{") > MAX_JSON_DEPTH:
             orjson.dumps(value)
     except orjson.JSONDecodeError as error:

@@ -34,6 +34,7 @@ def read_conversation(body: Fields) -> Conversation:
         variables=variables,
         thinking=False if effort == "none" else reasoning.boolean("enabled", thinking),
         thinking_tokens=reasoning.integer("max_tokens", thinking_tokens, -1),
+        budget_message=body.string("reasoning_budget_message", None),
         reasoning_format=body.string("reasoning_format", None if body.boolean("separate_reasoning", True) else "none"),
     )
     conversation = _with_tool_choice(conversation, body)

@@ -130,6 +130,8 @@ def favouring(sampler, vocabulary, request, tokens):
         (ThinkingBudget(2, (7, 8), (9, 10)), [50, 7, 8, 50, 50, 50, 50, 50], [50, 7, 8, 50, 50, 9, 10, 50]),
         (ThinkingBudget(0, (7,), (9, 10), already_open=True), [50, 50, 50], [9, 10, 50]),
         (ThinkingBudget(2, (7,), (9, 10), already_open=True), [50, 9, 50, 50], [50, 9, 10, 50]),
+        (ThinkingBudget(1, (7,), (9, 10), True, (60, 9, 61)), [50] * 7, [50, 60, 9, 61, 9, 10, 50]),
+        (ThinkingBudget(2, (7,), (9, 10), True, (60, 61)), [50, 9, 50, 50], [50, 9, 10, 50]),
         (ThinkingBudget(4, (7,), (9,)), [7, 50, 9, 50, 50, 50, 50], [7, 50, 9, 50, 50, 50, 50]),
     ],
 )

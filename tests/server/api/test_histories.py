@@ -153,10 +153,35 @@ def test_a_new_billing_header_finds_the_cache(parrot, path):
     assert cached_tokens("eac") < 500 - PAGE_TOKENS < cached_tokens("f15")
 
 
+SCREENSHOT = {"type": "image", "source": {"type": "base64", "data": "OPAQUE"}}
+ILLUSTRATED = {"type": "document", "source": {"type": "content", "content": [SCREENSHOT]}}
+each_medium = pytest.mark.parametrize(
+    "part", [{"type": "image_url"}, {"type": "input_audio"}, {"type": "file"}, PDF, SCREENSHOT, ILLUSTRATED]
+)
+
+
 @in_both
-@pytest.mark.parametrize("part", [{"type": "image_url"}, {"type": "input_audio"}, {"type": "file"}, PDF])
-def test_media_is_the_clients_mistake(path, part):
-    for message in (user(part), user(result("tool_result", [part]))):
+@each_medium
+def test_media_from_a_tool_or_the_model_becomes_a_note(path, part):
+    content = [text("before"), part, text("after")]
+    as_tool = [{"role": "tool", "content": content}] if "chat" in path else []
+    for message in (user(result("tool_result", content)), assistant(*content), *as_tool):
+        before, note, after = read(path, message)[0].content.split("\n")
+        assert (before, after) == ("before", "after")
+        assert "cannot be shown" in note and "OPAQUE" not in note
+
+
+@in_both
+def test_an_mcp_resource_is_shown_without_its_bytes(path):
+    resource = {"type": "resource", "resource": {"uri": "file:///a.png", "mimeType": "image/png", "blob": "OPAQUE"}}
+    (message,) = read(path, user(result("tool_result", [resource])))
+    assert "file:///a.png" in message.content and "OPAQUE" not in message.content
+
+
+@in_both
+@each_medium
+def test_the_users_own_media_is_the_clients_mistake(path, part):
+    for message in (user(part), {"role": "system", "content": [part]}):
         with pytest.raises(ApiError, match="text only") as raised:
             read(path, message)
         assert raised.value.status == 400
@@ -172,3 +197,17 @@ def test_a_tool_search_is_not_needed_since_every_tool_is_shown():
 def test_anthropics_effort_becomes_the_nearest_that_the_template_takes(rejected, effort):
     body = Fields({"messages": [user("hi")], "output_config": {"effort": "max"}})
     assert anthropic_conversation.read_conversation(body, rejected).variables == {"reasoning_effort": effort}
+
+
+@pytest.mark.parametrize("cut", ["a\ud83d", "\ude00b", "\ud83d😀\ude00\ude00", "\\ud83d \\\ud83d\n", "\ud83dé"])
+@pytest.mark.parametrize("padding", [0, 70_000])
+def test_text_that_was_cut_inside_an_emoji_is_served(parrot, cut, padding):
+    reply = parrot.http.post("/apply-template", content=json.dumps({"messages": [user(cut)]}) + " " * padding)
+    assert cut.encode("utf-16", "surrogatepass").decode("utf-16", "replace") in reply.json()["prompt"]
+
+
+def test_arguments_that_were_cut_inside_an_emoji_are_served(actor):
+    call = {"id": "a", "function": {"name": "f", "arguments": json.dumps({"text": "cut\ud83d"})}}
+    body = {"messages": [user("hi"), {"role": "assistant", "tool_calls": [call]}, user("on")], "verbose": True}
+    for path in ("/apply-template", "/v1/chat/completions"):
+        assert actor.http.post(path, json=body).status_code == 200
