@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from manyslot.gpu_offload.settings import ALL_LAYERS, LOAD_MODES, ROPE_SCALINGS
+from manyslot.gpu_offload.settings import ALL_LAYERS, DEFAULT_MARGIN_MIB, LOAD_MODES, ROPE_SCALINGS, SPLIT_MODES
 from manyslot.native.settings import ISA_NAMES
 from manyslot.native.tokeniser.llama_library import Override
 from manyslot.server.flags.flag import (
@@ -167,14 +167,14 @@ class GpuFlags:
         "The GPUs to use, or none. Without it, all.", env="DEVICE")
     rpc_servers: tuple[str, ...] = flag("--rpc", separated("HOST:PORT,..."), (),
         "Also use the devices of these ggml RPC servers.", env="RPC")
-    split_mode: str = flag("-sm --split-mode", one_of("none", "layer", "row", "tensor"), "layer",
+    split_mode: str = flag("-sm --split-mode", one_of(*SPLIT_MODES), "layer",
         "How GPUs share the model: by layer, by tensor, or none for --main-gpu alone.", env="SPLIT_MODE")
     tensor_split: tuple[float, ...] = flag("-ts --tensor-split", PROPORTIONS, (),
         "Each GPU's share. Without it, by free memory.", env="TENSOR_SPLIT")
     main_gpu: int = flag("-mg --main-gpu", integer(-1), 0,
         "The GPU of --split-mode none; -1 is the CPU.", env="MAIN_GPU")
     fit: bool = flag("-fit --fit", ON_OFF, True, "Whether -ngl auto fits the layers to the GPUs' memory.", env="FIT")
-    fit_target_mib: tuple[int, ...] = flag("-fitt --fit-target", MARGINS, (1024,),
+    fit_target_mib: tuple[int, ...] = flag("-fitt --fit-target", MARGINS, (DEFAULT_MARGIN_MIB,),
         "MiB that fitting leaves free on each GPU. One value applies to all.", env="FIT_TARGET")
     tensor_places: tuple[tuple[str, str], ...] = flag("-ot --override-tensor", TENSOR_PLACES, (),
         "Puts the weights whose names match on the CPU or on a GPU. The first match wins.",

@@ -66,7 +66,7 @@ def read_facts(file: GgufFile, config: Config) -> ModelFacts:
         path=_as_text(file.path),
         metadata=file.metadata,
         file_type=_file_type_name(file.metadata.get("general.file_type")),
-        trained_tokens=trained_tokens(file),
+        trained_tokens=_size(file, "context_length"),
         embedding_width=_size(file, "embedding_length"),
         parameters=sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
         weight_bytes=file.weight_bytes,
@@ -77,14 +77,6 @@ def read_facts(file: GgufFile, config: Config) -> ModelFacts:
 def _as_text(path: str | Path) -> str:
     """A path may hold any bytes, but JSON only text."""
     return os.fsencode(path).decode(errors="replace")
-
-
-def trained_tokens(file: GgufFile) -> int:
-    return _size(file, "context_length")
-
-
-def vocabulary_size(file: GgufFile) -> int:
-    return len(file.metadata.get("tokenizer.ggml.tokens", ()))
 
 
 def _size(file: GgufFile, name: str) -> int:

@@ -11,7 +11,6 @@ from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.settings import NativeSettings
 from manyslot.server.flags.config import Config
 from manyslot.server.model.backend import Backend, rope_overrides, start_loading_vocabulary
-from manyslot.server.model.facts import vocabulary_size
 from manyslot.server.model.processors import worker_settings
 
 log = logging.getLogger(__name__)
@@ -24,7 +23,7 @@ def load(file: GgufFile, config: Config) -> Backend:
     vocabulary = start_loading_vocabulary(file.path, config)
     runner = NativeRunner(file, settings, host)
     sampler = NativeSampler(runner.workers, vocabulary.result())
-    sizes = vocabulary_size(file), runner.model.trained_context
+    sizes = vocabulary.result().size, runner.model.trained_context
     return Backend(runner, sampler, *sizes, checks_drafts=True, pulse=runner.workers.pulse)
 
 

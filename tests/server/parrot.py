@@ -13,7 +13,6 @@ import numpy as np
 
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.model.backend import Backend
-from manyslot.server.model.facts import trained_tokens, vocabulary_size
 from manyslot.slots.events import Probabilities
 from manyslot.slots.runner import PAGE_TOKENS, Drawn, Outputs
 
@@ -78,4 +77,5 @@ def load(path, config):
     file = GgufFile(path)
     runner = EmptyRunner((config.pool_tokens or 1 << 16) // PAGE_TOKENS)
     sampler = Parrot(file.metadata["tokenizer.ggml.eos_token_id"])
-    return Backend(runner, sampler, vocabulary_size(file), trained_tokens(file))
+    sizes = len(file.metadata["tokenizer.ggml.tokens"]), file.metadata[file.own_key("context_length")]
+    return Backend(runner, sampler, *sizes)
