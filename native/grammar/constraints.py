@@ -131,7 +131,7 @@ def compile_matcher(constraint: Constraint, vocabulary: Vocabulary) -> Matcher:
 
 
 def check_constraint(constraint: Constraint, vocabulary: Vocabulary) -> Constraint:
-    """The constraint that the engine will enforce, or a `RequestError` with the reason. Blocks.
+    """Returns the constraint that the engine will enforce, or raises a `RequestError` with the reason. It blocks.
 
     A schema comes back as a Lark grammar, with the keywords that it leaves out in `unenforced`.
     """

@@ -31,7 +31,7 @@ def regex_parts(pattern: str) -> int:
 
 
 def lark_parts(text: str) -> int:
-    """The most in any one definition, with the terminals that it names."""
+    """Returns the most in any one definition, with the terminals that it names."""
     parts: Counter[str] = Counter()
     terminals: defaultdict[str, list[str]] = defaultdict(list)
     defined = ""

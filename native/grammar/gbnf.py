@@ -108,7 +108,7 @@ class _Reader:
         return None if name is None else f"@{self._number(name[0])}"
 
     def _counts(self, *, nested: bool) -> str | None:
-        """A repetition in Lark, which is empty for one of no times."""
+        """Reads a repetition into Lark, which is empty for one of no times."""
         for sign in "*+?":
             if self._takes(sign, lines=nested):
                 return sign

@@ -86,14 +86,14 @@ _compute_mask = _bind("matcher_compute_mask_into", c_int32, c_void_p, c_void_p, 
 
 
 def after_blank_space(definition: str) -> str:
-    """The same grammar, with room for blank space before it. One blank a lexeme, so that it may begin with its own."""
+    """Allows blank space before a grammar. Each blank is a lexeme, so that the grammar may begin with its own."""
     first, *others = json.loads(definition)["grammars"]
     lead = {"lark_grammar": f"start: BLANK{{0,{MAX_LEADING_BLANKS}}} @answer\nBLANK: /[ \\t\\r\\n]/"}
     return json.dumps({"grammars": [lead, first | {"name": "answer"}, *others]})
 
 
 class TokenIndex:
-    """The tokens' spellings as a tree. With no tokeniser named, a mask allows every token that fits."""
+    """Holds the tokens' spellings as a tree. With no tokeniser named, a mask allows every token that fits."""
 
     def __init__(self, spellings: Sequence[bytes], end_tokens: Sequence[int], *, sliced: bool) -> None:
         """`sliced` also groups the tokens that fit inside a JSON string, which makes its masks quick."""
@@ -150,14 +150,14 @@ class Matcher:
         return bool(_validate(self._address, c_uint32(token), 1) == 1)
 
     def allows_all(self, tokens: Sequence[int]) -> bool:
-        """Whether they may come one after another."""
+        """Says whether they may come one after another."""
         return bool(_validate(self._address, (c_uint32 * len(tokens))(*tokens), len(tokens)) == len(tokens))
 
     def consume(self, token: int) -> None:
         _consume(self._address, token)
 
     def write_mask(self, address: int) -> None:
-        """A bit for each token: `index.mask_bytes` in all."""
+        """Writes a bit per token: `index.mask_bytes` in all."""
         _compute_mask(self._address, address, self.index.mask_bytes)
 
 

@@ -41,12 +41,12 @@ class Parser:
 
     @property
     def early_ends(self) -> frozenset[int]:
-        """The tokens that would end the reply before a grammar that it must meet has started."""
+        """These tokens would end the reply before a grammar that it must meet has started."""
         return self._end_tokens if self._tag is not None and self._triggers is None else frozenset()
 
     @property
     def answers_quickly(self) -> bool:
-        """Whether `allows` takes the same time however long the reply has grown."""
+        """Says whether `allows` takes the same time however long the reply has grown."""
         return self._triggers is None or self._triggers.are_local
 
     def allows(self, token: int) -> bool:
@@ -57,7 +57,7 @@ class Parser:
         return self._matcher.is_accepting() if token in self._end_tokens else self._matcher.allows(token)
 
     def mask(self) -> NDArray[np.uint8]:
-        """A bit for each token allowed. Before the start, only single bytes are sure not to overshoot it."""
+        """Sets a bit for each token allowed. Before the start, only single bytes are sure not to overshoot it."""
         if self._mask_is_whole:
             return self._mask
         if self.has_started:
@@ -78,7 +78,7 @@ class Parser:
         return self._mask
 
     def end_token(self, stop_tokens: frozenset[int]) -> int | None:
-        """A token that ends the request, if the grammar is satisfied."""
+        """Returns a token that ends the request, if the grammar is satisfied."""
         is_met = self.has_started and self._matcher.is_accepting()
         return min(self._end_tokens & stop_tokens, default=None) if is_met else None
 
@@ -101,7 +101,7 @@ class Parser:
         self._check()
 
     def _overshoots(self, token: int) -> bool:
-        """Whether the grammar starts inside the token, and forbids the rest of it.
+        """Says whether the grammar starts inside the token, and forbids the rest of it.
 
         A grammar that forbids its own trigger is the user's mistake. `accept` reports that; a ban would hide it.
         """
@@ -114,7 +114,7 @@ class Parser:
         return earliest is not None and self._matcher.allows_all(earliest)
 
     def _opening(self, part: Part) -> list[int] | None:
-        """If the grammar would start with this next: the tokens that it must take at once."""
+        """Returns the tokens that the grammar must take at once, if this part would start it."""
         if self._tag is not None:
             rest = self._tag.rest(part if isinstance(part, bytes) else self._spelling(part))
             if rest is None:

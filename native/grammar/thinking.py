@@ -14,7 +14,7 @@ class Tag:
         self._spelling, self._tail = spelling, b""
 
     def rest(self, piece: bytes) -> bytes | None:
-        """If this piece would complete the tag: what follows the tag in it."""
+        """Returns what follows the tag in this piece, if the piece would complete it."""
         _, found, rest = (self._tail + piece).partition(self._spelling)
         return rest if found else None
 
@@ -50,7 +50,7 @@ class Thinking:
         return Tag(spelling.strip() or spelling) if spelling else None
 
     def forced_token(self) -> int | None:
-        """Once the budget is spent: the next token of its message, and then of the closing tag."""
+        """Once the budget is spent, this is the next token of its message, and then of the closing tag."""
         if not self._is_spent():
             return None
         if self._owes_message():

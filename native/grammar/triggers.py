@@ -70,7 +70,7 @@ class Triggers:
         self._seconds_left = min(self._seconds_left + SEARCH_SECONDS_PER_TOKEN, SEARCH_SECONDS)
 
     def opening(self, part: Part) -> list[Part] | None:
-        """If this would fire a trigger next: what the grammar would start with."""
+        """Returns what the grammar would start with, if this part would fire a trigger."""
         if part in self._trigger_tokens:
             return [part]
         if part == self._last_miss:
@@ -98,7 +98,7 @@ class Triggers:
         return part if isinstance(part, bytes) else self._vocabulary.piece(part, special=True)
 
     def _starts(self, old_bytes: int) -> Iterator[int]:
-        """As in llama.cpp: at the first group that holds anything, or else at the match."""
+        """As in llama.cpp, a grammar starts at the first group that holds anything, or else at the match."""
         searches = [(pattern, 0) for pattern in self._other_patterns]
         if (earliest := self._earliest_local_start(old_bytes)) is not None:
             searches += [(pattern, earliest) for pattern in self._local_patterns]

@@ -46,7 +46,7 @@ def candidates(host: Host, settings: NativeSettings) -> list[Cpu]:
 
 
 def spread(cpus: list[Cpu]) -> list[Cpu]:
-    """Performance cores, efficiency cores, then SMT siblings. L3 groups take turns: each has its own path to memory."""
+    """Orders performance cores, efficiency cores, then siblings. L3 groups alternate: each has a path to memory."""
     taken: Counter[tuple[object, ...]] = Counter()
 
     def turn(*key: object) -> int:
@@ -62,7 +62,7 @@ def spread(cpus: list[Cpu]) -> list[Cpu]:
 
 
 def spare_cpus(host: Host, settings: NativeSettings) -> set[int]:
-    """For the event loop and side threads: cores without a worker, else the workers' SMT siblings, else none.
+    """The event loop and side threads get the cores without a worker, else the workers' SMT siblings, else none.
 
     CPUs outside --cpu-range or an isolated node come last, since another server's workers may be there.
     """

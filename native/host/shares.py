@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Seat(NamedTuple):
-    """A worker's place. Workers are numbered in this order, so a node's or an L3 group's are consecutive."""
+    """This is a worker's place. Workers are numbered in this order, so a node's or an L3 group's are consecutive."""
 
     node: int = 0
     l3_group: int = 0
@@ -14,7 +14,7 @@ class Seat(NamedTuple):
 
 
 def share(tiles: int, owners: range, workers: int) -> range:
-    """The tiles that these consecutive workers take before they steal. The compiled loop uses the same formula."""
+    """Returns the tiles that these consecutive workers take before they steal. The compiled loop does the same."""
     return range(tiles * owners.start // workers, tiles * owners.stop // workers)
 
 
@@ -24,7 +24,7 @@ def runs(seats: Sequence[Seat], key: Callable[[Seat], object]) -> list[range]:
 
 
 def node_workers(seats: Sequence[Seat]) -> list[range]:
-    """One entry for each node that has workers."""
+    """Returns the workers of each node that has any."""
     return runs(seats, lambda seat: seat.node)
 
 
@@ -33,12 +33,12 @@ def l3_workers(seats: Sequence[Seat]) -> list[range]:
 
 
 def node_tiles(tiles: int, seats: Sequence[Seat]) -> list[range]:
-    """The tiles of a matrix that each node holds: exactly its own workers' shares."""
+    """Returns the tiles of a matrix that each node holds: exactly its own workers' shares."""
     return [share(tiles, owners, len(seats)) for owners in node_workers(seats)]
 
 
 def node_heads(heads: int, seats: Sequence[Seat]) -> list[range]:
-    """The KV heads that each node holds. Tiles of attention go node by node, so shares fall on these where they can."""
+    """Returns each node's KV heads. Tiles of attention go node by node, so shares fall on these where they can."""
     return [
         range(round(heads * owners.start / len(seats)), round(heads * owners.stop / len(seats)))
         for owners in node_workers(seats)
@@ -46,7 +46,7 @@ def node_heads(heads: int, seats: Sequence[Seat]) -> list[range]:
 
 
 def visiting_order(worker: int, seats: Sequence[Seat]) -> list[int]:
-    """Whose shares a worker drains: its own, its L3 group's, its node's, then the rest, each from its own place on."""
+    """A worker drains its own share, its L3 group's, its node's, then the rest, each from its own place on."""
     own = seats[worker]
     return sorted(
         range(len(seats)),

@@ -36,7 +36,7 @@ class Host:
 
 
 def parse_list(text: str) -> list[int]:
-    """The kernel's notation for sets of CPUs and nodes, such as 0-3,8."""
+    """Reads the kernel's notation for sets of CPUs and nodes, such as 0-3,8."""
     spans = [span.split("-") for span in text.split(",") if span]
     return [number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)]
 
@@ -48,7 +48,7 @@ def format_list(numbers: Iterable[int]) -> str:
 
 
 def lines(path: Path) -> list[str]:
-    """Empty where the kernel has no such file, or hides it."""
+    """Returns no lines where the kernel has no such file, or hides it."""
     try:
         return path.read_text(errors="replace").splitlines()
     except OSError:
@@ -60,7 +60,7 @@ def words(path: Path) -> list[str]:
 
 
 def read_fields(path: Path) -> dict[str, str]:
-    """Lines such as `Node 0 MemFree: 12 kB`, by the last word before the colon and the first after it."""
+    """Reads lines such as `Node 0 MemFree: 12 kB`, by the last word before the colon and the first after it."""
     halves = ((name.split(), value.split()) for name, _, value in (line.partition(":") for line in lines(path)))
     return {name[-1]: value[0] for name, value in halves if name and value}
 
@@ -97,7 +97,7 @@ def core_and_l3_group(cpus: Path, number: int) -> tuple[int, int]:
 
 
 def home_nodes(nodes: Path, usable: list[int]) -> dict[int, int]:
-    """For each CPU, its own node if that is usable, else the nearest that is."""
+    """Maps each CPU to its own node if that is usable, else to the nearest that is."""
     online = read_list(nodes / "online")
     homes: dict[int, int] = {}
     for node in online:
@@ -123,7 +123,7 @@ def node_available_bytes(node: Path) -> int:
 
 
 def cgroup_folders(root: Path) -> Iterator[Path]:
-    """Our groups and their visible ancestors, any of which may set a limit."""
+    """Yields our groups and their visible ancestors, any of which may set a limit."""
     memberships = [line.split(":", 2)[1:] for line in lines(root / "proc/self/cgroup") if line.count(":") >= 2]
     for mount in map(str.split, lines(root / "proc/self/mountinfo")):
         kind, options = mount[-3], mount[-1].split(",")

@@ -40,7 +40,7 @@ def _build_ir() -> str:
 
 
 class SamplerCode:
-    """Keyed by the sampler's own sources: it is slow to compile, and no change to a model's kernels affects it."""
+    """The cache's key covers only the sampler's sources: it is slow to compile, and no model's kernel affects it."""
 
     def __init__(self, cpu: str, features: str) -> None:
         self.cache = KernelCache("sampler", sources(), cpu, features)

@@ -52,7 +52,7 @@ def _text_of(parameters: Mapping[str, Any]) -> str:
 
 
 class ReplyGrammar:
-    """The Lark definitions of one reply, to which its format adds. Each method returns a part of a rule.
+    """Holds the Lark definitions of one reply, to which its format adds. Each method returns a part of a rule.
 
     The lexer is greedy and never goes back. So where free text may begin like something else, that is one lexeme.
     """

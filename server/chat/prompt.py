@@ -157,7 +157,7 @@ class Chat:
         )
 
     def _prefill(self, begun: Message, syntax: ReplySyntax, mark: str) -> tuple[str, str, ReplySyntax]:
-        """The text that ends the prompt, the part of the answer in it, and what may follow."""
+        """Returns the text that ends the prompt, the part of the answer in it, and what may follow."""
         thoughts, content, tags = begun.reasoning, begun.content, syntax.thinking
         if tags is None or not (thoughts or content):
             return self._escaper.escape(content, mark), content, syntax

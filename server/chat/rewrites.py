@@ -172,7 +172,7 @@ def with_system_in_last_question(history: History) -> History:
 
 
 def as_transcript(history: History) -> History:
-    """The last resort, for a template that takes a single message."""
+    """This is the last resort, for a template that takes a single message."""
     return [Message("user", "\n\n".join(f"{turn.role}: {turn.content}" for turn in history))]
 
 
@@ -205,7 +205,7 @@ def _merged(history: History, role: str) -> History:
 
 
 def _with_results(history: History) -> list[tuple[Message | None, History]]:
-    """Each turn with the results that follow it. Results that open the history follow None."""
+    """Pairs each turn with the results that follow it. Results that open the history follow None."""
     turns: list[tuple[Message | None, History]] = [(None, [])]
     for message in history:
         if message.role == "tool":
@@ -216,7 +216,7 @@ def _with_results(history: History) -> list[tuple[Message | None, History]]:
 
 
 def _paired(turn: Message | None, results: History) -> tuple[list[tuple[ToolCall, Message | None]], History]:
-    """Each call with its result, matched by id, or else in order; and the results that are left over."""
+    """Pairs each call with its result, by id or else in order, and also returns the results that are left over."""
     calls = turn.tool_calls if turn else ()
     places = {call.id: place for place, call in enumerate(calls) if call.id}
     answers: dict[int, Message] = {}

@@ -55,7 +55,7 @@ _METHOD_FILTERS: Final = (
 
 
 class RenderLimits:
-    """What a template may spend on one request. The allowance follows from the request, never from the load."""
+    """Bounds what a template spends on one request. The allowance follows from the request, never from the load."""
 
     def __init__(self, messages: int = 0) -> None:
         wanted = BASE_OPERATIONS + _OPERATIONS_PER_MESSAGE * messages + _OPERATIONS_PER_PAIR * messages**2

@@ -39,7 +39,7 @@ class Scanner:
         return taken
 
     def peek(self) -> Reading[str]:
-        """The next character; empty at the end."""
+        """Returns the next character, or nothing at the end."""
         while not self.unread and not self.ended:
             yield
         return self.unread[:1]

@@ -58,12 +58,12 @@ class ChatTemplate:
         return self._compiled.render({**_implied(variables), **variables, **self._constants}, limits)
 
     def written_thinking_tags(self) -> ThinkingTags | None:
-        """The tags around the thoughts of a reply, or around the empty ones that switch thinking off."""
+        """Finds the tags around the thoughts of a reply, or around the empty ones that switch thinking off."""
         found = _THOUGHTS.search(self._with_thoughts() + self._try(_QUESTION, enable_thinking=False))
         return ThinkingTags(found[1], found[2], "") if found and found[1] != found[2] else None
 
     def thought_spacing(self, tags: ThinkingTags) -> tuple[str, str]:
-        """What opens and what ends the thoughts of a reply, with the blank space that this template writes."""
+        """Returns what opens and what ends the thoughts of a reply, with the blank space that this template writes."""
         opening, closing = re.escape(tags.opening), re.escape(tags.closing)
         found = re.search(rf"({opening}\s*)probe-thought(\s*{closing}\s*)probe-answer", self._with_thoughts())
         if not found and not tags.padding:
@@ -155,7 +155,7 @@ class ChatTemplate:
 
 
 def _implied(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """What llama-server defines unasked: the date, and each family's own name for a setting."""
+    """Returns what llama-server defines unasked: the date, and each family's own name for an option."""
     today = date.today()  # Llama 3's templates would claim a day in 2024
     implied: dict[str, Any] = {"date_string": today.strftime("%d %b %Y"), "datetime": today.strftime("%b %d %Y")}
     if isinstance(keep := variables.get("preserve_reasoning"), bool):

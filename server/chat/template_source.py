@@ -87,7 +87,7 @@ def built_in_names() -> tuple[str, ...]:
 
 
 class BuiltInTemplate:
-    """One that llama.cpp knows by name and applies without Jinja. It reads only the messages' roles and contents."""
+    """llama.cpp knows this one by name and applies it without Jinja. It reads only the messages' roles and contents."""
 
     def __init__(self, name: str) -> None:
         self._name = name.encode()

@@ -97,7 +97,7 @@ class RuleBuilder:
         return terminal in self._counted
 
     def can_match(self, body: str) -> bool:
-        """Whether llguidance finds, within its limits, a text that fits. `body` may name common terminals only."""
+        """Says whether llguidance finds, within its limits, a text that fits. `body` may name common terminals only."""
         if body not in self._paid_for:
             self._paid_for.add(body)
             self.spend(TRIAL_WORK + len(body) // (4 * CHARACTERS_PER_WORK))

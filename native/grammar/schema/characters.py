@@ -46,7 +46,7 @@ def spellings(text: str) -> str:
 
 
 def quoted(text: str) -> str:
-    """A Lark terminal for the JSON string that holds `text`."""
+    """Writes a Lark terminal for the JSON string that holds `text`."""
     return f'/"{spellings(text)}"/'
 
 

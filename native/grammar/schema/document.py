@@ -135,7 +135,7 @@ class Document:
 
     @cached_property
     def _addresses(self) -> tuple[dict[int, str], dict[str, Any]]:
-        """The base address of each object, and the schemas that have an address of their own."""
+        """Finds the base address of each object, and the schemas that have an address of their own."""
         bases, named = {}, {"": self.root}
         waiting: list[tuple[Any, str]] = [(self.root, "")]
         while waiting:

@@ -22,18 +22,18 @@ class Bound(NamedTuple):
 
 
 def exact(number: float) -> Decimal:
-    """The number that was written, not the nearest binary fraction."""
+    """Returns the number that was written, not the nearest binary fraction."""
     return Decimal(repr(number))
 
 
 def number_spellings(number: float) -> str:
-    """A regular expression for the usual ways to write it."""
+    """Returns a regular expression for the usual ways to write it."""
     ways = {repr(number), f"{exact(number):f}", *([str(int(exact(number)))] if number == int(number) else [])}
     return "|".join(sorted(ways)).replace(".", r"\.").replace("+", r"\+?").replace("e-0", "e-0?")
 
 
 def whole_bound(low: Bound) -> Bound:
-    """The lower bound that admits the same integers, and is one of them if it is not huge."""
+    """Returns the lower bound that admits the same integers, and is one of them if it is not huge."""
     if abs(low.value) > 2**64:
         return low
     return Bound(Decimal(math.floor(low.value) + 1 if low.is_exclusive else math.ceil(low.value)), False)
@@ -51,7 +51,7 @@ def between(low: Bound | None, high: Bound | None, *, whole: bool) -> str:
 
 
 def _from(bound: Bound, plus: str, minus: str, whole: bool) -> str:
-    """The numbers from `bound` upwards. With the signs swapped, it gives their negatives."""
+    """Matches the numbers from `bound` upwards. With the signs swapped, it gives their negatives."""
     size = bound.value.copy_abs()
     if bound.is_below(Decimal(0)):
         return f"~({minus}{_size_from(Bound(size, not bound.is_exclusive), whole)})"
@@ -104,6 +104,6 @@ def _whole_at_least(number: int) -> str:
 
 
 def _starts(digits: str) -> list[tuple[str, int]]:
-    """The beginnings, with their lengths, that make a row of digits sort no earlier than `digits`."""
+    """Gives the beginnings, with their lengths, that make a row of digits sort no earlier than `digits`."""
     larger = [(f"{digits[:at]}[{int(digit) + 1}-9]", at + 1) for at, digit in enumerate(digits) if digit != "9"]
     return [*larger, (digits, len(digits))]

@@ -151,7 +151,7 @@ class ObjectWriter:
     def _members(
         self, batch: list[_Member], required: int, free: str | None, ending: str, least: int, most: int | None
     ) -> str:
-        """One or more of `batch`, among them its first `required`, with `free` ones between; then `ending`."""
+        """Matches one or more of `batch`, among them its first `required`, with `free` ones between; then `ending`."""
         tag = digest(repr((batch, required, free, ending, least, most)))
         member, rest = f"member{tag}", f"rest{tag}"
         most = len(batch) if most is None else min(most, len(batch))

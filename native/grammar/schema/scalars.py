@@ -19,7 +19,7 @@ MAX_BOUND_OF_MULTIPLES: Final = 2**53  # llguidance reads bounds as floats
 
 
 def size_limits(parts: list[Keywords], noun: str) -> tuple[int, int | None]:
-    """The tightest of `minLength` and `maxLength`, or of another noun's pair."""
+    """Returns the tightest of `minLength` and `maxLength`, or of another noun's pair."""
     least = max((int(part.get(f"min{noun}", 0)) for part in parts), default=0)
     most = min((int(part.get(f"max{noun}", OUT_OF_REACH)) for part in parts), default=OUT_OF_REACH)
     return least, most if most < OUT_OF_REACH else None

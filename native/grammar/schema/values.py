@@ -95,7 +95,7 @@ class ValueWriter:
         return kinds
 
     def _listed(self, parts: list[Keywords]) -> dict[Hashable, Any] | None:
-        """The values that every `enum` allows, or None if there is no `enum`."""
+        """Returns the values that every `enum` allows, or None if there is no `enum`."""
         listed = None
         for values in (part["enum"] for part in parts if "enum" in part):
             self._builder.spend(len(values) // 16)
@@ -170,7 +170,7 @@ class ValueWriter:
         return ObjectWriter(self._builder, parts, rule_for, self._keys(parts)).rule()
 
     def _keys(self, parts: list[Keywords]) -> str | None:
-        """The body of a terminal for the names that `propertyNames` allows."""
+        """Writes the body of a terminal for the names that `propertyNames` allows."""
         names = self._parts([part["propertyNames"] for part in parts if "propertyNames" in part])
         if any(part.keys() & {*_UNIONS, *_NEVER_ENFORCED} for part in names):
             self._builder.unenforced.add("propertyNames")
@@ -179,7 +179,7 @@ class ValueWriter:
         return string_body(self._builder, names, texts) if "string" in self._types(names) else None
 
     def _exclude_each_other(self, schemas: Sequence[Any], branches: list[Any]) -> bool:
-        """Whether `oneOf` is sure to mean the same as `anyOf`: by types, by values, or by one required property's."""
+        """Says whether `oneOf` surely means the same as `anyOf`: by types, by values, or by one required property's."""
         if len(branches) > MAX_COMPARED_BRANCHES:
             return False
         summaries = []

@@ -96,7 +96,7 @@ CONTENT_ONLY: Final = ChatFormat()
 
 
 class ReplySyntax(NamedTuple):
-    """What one reply may hold. Its grammar and its parser are both made from this."""
+    """Says what one reply may hold. Its grammar and its parser are both made from this."""
 
     thinking: ThinkingTags | None = None  # None: it cannot think, or the prompt has closed its thoughts
     thinking_open: bool = False  # the prompt ends inside the thoughts
