@@ -12,6 +12,8 @@ from manyslot.server.http.body import BodyReader, read_body
 from manyslot.server.http.responses import error_reply
 from manyslot.slots.errors import RequestError
 
+_LLAMACPP = (completion, information, slots, tokens, unsupported)
+
 
 async def _generate(http: Request) -> Response:
     """TGI and SGLang both claim this route. The body's keys tell them apart."""
@@ -32,22 +34,10 @@ def create_app(config: Config) -> FastAPI:
     """`app.state.service` is set once the model is loaded."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.config = config
-    app.state.intake = BodyReader(config.timeout_s)
+    app.state.body_reader = BodyReader(config.timeout_s)
     for kind in (ApiError, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply_to_error)
-    for routes in (
-        completion,
-        information,
-        slots,
-        tokens,
-        unsupported,
-        models,
-        completions,
-        chat,
-        anthropic,
-        tgi,
-        monitoring,
-    ):
+    for routes in (*_LLAMACPP, completions, chat, anthropic, tgi, models, monitoring):
         app.include_router(routes.router)
     app.post("/generate")(_generate)
     return app

@@ -62,8 +62,8 @@ class BodyReader:
 
 async def read_body(http: HttpRequest) -> Fields:
     """The body as a JSON object, whatever `Content-Type` says."""
-    intake: BodyReader = http.app.state.intake
-    return await intake.read(http)
+    reader: BodyReader = http.app.state.body_reader
+    return await reader.read(http)
 
 
 def _check_length(size_bytes: int) -> None:

@@ -1,4 +1,4 @@
-"""What belongs to one HTTP request, from the gate to its last byte."""
+"""What belongs to one HTTP request, from the middleware to its last byte."""
 
 import asyncio
 import time
