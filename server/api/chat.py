@@ -6,6 +6,7 @@ Clients carry a history from one API to the other, so each dialect takes the con
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Final
 
@@ -15,6 +16,7 @@ from manyslot.server.api.prompts import truncated
 from manyslot.server.api.service import service_of
 from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolCall
 from manyslot.server.chat.prompt import ChatPrompt
+from manyslot.server.errors import ApiError
 from manyslot.server.generation.choice import Generation
 from manyslot.server.generation.options import Options, Prompt
 from manyslot.server.http.fields import Fields, describe
@@ -24,6 +26,7 @@ _THOUGHT_KINDS: Final = ("thinking", "redacted_thinking", "reasoning")
 _NOTE_KINDS: Final = ("container_upload", "tool_addition", "tool_removal")  # what a user's turn holds beside words
 _MEDIA: Final = re.compile(r"(input_|output_)?(image|audio|video|file)(_url|_file|_embeds)?")
 _OPAQUE_KEYS: Final = ("encrypted_", "signature", "cache_control")
+_MAX_LABEL_CHARACTERS: Final = 256
 _BILLING_NAME: Final = "x-anthropic-billing-header:"
 # Proxies join blocks with nothing between them, so words may follow the header's `key=value;` fields on its line.
 _BILLING_HEADER: Final = re.compile(
@@ -99,7 +102,15 @@ def result_text(result: Fields, separator: str) -> str:
         return json_text(content)
     blocks = parts(result, "content")
     is_plain = all(_kind(block) in _TEXT_KINDS for block in blocks)
-    return (separator if is_plain else "\n").join(_part_text(block, strict=False) for block in blocks)
+    return (separator if is_plain else "\n").join(map(_result_part_text, blocks))
+
+
+def _result_part_text(block: Fields) -> str:
+    """A tool's own data may have a `type` that is also a block's. What does not read as that block is shown as JSON."""
+    with suppress(ApiError):
+        if (text := _part_text(block, strict=False)) or "text" in block.values or "content" in block.values:
+            return text
+    return json_text(_readable(block.values))
 
 
 def json_text(value: Any) -> str:
@@ -168,7 +179,13 @@ def _lines(*texts: str) -> str:
 def _media_note(part: Fields, what: str, *, strict: bool) -> str:
     if strict:
         raise part.error("type", f"{what} cannot be read: this server takes text only. Remove it from the message.")
-    return f"[This part, {what}, cannot be shown: only text can.]"
+    labels = {key: value for key, value in _readable(part.values).items() if _is_label(value)}
+    return f"[This cannot be shown, since only text can: {json_text(labels)}]"
+
+
+def _is_label(value: Any) -> bool:
+    """A name, a path or a size is one. Encoded media is not."""
+    return isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _MAX_LABEL_CHARACTERS)
 
 
 def _readable(value: Any) -> Any:
@@ -185,7 +202,10 @@ def _readable(value: Any) -> Any:
 def read_tool(definition: Fields, schema_name: str) -> Tool:
     if not (name := definition.required_string("name")):
         raise definition.error("name", "must not be empty.")
-    return Tool(name, definition.string("description", ""), definition.object(schema_name).values)
+    if isinstance(schema := definition.raw(schema_name), str) and schema:
+        raise definition.error(schema_name, "must be an object, but is a string. Send the schema itself, not its text.")
+    # `true` is a schema, and PHP writes an empty object as [].
+    return Tool(name, definition.string("description", ""), schema if isinstance(schema, dict) else {})
 
 
 def template_variables(body: Fields) -> dict[str, Any]:

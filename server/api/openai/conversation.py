@@ -86,10 +86,11 @@ def _turn(message: Fields, call_id: str) -> Iterator[Message]:
             return
         last = Message(role)
     spoken = message.string("refusal", "") or message.object("audio").string("transcript", "")
+    thoughts = message.raw(message.first("reasoning_content", "reasoning"))  # text, or some provider's blocks
     yield Message(
         role=role,
         content=last.content or spoken,
-        reasoning=message.string(message.first("reasoning_content", "reasoning"), "") or last.reasoning,
+        reasoning=result_text(Fields({"content": thoughts}), "") if thoughts else last.reasoning,
         tool_calls=calls or last.tool_calls,  # LangChain keeps a call both ways
         name=name,
     )

@@ -172,6 +172,37 @@ def test_media_from_a_tool_or_the_model_becomes_a_note(path, part):
 
 
 @in_both
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"type": "text", "value": "KEPT"},
+        {"type": "text", "text": {"a": "KEPT"}},
+        {"type": "document", "id": "KEPT"},
+        {"type": "search_result", "title": 5, "content": "KEPT"},
+        {"type": "file", "name": "KEPT", "file_data": "OPAQUE" * 100},
+    ],
+)
+def test_a_tools_data_is_kept_though_its_type_names_a_block(path, data):
+    for content in (data, [text("first"), data]):
+        (message,) = read(path, user(result("tool_result", content)))
+        assert "KEPT" in message.content and "OPAQUE" not in message.content
+
+
+@pytest.mark.parametrize("thoughts", ["KEPT", {"text": "KEPT"}, [{"type": "reasoning.text", "text": "KEPT"}]])
+def test_thoughts_are_read_in_any_providers_form(thoughts):
+    (message,) = read("/v1/chat/completions", {"role": "assistant", "content": "a", "reasoning": thoughts})
+    assert "KEPT" in message.reasoning
+
+
+@in_both
+@pytest.mark.parametrize("schema", [True, [], "", None])
+def test_a_tool_whose_schema_is_no_object_takes_any(path, schema):
+    tool = {"name": "f", "input_schema": schema, "function": {"name": "f", "parameters": schema}}
+    conversation = READERS[path].read_conversation(Fields({"messages": [user("hi")], "tools": [tool]}))
+    assert [tool.parameters for tool in conversation.tools] == [{}]
+
+
+@in_both
 def test_an_mcp_resource_is_shown_without_its_bytes(path):
     resource = {"type": "resource", "resource": {"uri": "file:///a.png", "mimeType": "image/png", "blob": "OPAQUE"}}
     (message,) = read(path, user(result("tool_result", [resource])))
