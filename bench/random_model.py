@@ -37,7 +37,7 @@ SCALE_FIELDS: Final[Mapping[Kind, tuple[int, tuple[float, ...]]]] = {
     Kind.IQ4_XS: (0, (1,)),
 }
 FLOAT_KINDS: Final = (Kind.F16, Kind.BF16, Kind.F32)
-QUANTS: Final = ("Q4_K_M", *(kind.name for kind in (*SCALE_FIELDS, *FLOAT_KINDS)))
+QUANTS: Final = ("Q4_K_M", "MXFP4_MOE", *(kind.name for kind in (*SCALE_FIELDS, Kind.MXFP4, *FLOAT_KINDS)))
 FOR_NARROW_ROWS: Final = {
     Kind.Q3_K: Kind.Q4_0,
     Kind.Q4_K: Kind.Q5_0,
@@ -60,7 +60,7 @@ CHAT_TEMPLATE: Final = (
 def write_random_model(
     path: Path, shape: LlamaShape | str = "tiny", quant: str = "Q4_K_M", *, seed: int = 0, adds_bos: bool = False
 ) -> Path:
-    """Q4_K_M and Q4_0 mix formats as llama.cpp's quantiser does; any other name is the format of every matrix."""
+    """Q4_K_M, Q4_0 and MXFP4_MOE mix formats as llama.cpp's quantiser does. Any other is every matrix's format."""
     name, shape = (shape, SHAPES[shape]) if isinstance(shape, str) else ("model", shape)
     header = shape.header(f"random {name}")
     header.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -83,13 +83,15 @@ def write_random_model(
 
 
 def file_type(quant: str) -> gguf.LlamaFileType:
-    spellings = (f"MOSTLY_{quant}", f"MOSTLY_{quant}_S", f"ALL_{quant}")
+    spellings = (f"MOSTLY_{quant}", f"MOSTLY_{quant}_S", f"MOSTLY_{quant}_MOE", f"ALL_{quant}")
     return next(gguf.LlamaFileType[name] for name in spellings if name in gguf.LlamaFileType.__members__)
 
 
 def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> Kind:
     if name.endswith("ffn_gate_inp.weight"):
         return Kind.F32
+    if quant == "MXFP4_MOE":
+        return Kind.MXFP4 if name.endswith("_exps.weight") else Kind.Q8_0
     kind = Kind[quant.removesuffix("_M")]
     if quant in ("Q4_K_M", "Q4_0") and name == ("token_embd.weight" if shape.tied_output else "output.weight"):
         kind = Kind.Q6_K
@@ -139,8 +141,11 @@ def random_blocks(kind: Kind, weights: int, scale: float, random: np.random.Gene
     count = weights // block_weights
     noise = random.integers(1 << 64, size=count * block_bytes // 8 + 1, dtype=np.uint64)
     blocks = noise.view(np.uint8)[: count * block_bytes].reshape(count, block_bytes)
-    first_byte, ratios = SCALE_FIELDS[kind]
     scales = scale * random.uniform(0.5, 1.5, (count, 1))
+    if kind == Kind.MXFP4:
+        blocks[:, :1] = np.frexp(scales)[1] + 127
+        return blocks
+    first_byte, ratios = SCALE_FIELDS[kind]
     if len(ratios) == 1:  # the codes of these formats are slightly off centre
         scales *= random.choice([-1, 1], (count, 1))
     blocks[:, first_byte : first_byte + 2 * len(ratios)] = (scales * ratios).astype(np.float16).view(np.uint8)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from gguf import GGML_QUANT_SIZES
+from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Kind
 
 from manyslot.native.compiler.isa import Isa
@@ -65,6 +65,7 @@ class Quantised(Format):
     code_bits: int  # 8 means signed, and raised by `Isa.signed_offset`
     codes: Callable[[Block, Value, int], Value]  # of a lap, and a quad in it: four codes, one per byte
     offset: int = 0
+    largest: int = 0  # magnitude of `code - offset`, if its bits could hold more
     scale: Callable[[Block], Value] = lambda b: b["scale"].half()
     group_values: int = 32
     factor: Callable[[Block, int], Value] | None = None  # of a group
@@ -104,7 +105,7 @@ class Quantised(Format):
 
     @property
     def largest_weight(self) -> int:
-        return 128 if self.signed else max(self.offset, (1 << self.code_bits) - 1 - self.offset)
+        return self.largest or (128 if self.signed else max(self.offset, (1 << self.code_bits) - 1 - self.offset))
 
     def offset_on(self, isa: Isa) -> int:
         return isa.signed_offset if self.signed else self.offset
@@ -166,6 +167,17 @@ def iq4_xs_factor(b: Block, group: int) -> Value:
     return (low | ((b["high_factors"].load().to(I32) >> 2 * group) & 3) << 4) - 32
 
 
+def fp4_codes(run_quads: int, b: Block, lap: Value, quad: int) -> Value:
+    """The levels are raised to be unsigned, which spares AVX2 an instruction for each product."""
+    return b.isa.look_up([level + 12 for level in quants.MXFP4.kvalues], b["nibbles"].nibbles(quad, run_quads))
+
+
+def float_exponent(isa: Isa, exponent: Value) -> Value:
+    """MXFP4's two smallest scales become zero. They are denormal, and so slow, and blocks of zeros have them."""
+    return (exponent - 1).where(exponent.compare("!=", 0), 0)
+
+
+Fp4 = partial(Quantised, code_bits=5, offset=12, largest=12)
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 KQuantWithBias = partial(
     Quantised,
@@ -206,6 +218,10 @@ ALL_FORMATS = (
         Kind.IQ4_XS, fields(scale=HALF, high_factors=Field(width=2), low_factors=Words(1), nibbles=Words(32)),
         code_bits=8, codes=lambda b, lap, quad: look_up(b, IQ4_LEVELS, b["nibbles"].after(lap * 32).nibbles(quad, 4)),
         factor=iq4_xs_factor,
+    ),
+    Fp4(
+        Kind.MXFP4, fields(exponent=Field(1, prepare=float_exponent), nibbles=Words(4)),
+        codes=partial(fp4_codes, 4), scale=lambda b: (b["exponent"].load().to(I32, signed=False) << 23).view(F32),
     ),
     Quantised(
         Kind.Q3_K, fields(high_bits=Words(8), low_bits=Words(16), factors=Words(3), scale=HALF),

@@ -12,9 +12,9 @@ from llvmlite import ir
 
 from manyslot.native.compiler import library
 from manyslot.native.compiler.isa import Isa, WidePartials
-from manyslot.native.compiler.value import F32, I8, I32, I64, Value
-from manyslot.native.kernels.matmul.formats import FORMATS, HALF, Quantised, Words, byte, look_up
-from manyslot.native.kernels.matmul.stripes import EVERY_BYTE, Field, fields
+from manyslot.native.compiler.value import I8, I32, I64, Value
+from manyslot.native.kernels.matmul.formats import FORMATS, HALF, Quantised, Words, byte
+from manyslot.native.kernels.matmul.stripes import EVERY_BYTE, fields
 from tests.native.kernels import test_matmul
 from tests.native.kernels.test_matmul import COLUMNS, ROWS, Bench, assert_product, lossless_activations, random_content
 
@@ -57,11 +57,6 @@ DESCRIBED = (
     ),
     Quantised(  # a large block with one scale and no factors
         Kind.TQ2_0, fields(codes=Words(16), scale=HALF), code_bits=2, offset=1, codes=q2_k_codes, group_values=16,
-    ),
-    Quantised(  # a field of one byte, and a scale that is no half
-        Kind.MXFP4, fields(exponent=Field(width=1), nibbles=Words(4)),
-        code_bits=8, scale=lambda b: (b["exponent"].load().to(I32, signed=False) - 1 << 23).view(F32),
-        codes=lambda b, lap, quad: look_up(b, quants.MXFP4.kvalues, b["nibbles"].nibbles(quad, 4)),
     ),
     Quantised(  # a codebook
         Kind.IQ3_XXS, fields(scale=HALF, indices=Words(16), signs=Words(8)),
