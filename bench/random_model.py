@@ -18,12 +18,15 @@ from numpy.typing import NDArray
 from manyslot.bench.model_shapes import SHAPES
 from manyslot.native.convert.llama_shape import LlamaShape
 from manyslot.native.files.atomic import appearing_whole
+from manyslot.native.files.gguf_file import BLOCK_SIZES, AnyKind, NewerKind
 from manyslot.native.files.gguf_writer import CHUNK_WEIGHTS, PlannedTensor, write_gguf
 from manyslot.native.files.keys import MOST_LAYERS
+from manyslot.native.kernels.matmul.formats import FORMATS
+from manyslot.native.runtime.decoding import decode
 
 # Any bytes make a valid block, except in its f16 fields. For each format: the byte at which those start, and their
 # ratios. A second field is an offset, and its ratio centres the weights on zero.
-SCALE_FIELDS: Final[Mapping[Kind, tuple[int, tuple[float, ...]]]] = {
+SCALE_FIELDS: Final[Mapping[AnyKind, tuple[int, tuple[float, ...]]]] = {
     Kind.Q4_0: (0, (1,)),
     Kind.Q4_1: (0, (1, -7.5)),
     Kind.Q5_0: (0, (1,)),
@@ -35,16 +38,23 @@ SCALE_FIELDS: Final[Mapping[Kind, tuple[int, tuple[float, ...]]]] = {
     Kind.Q6_K: (208, (1,)),
     Kind.IQ4_NL: (0, (1,)),
     Kind.IQ4_XS: (0, (1,)),
+    Kind.Q2_K: (80, (1, 1.5)),
+    Kind.TQ1_0: (52, (1,)),
+    Kind.TQ2_0: (64, (1,)),
+    **dict.fromkeys((Kind.Q1_0, NewerKind.Q2_0, Kind.IQ1_S, Kind.IQ2_XXS, Kind.IQ2_XS, Kind.IQ2_S), (0, (1,))),
+    **dict.fromkeys((Kind.IQ3_XXS, Kind.IQ3_S), (0, (1,))),
 }
 FLOAT_KINDS: Final = (Kind.F16, Kind.BF16, Kind.F32)
-QUANTS: Final = ("Q4_K_M", "MXFP4_MOE", *(kind.name for kind in (*SCALE_FIELDS, Kind.MXFP4, *FLOAT_KINDS)))
-FOR_NARROW_ROWS: Final = {
-    Kind.Q3_K: Kind.Q4_0,
+KINDS: Final = {kind.name: kind for kind in FORMATS}
+QUANTS: Final = ("Q4_K_M", "MXFP4_MOE", *KINDS)
+# For rows that are not whole blocks. Other formats become Q4_0.
+FOR_NARROW_ROWS: Final[Mapping[AnyKind, Kind]] = {
     Kind.Q4_K: Kind.Q5_0,
     Kind.Q5_K: Kind.Q5_1,
     Kind.Q6_K: Kind.Q8_0,
-    Kind.IQ4_XS: Kind.IQ4_NL,
+    **{kind: Kind.IQ4_NL for kind in Kind if kind.name.startswith("IQ")},
 }
+FILE_TYPES: Final = {"MOSTLY_Q2_0": 41, "MOSTLY_F8_E4M3": 42, **gguf.LlamaFileType.__members__}
 
 # Attention scores of this spread pick a few positions, so a wrong key or position shows in the logits.
 SCORE_DEVIATION: Final = 2.0
@@ -82,17 +92,17 @@ def write_random_model(
     return path
 
 
-def file_type(quant: str) -> gguf.LlamaFileType:
+def file_type(quant: str) -> int:
     spellings = (f"MOSTLY_{quant}", f"MOSTLY_{quant}_S", f"MOSTLY_{quant}_MOE", f"ALL_{quant}")
-    return next(gguf.LlamaFileType[name] for name in spellings if name in gguf.LlamaFileType.__members__)
+    return next(FILE_TYPES[name] for name in spellings if name in FILE_TYPES)
 
 
-def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> Kind:
+def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> AnyKind:
     if name.endswith("ffn_gate_inp.weight"):
         return Kind.F32
     if quant == "MXFP4_MOE":
         return Kind.MXFP4 if name.endswith("_exps.weight") else Kind.Q8_0
-    kind = Kind[quant.removesuffix("_M")]
+    kind = Kind.Q4_K if quant == "Q4_K_M" else KINDS[quant]
     if quant in ("Q4_K_M", "Q4_0") and name == ("token_embd.weight" if shape.tied_output else "output.weight"):
         kind = Kind.Q6_K
     if quant == "Q4_K_M" and name.endswith(("attn_v.weight", "ffn_down.weight", "ffn_down_exps.weight")):
@@ -100,7 +110,7 @@ def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> K
         layer = int(name.split(".")[1])
         if layer not in middle or layer in middle[2::3]:
             kind = Kind.Q6_K
-    return FOR_NARROW_ROWS.get(kind, kind) if row_weights % gguf.QK_K else kind
+    return FOR_NARROW_ROWS.get(kind, Kind.Q4_0) if row_weights % BLOCK_SIZES[kind][0] else kind
 
 
 def embedding_deviation(shape: LlamaShape) -> float:
@@ -127,34 +137,51 @@ def vector_weights(name: str, width: int, shape: LlamaShape, random: np.random.G
     return weights.astype(np.float32)
 
 
-def random_matrix(kind: Kind, weights: int, deviation: float, random: np.random.Generator) -> Iterator[NDArray[Any]]:
+def random_matrix(kind: AnyKind, weights: int, deviation: float, random: np.random.Generator) -> Iterator[NDArray[Any]]:
     for start in range(0, weights, CHUNK_WEIGHTS):
         count = min(CHUNK_WEIGHTS, weights - start)
         if kind in FLOAT_KINDS:
-            yield gguf.quantize(random.standard_normal(count, np.float32) * np.float32(deviation), kind)
+            yield gguf.quantize(random.standard_normal(count, np.float32) * np.float32(deviation), Kind(kind))
         else:
             yield random_blocks(kind, count, deviation / deviation_at_unit_scale(kind), random)
 
 
-def random_blocks(kind: Kind, weights: int, scale: float, random: np.random.Generator) -> NDArray[np.uint8]:
-    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+def random_blocks(kind: AnyKind, weights: int, scale: float, random: np.random.Generator) -> NDArray[np.uint8]:
+    block_weights, block_bytes = BLOCK_SIZES[kind]
     count = weights // block_weights
     noise = random.integers(1 << 64, size=count * block_bytes // 8 + 1, dtype=np.uint64)
     blocks = noise.view(np.uint8)[: count * block_bytes].reshape(count, block_bytes)
-    scales = scale * random.uniform(0.5, 1.5, (count, 1))
-    if kind == Kind.MXFP4:
-        blocks[:, :1] = np.frexp(scales)[1] + 127
-        return blocks
-    first_byte, ratios = SCALE_FIELDS[kind]
-    if len(ratios) == 1:  # the codes of these formats are slightly off centre
-        scales *= random.choice([-1, 1], (count, 1))
-    blocks[:, first_byte : first_byte + 2 * len(ratios)] = (scales * ratios).astype(np.float16).view(np.uint8)
+    write_scales(kind, blocks, scale, random)
     return blocks
 
 
+def write_scales(kind: AnyKind, blocks: NDArray[np.uint8], scale: float, random: np.random.Generator) -> None:
+    count = len(blocks)
+    scales = scale * random.uniform(0.5, 1.5, (count, 4 if kind == Kind.NVFP4 else 1))
+    if kind == Kind.MXFP4:
+        blocks[:, :1] = np.frexp(scales)[1] + 127
+    elif kind == Kind.NVFP4:
+        blocks[:, :4] = e4m3(2 * scales)
+    elif kind == NewerKind.F8_E4M3:
+        blocks[:] = blocks & 0x80 | e4m3(scales)
+    elif kind == Kind.IQ1_M:  # a nibble of its scale tops each of four 16-bit fields
+        nibbles = scales.astype(np.float16).view(np.uint16) >> np.arange(0, 16, 4) & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+    else:
+        first_byte, ratios = SCALE_FIELDS[kind]
+        if len(ratios) == 1:  # the codes of these formats are slightly off centre
+            scales *= random.choice([-1, 1], (count, 1))
+        blocks[:, first_byte : first_byte + 2 * len(ratios)] = (scales * ratios).astype(np.float16).view(np.uint8)
+
+
+def e4m3(numbers: NDArray[np.float64]) -> NDArray[np.uint8]:
+    """Rounds positive numbers below 448 to 8-bit floats, which are the top bits of halves 256 times smaller."""
+    return ((numbers / 256).astype(np.float16).view(np.uint16) + 64 >> 7).astype(np.uint8)
+
+
 @cache
-def deviation_at_unit_scale(kind: Kind) -> float:
-    return float(gguf.dequantize(random_blocks(kind, 1 << 16, 1.0, np.random.default_rng(0)), kind).std())
+def deviation_at_unit_scale(kind: AnyKind) -> float:
+    return float(decode(random_blocks(kind, 1 << 16, 1.0, np.random.default_rng(0)), kind).std())
 
 
 def byte_spellings() -> list[str]:

@@ -4,8 +4,6 @@ import math
 from importlib import import_module
 from pkgutil import iter_modules
 
-from gguf import GGMLQuantizationType
-
 from manyslot.native import models
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.files.keys import Keys, Unsupported
@@ -13,10 +11,12 @@ from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.layers.forward import tensor_name
 from manyslot.native.layers.model import EMBEDDING, Model
 from manyslot.native.layers.rope import DIVISORS, LONG_DIVISORS, SHORT_DIVISORS
+from manyslot.native.runtime.weights import scale_name
 from manyslot.native.settings import NativeSettings
 
 MOST_ROWS = 1 << 23  # so that an operation's tiles can be counted
-VECTOR_KINDS = (GGMLQuantizationType.F32, GGMLQuantizationType.F16, GGMLQuantizationType.BF16)
+# They calibrate 4-bit activations and an 8-bit float KV cache, so llama.cpp's CPU back end ignores them too.
+UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
 ROTATED_WEIGHTS = "prism.hadamard.version"  # of any family: its matrices expect transformed inputs
 
 
@@ -65,7 +65,10 @@ def check_tensors(file: GgufFile, model: Model) -> None:
         unused = file.tensors.keys() & {DIVISORS, SHORT_DIVISORS, LONG_DIVISORS}
         shapes |= dict.fromkeys(unused, (ropes[0].dimensions // 2,))
         shapes |= {rope.divisors: (rope.dimensions // 2,) for rope in ropes if rope.divisors}
-    if unknown := file.tensors.keys() - shapes.keys():
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) > 1 and name.endswith(".weight")}
+    scales = {scale_name(name): shape[:-2] or (1,) for name, shape in matrices.items() if EMBEDDING not in name}
+    shapes |= {name: shape for name, shape in scales.items() if name in file.tensors}
+    if unknown := [name for name in file.tensors if name not in shapes and not name.endswith(UNUSED_SCALES)]:
         raise Unsupported(f"has the tensor {min(unknown)[:80]!r}, without which it would run wrongly")
     for name, shape in shapes.items():
         if name not in file.tensors and name.endswith(".bias"):
@@ -74,5 +77,5 @@ def check_tensors(file: GgufFile, model: Model) -> None:
             raise file.error(f"lacks the tensor {name}. Download or convert it again")
         if tensor.shape != shape:
             raise file.error(f"is damaged: tensor {name} has the shape {tensor.shape}, not {shape}")
-        if tensor.kind not in (FORMATS if len(shape) > 1 else VECTOR_KINDS):
+        if tensor.kind not in FORMATS:
             raise Unsupported(f"stores {name} as {tensor.kind.name}")

@@ -18,7 +18,7 @@ from manyslot.native.layers.forward import Forward
 from manyslot.native.loader import read_model
 from manyslot.native.runtime.kv_pool import KvPool
 from manyslot.native.runtime.pass_inputs import PassInputs, passes
-from manyslot.native.runtime.weights import Weights
+from manyslot.native.runtime.weights import Weights, loaded_bytes
 from manyslot.native.runtime.workers import Workers
 from manyslot.native.settings import NativeSettings
 from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Outputs
@@ -33,7 +33,7 @@ class NativeRunner:
     def __init__(self, file: GgufFile, settings: NativeSettings, host: Host | None = None) -> None:
         host = host or read_host()
         self.model = model = read_model(file, settings)
-        self.pool_pages = pages_to_reserve(model, settings, file.weight_bytes, host.available_bytes)
+        self.pool_pages = pages_to_reserve(model, settings, loaded_bytes(file), host.available_bytes)
         self.library = Library(settings.isa)
         self.workers = Workers(self.library, place_workers(host, settings))
         log.info("Kernels: %s, on %d workers.", self.library.isa.name, self.workers.count)

@@ -6,7 +6,10 @@ from gguf import GGMLQuantizationType as Kind
 
 from manyslot.bench.predict.machine import Machine
 from manyslot.bench.predict.trace import MatmulSize, Trace
+from manyslot.native.files.gguf_file import AnyKind
 from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS
+from manyslot.native.kernels.matmul.description import Floating
+from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.runtime.pass_inputs import AttentionWork, passes
 from manyslot.slots.runner import PAGE_TOKENS, BatchPlan
 
@@ -14,9 +17,8 @@ from manyslot.slots.runner import PAGE_TOKENS, BatchPlan
 WEIGHT_READS, KV_READS = 0.9, 0.7
 # Fractions of the peak int8 rate. Floats have a quarter of the lanes. Other formats are assumed to be like Q4_K.
 FLOAT_MATMULS = 0.9 / 4
-MATMULS = {Kind.Q4_0: 0.73, Kind.Q4_K: 0.62, Kind.Q6_K: 0.55} | dict.fromkeys(
-    (Kind.F16, Kind.BF16, Kind.F32), FLOAT_MATMULS
-)
+MATMULS: dict[AnyKind, float] = {Kind.Q4_0: 0.73, Kind.Q4_K: 0.62, Kind.Q6_K: 0.55}
+MATMULS |= {kind: FLOAT_MATMULS for kind, weights in FORMATS.items() if isinstance(weights, Floating)}
 MATMULS_WITH_AVX2 = MATMULS | {Kind.Q4_0: 0.6}
 ATTENTION = 0.17
 # Norms, activations, RoPE and sampling, beside the matmuls and attention.

@@ -23,6 +23,7 @@ from manyslot.native.files.keys import Unsupported
 from manyslot.native.host.placement import counted, describe
 from manyslot.native.host.topology import read_host
 from manyslot.native.loader import read_model
+from manyslot.native.runtime.weights import loaded_bytes
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.parser import parse
 from manyslot.server.model.backend import Backend, engine_settings
@@ -93,7 +94,7 @@ def plan(arguments: Sequence[str]) -> None:
         f"Peaks: {peaks.int8_ops_per_second / 1e9:,.0f} int8 GOP/s with {machine.isa.name}, "
         f"{peaks.bytes_per_second / 1e9:,.1f} GB/s."
     )
-    pages = pages_to_reserve(model, settings, file.weight_bytes, machine.host.available_bytes)
+    pages = pages_to_reserve(model, settings, loaded_bytes(file), machine.host.available_bytes)
     pass_tokens = settings.most_pass_tokens
     costs = partial(step_seconds, trace=trace, machine=machine, pass_tokens=pass_tokens)
     rows = []

@@ -6,12 +6,11 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.library import Kernel
-from manyslot.native.files.gguf_file import GgufFile, Tensor
+from manyslot.native.files.gguf_file import AnyKind, GgufFile, Tensor
 from manyslot.native.host.shares import Seat
 from manyslot.native.layers.forward import Forward
 from manyslot.native.layers.graph import Reads, Rows
@@ -19,7 +18,7 @@ from manyslot.native.layers.model import Model
 from manyslot.native.runtime.kv_pool import KvPool
 from manyslot.native.runtime.pass_inputs import AttentionWork, PassInputs
 from manyslot.native.runtime.table import Count, Label
-from manyslot.native.runtime.weights import ExpertMatrices, Matrix, Weights
+from manyslot.native.runtime.weights import ExpertMatrices, Matrix, Weights, repacked_bytes
 from manyslot.native.settings import NativeSettings
 
 NOTHING = np.empty(0, np.int64)
@@ -29,7 +28,7 @@ class MatmulSize(NamedTuple):
     """Its sizes are those of one expert. A dense matrix counts as one expert that every token chooses."""
 
     name: str
-    kind: GGMLQuantizationType
+    kind: AnyKind
     tiles: int
     weights: int
     nbytes: int
@@ -50,7 +49,7 @@ class UnreadWeights(Weights):
     def vector(self, name: str) -> NDArray[np.float32]:
         return np.ones(self._file.tensors[name].shape, np.float32)
 
-    def _load(self, tensors: list[Tensor]) -> Matrix:
+    def _load(self, tensors: list[Tensor], expert: int = 0) -> Matrix:
         return self._matrix(tensors, [], NOTHING)
 
 
@@ -99,6 +98,6 @@ class Trace(Forward):
     def _note_matmul(self, experts: list[Matrix], rows: Rows) -> None:
         matrix, tensors = experts[0], experts[0].tensors
         name = "logits" if self.layer is None else "+".join(t.name.split(".")[2].split("_", 1)[-1] for t in tensors)
-        sizes = matrix.tiles, matrix.rows * matrix.columns, sum(tensor.nbytes for tensor in tensors)
+        sizes = matrix.tiles, matrix.rows * matrix.columns, sum(map(repacked_bytes, tensors))
         outputs_only = rows.count is not self.inputs.tokens.count
         self.matmuls[MatmulSize(name, tensors[0].kind, *sizes, len(experts), rows.each, outputs_only)] += 1

@@ -45,6 +45,7 @@ class NewerKind(IntEnum):
     F8_E4M3 = 43
 
 
+AnyKind = GGMLQuantizationType | NewerKind
 BLOCK_SIZES: dict[Any, tuple[int, int]] = {NewerKind.Q2_0: (64, 18), NewerKind.F8_E4M3: (1, 1), **GGML_QUANT_SIZES}
 KINDS = {int(kind): kind for kind in BLOCK_SIZES}
 
@@ -57,7 +58,7 @@ class Defect(Exception):
 class Tensor:
     name: str
     shape: tuple[int, ...]  # as in numpy: the last axis is contiguous
-    kind: GGMLQuantizationType
+    kind: AnyKind
     offset: int
     path: Path = Path()  # a split model has several
 

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFWriter
+from gguf import GGUFWriter
 from numpy.typing import NDArray
+
+from manyslot.native.files.gguf_file import BLOCK_SIZES, AnyKind
 
 CHUNK_WEIGHTS = 1 << 22
 
@@ -16,12 +18,12 @@ CHUNK_WEIGHTS = 1 << 22
 class PlannedTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    kind: GGMLQuantizationType
+    kind: AnyKind
     chunks: Iterable[NDArray[Any]]  # its encoded bytes in order; a generator, unless the tensor is small
 
     @property
     def nbytes(self) -> int:
-        block_weights, block_bytes = GGML_QUANT_SIZES[self.kind]
+        block_weights, block_bytes = BLOCK_SIZES[self.kind]
         return math.prod(self.shape) // block_weights * block_bytes
 
 
@@ -33,7 +35,8 @@ def write_gguf(
 ) -> None:
     """`header` holds the metadata. gguf's own writer wants each tensor whole, so it writes only the tables."""
     for tensor in tensors:
-        header.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, tensor.kind)
+        kind: Any = tensor.kind  # only its number is written, so gguf need not know it
+        header.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, kind)
     with closing(header):
         header.write_header_to_file(path)
         header.write_kv_data_to_file()

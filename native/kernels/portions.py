@@ -14,7 +14,7 @@ class Portion(NamedTuple, Generic[T]):
     first: T
     end: T
     address: T
-    stride: T  # from one KV page to the next; a matrix has none
+    detail: T  # of KV, the stride of its pages; of a matrix, the address of a scale for each tile, or 0
 
 
 def find_portion(e: Emitter, table: Value, index: Value) -> Portion[Value]:
@@ -38,5 +38,5 @@ def head_tile(e: Emitter, table: Value, tile: Value, items: Value, head_bytes: i
     portion = find_portion(e, table, tile // items)
     within, heads = tile - portion.first * items, portion.end - portion.first
     return HeadTile(
-        within // heads, portion.first + within % heads, portion.address + within % heads * head_bytes, portion.stride
+        within // heads, portion.first + within % heads, portion.address + within % heads * head_bytes, portion.detail
     )

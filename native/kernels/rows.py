@@ -6,9 +6,10 @@ from typing import Generic, NamedTuple, TypeVar
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I8, I32, Value
+from manyslot.native.files.gguf_file import BLOCK_SIZES
+from manyslot.native.kernels.matmul.description import FileBlock, Floating, Format, Quantised, byte
 from manyslot.native.kernels.matmul.encode import RUN, RUN_VALUES
-from manyslot.native.kernels.matmul.formats import Floating, Format, Quantised, byte
-from manyslot.native.kernels.matmul.stripes import ELEMENTS, Block, tile_place
+from manyslot.native.kernels.matmul.stripes import Block, tile_place
 
 T = TypeVar("T")
 SMALLEST_PAGE_BYTES = 4096
@@ -40,17 +41,14 @@ class Repack:
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: RepackArguments[Value] = e.fields(arguments, RepackArguments)
-        size = self.weights.block_bytes
+        size = BLOCK_SIZES[self.weights.kind][1]
         target = tile_place(e, self.weights.striping(isa), a.portions, a.first_tile + tile, a.row_bytes // size)
         with e.loop(0, a.row_bytes, size) as block_at:
             place = target.moved(block_at // size)
             with e.loop(0, isa.tile_rows) as row:
                 source = a.source + (tile * isa.tile_rows + row).at_most(a.rows - 1) * a.row_bytes + block_at
-                for name, field in self.weights.fields.items():
-                    for element in range(field.length):
-                        content = e.load(source + (field.at + element * field.width), ELEMENTS[field.width])
-                        content = field.prepare(isa, content) if field.prepare else content
-                        e.store(Block(e, isa, place, row)[name].address(element), content)
+                for name, index, element in self.weights.elements(isa, FileBlock(e, source)):
+                    e.store(Block(e, isa, place, row)[name].address(index), element)
 
 
 class LookUpArguments(NamedTuple, Generic[T]):
@@ -96,7 +94,7 @@ class DecodeRows:
         e, groups, group_quads = block.e, weights.groups, weights.group_values // 4
         scales_and_biases = e.stack(8 * groups)
         for group in range(groups):
-            scale = weights.scale(block)
+            scale = weights.scale_of(block, group % weights.scales)
             bias = weights.bias(block) if weights.bias else scale.like(0)
             if weights.factor:
                 scale *= weights.factor(block, group).to(F32)

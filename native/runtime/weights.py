@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
-from gguf import dequantize
 from numpy.typing import NDArray
 
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES
@@ -17,10 +16,12 @@ from manyslot.native.compiler.library import Library
 from manyslot.native.files.gguf_file import GgufFile, Tensor
 from manyslot.native.host.memory import reserve
 from manyslot.native.host.shares import node_tiles
-from manyslot.native.kernels.matmul.formats import FORMATS, Format
+from manyslot.native.kernels.matmul.description import Format
+from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.kernels.matmul.stripes import STRIPES
 from manyslot.native.kernels.portions import Portion
 from manyslot.native.kernels.rows import Repack, RepackArguments
+from manyslot.native.runtime.decoding import decode
 from manyslot.native.runtime.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,21 @@ class ExpertMatrices:
     portions: NDArray[np.int64]  # theirs, in one array
 
 
+def repacked_bytes(tensor: Tensor) -> int:
+    """A format that is recoded takes a little more than in the file."""
+    weights = FORMATS.get(tensor.kind)
+    return math.prod(tensor.shape) // weights.block_values * weights.block_bytes if weights else tensor.nbytes
+
+
+def loaded_bytes(file: GgufFile) -> int:
+    return sum(map(repacked_bytes, file.tensors.values()))
+
+
+def scale_name(name: str) -> str:
+    """Names the tensor, if a file has it, whose number multiplies this matrix. Each expert has its own number."""
+    return f"{name.removesuffix('.weight')}.scale"
+
+
 def runs_of_one_format(file: GgufFile, names: Iterable[str]) -> list[list[Tensor]]:
     return [list(run) for _, run in groupby((file.tensors[name] for name in names), lambda tensor: tensor.kind)]
 
@@ -57,13 +73,14 @@ class Weights:
         self._tile_rows = library.isa.tile_rows
         tensors = [tensor for tensor in file.tensors.values() if len(tensor.shape) > 1]
         self.widest_row = max(tensor.shape[-1] for tensor in tensors)
-        self._total_bytes, self._read_bytes, self._reported_at = sum(t.nbytes for t in tensors), 0, time.monotonic()
+        self._total_bytes, self._read_bytes, self._reported_at = sum(map(repacked_bytes, tensors)), 0, time.monotonic()
         # Padding and rounding each add at most a tile to a node's share of a tensor. What is unused costs nothing.
         spare_bytes = sum(math.prod(t.shape[:-2]) * (2 * self._tile_bytes(t) + CACHE_LINE_BYTES) for t in tensors)
         self._unused = [reserve(len(share) + spare_bytes) for share in node_tiles(self._total_bytes, workers.seats)]
         self._stacks: dict[tuple[str, ...], list[Matrix]] = {}
         self._experts: list[ExpertMatrices] = []
         self._vectors: dict[str, NDArray[np.float32]] = {}
+        self._scales: list[NDArray[np.float32]] = []
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -73,7 +90,7 @@ class Weights:
     def vector(self, name: str) -> NDArray[np.float32]:
         if name not in self._vectors:
             tensor = self._file.tensors[name]
-            self._vectors[name] = dequantize(self._file.read(tensor), tensor.kind)
+            self._vectors[name] = decode(self._file.read(tensor), tensor.kind)
         return self._vectors[name]
 
     def stack(self, *names: str) -> list[Matrix]:
@@ -86,7 +103,7 @@ class Weights:
         """As `stack`, for each expert. Every expert is spread over all nodes, since a token may choose any."""
         loaded = []
         for run in runs_of_one_format(self._file, names):
-            matrices = [self._load([tensor.slice(index) for tensor in run]) for index in range(run[0].shape[0])]
+            matrices = [self._load([tensor.slice(index) for tensor in run], index) for index in range(run[0].shape[0])]
             loaded.append(ExpertMatrices(matrices, np.stack([matrix.portions for matrix in matrices])))
         self._experts += loaded
         return loaded
@@ -109,17 +126,29 @@ class Weights:
         return digest.hexdigest()
 
     def _tile_bytes(self, tensor: Tensor) -> int:
-        return tensor.nbytes // math.prod(tensor.shape[:-1]) * self._tile_rows
+        return repacked_bytes(tensor) // math.prod(tensor.shape[:-1]) * self._tile_rows
 
-    def _load(self, tensors: list[Tensor]) -> Matrix:
+    def _load(self, tensors: list[Tensor], expert: int = 0) -> Matrix:
         tile_counts, tile_bytes = [-(-t.shape[0] // self._tile_rows) for t in tensors], self._tile_bytes(tensors[0])
         shares = node_tiles(sum(tile_counts), self._workers.seats)
         parts = [self._allocate(node, len(share) * tile_bytes) for node, share in enumerate(shares)]
         self._workers.touch(parts)
-        portions = np.array([Portion(s.start, s.stop, p.ctypes.data, 0) for s, p in zip(shares, parts, strict=True)])
+        scales = self._tile_scales(tensors, tile_counts, expert)
+        portions = np.array(
+            [Portion(s.start, s.stop, p.ctypes.data, scales) for s, p in zip(shares, parts, strict=True)]
+        )
         for index, tensor in enumerate(tensors):
             self._repack(tensor, range(sum(tile_counts[:index]), sum(tile_counts[: index + 1])), portions)
         return self._matrix(tensors, parts, portions)
+
+    def _tile_scales(self, tensors: list[Tensor], tile_counts: list[int], expert: int) -> int:
+        """Returns their address, or 0 if the file scales none of the tensors."""
+        names = [scale_name(tensor.name) for tensor in tensors]
+        if not any(name in self._file.tensors for name in names):
+            return 0
+        scales = [self.vector(name)[expert] if name in self._file.tensors else 1 for name in names]
+        self._scales.append(np.array(scales, np.float32).repeat(tile_counts))
+        return self._scales[-1].ctypes.data
 
     def _matrix(self, tensors: list[Tensor], parts: list[NDArray[np.uint8]], portions: NDArray[np.int64]) -> Matrix:
         tiles = sum(-(-tensor.shape[0] // self._tile_rows) for tensor in tensors)
@@ -133,8 +162,9 @@ class Weights:
         return unused[:size_bytes]
 
     def _repack(self, tensor: Tensor, tiles: range, portions: NDArray[np.int64]) -> None:
-        kernel, tile_bytes = self._library.address(Repack(FORMATS[tensor.kind])), self._tile_bytes(tensor)
-        chunk_tiles, row_bytes = max(1, STAGING_BYTES // tile_bytes), tile_bytes // self._tile_rows
+        kernel, row_bytes = self._library.address(Repack(FORMATS[tensor.kind])), tensor.nbytes // tensor.shape[0]
+        tile_bytes = row_bytes * self._tile_rows
+        chunk_tiles = max(1, STAGING_BYTES // tile_bytes)
         staging = np.empty(chunk_tiles * tile_bytes, np.uint8)
         for first in range(0, len(tiles), chunk_tiles):
             count, skipped = min(chunk_tiles, len(tiles) - first), first * tile_bytes
@@ -143,7 +173,7 @@ class Weights:
             rows = len(chunk) // row_bytes
             arguments = RepackArguments(chunk.ctypes.data, rows, row_bytes, portions.ctypes.data, tiles[first])
             self._workers.run_tiles(kernel, np.array(arguments, np.int64), count)
-        self._read_bytes += tensor.nbytes
+        self._read_bytes += repacked_bytes(tensor)
         if time.monotonic() - self._reported_at > PROGRESS_SECONDS:
             log.info("Reading the weights: %d%%", 100 * self._read_bytes // self._total_bytes)
             self._reported_at = time.monotonic()

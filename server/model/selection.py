@@ -20,6 +20,7 @@ from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.files.keys import Unsupported
 from manyslot.native.host.topology import read_host
 from manyslot.native.loader import read_model
+from manyslot.native.runtime.weights import loaded_bytes
 from manyslot.native.tokeniser.llama_library import opened_library
 from manyslot.server.flags.config import Config, LlamaCppFlags
 from manyslot.server.flags.parser import FLAGS
@@ -79,7 +80,7 @@ def _choose(file: GgufFile, config: Config) -> LlamaCpp | None:
         return LlamaCpp(f"it can use {', '.join(device.name for device in devices)}", devices)
     if reason := "--engine asks for it" if config.backend == "llama.cpp" else _native_obstacle(file, config):
         return LlamaCpp(reason, [])
-    if not weights_fit(file.weight_bytes, read_host().available_bytes):
+    if not weights_fit(loaded_bytes(file), read_host().available_bytes):
         return LlamaCpp("the weights do not fit in the available memory, and it can leave them in their file", [])
     if not config.repack:
         log.warning("--no-repack needs llama.cpp's engine. Without that flag the native one serves, and is faster.")

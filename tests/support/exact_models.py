@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Kind
 
 from manyslot.bench import random_model
 from manyslot.native.files.gguf_writer import PlannedTensor, write_gguf
+from manyslot.native.runtime.decoding import decode
 
 
 class ExactRandom:
@@ -40,7 +41,7 @@ class ExactRandom:
 @cache
 def deviation_at_unit_scale(kind):
     blocks = random_model.random_blocks(kind, 1 << 14, 1.0, ExactRandom(kind.name))
-    weights = gguf.dequantize(blocks, kind).astype(np.float64).ravel()
+    weights = decode(blocks, kind).astype(np.float64).ravel()
     return math.sqrt(math.fsum(weights * weights) / len(weights))
 
 

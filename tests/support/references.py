@@ -2,16 +2,16 @@
 
 from contextlib import closing
 
-import gguf
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.runtime.decoding import decode
 
 
 def decoded(file, name):
     tensor = file.tensors[name]
-    return gguf.dequantize(file.read(tensor).reshape(*tensor.shape[:-1], -1), tensor.kind).reshape(tensor.shape)
+    return decode(file.read(tensor).reshape(*tensor.shape[:-1], -1), tensor.kind).reshape(tensor.shape)
 
 
 @threadpool_limits.wrap(1, "blas")  # its threads spin for each other on a busy machine

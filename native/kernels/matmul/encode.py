@@ -8,7 +8,7 @@ from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I8, I16, I32, Value, vector
 from manyslot.native.kernels.maths import byte_scale, float_of, gelu, inverse_rms, magnitudes, quantise, silu
-from manyslot.native.kernels.matmul.formats import Format, Quantised
+from manyslot.native.kernels.matmul.description import Format, Quantised
 
 T = TypeVar("T")
 RUN_VALUES = 32

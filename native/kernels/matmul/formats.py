@@ -1,130 +1,55 @@
-"""Describes each weight format: the fields of its GGUF block, and how they make weights. See docs/kernels.md."""
+"""Describes every weight format that llama.cpp can multiply. Those with a codebook are in `codebooks.py`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
-from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Kind
+from gguf import quants
 
 from manyslot.native.compiler.isa import Isa
-from manyslot.native.compiler.value import F32, I32, Value
-from manyslot.native.kernels.matmul.stripes import (
-    ALL_STRIPES_BYTES,
-    EVERY_BYTE,
-    WORD_BYTES,
-    Block,
-    Field,
-    Striping,
-    fields,
+from manyslot.native.compiler.value import F32, I8, I16, I32, Value, vector
+from manyslot.native.files.gguf_file import AnyKind, NewerKind
+from manyslot.native.kernels.matmul.codebooks import CODEBOOK_FORMATS
+from manyslot.native.kernels.matmul.description import (
+    HALF,
+    Elements,
+    FileBlock,
+    Floating,
+    Format,
+    Quantised,
+    Words,
+    byte,
+    joined,
+    look_up,
 )
-
-# A larger block is read in laps of one loop: fully unrolled, its code would overflow the micro-op cache.
-LAP_VALUES = 64
-HALF, Words = Field(width=2), partial(Field, WORD_BYTES)
+from manyslot.native.kernels.matmul.stripes import EVERY_BYTE, Block, Field, fields
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Format:
-    kind: Kind
-    fields: Mapping[str, Field]
-
-    def __post_init__(self) -> None:
-        widths = [field.width for field in self.fields.values()]
-        assert max(field.end for field in self.fields.values()) == self.block_bytes, f"fields must fill a {self} block"
-        assert widths in (sorted(widths), sorted(widths, reverse=True)), f"{self} must have its words at one end"
-
-    @property
-    def block_values(self) -> int:
-        return int(GGML_QUANT_SIZES[self.kind][0])
-
-    @property
-    def block_bytes(self) -> int:
-        return int(GGML_QUANT_SIZES[self.kind][1])
-
-    def striping(self, isa: Isa) -> Striping:
-        """The stripes get equal numbers of words, from the end of the block that has no narrower fields."""
-        words = [field for field in self.fields.values() if field.width == WORD_BYTES]
-        size = sum(field.length for field in words) * WORD_BYTES // ALL_STRIPES_BYTES * ALL_STRIPES_BYTES
-        start = 0 if any(field.at == 0 for field in words) else self.block_bytes - size
-        return Striping(self.fields, isa.tile_rows, range(start, start + size))
-
-    def __repr__(self) -> str:
-        return str(self.kind.name)
+def spread(bits: int, isa: Isa, word: Value) -> Value:
+    """The word lists its weights' bits in order. Each weight's move to the byte that will hold the weight."""
+    moved = word.like(0)
+    for weight in range(32 // bits):
+        moved |= (word >> weight * bits & (1 << bits) - 1) << (weight % 4 * 8 + weight // 4 * bits)
+    return moved
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Floating(Format):
-    weight: Callable[[Block], Value]
+def two_bit_codes(b: Block, lap: Value, quad: int) -> Value:
+    """Reads Q2_K or TQ2_0."""
+    return b["codes"].after(lap * 16).bits(quad % 4, quad // 4 * 2, 2)
 
 
-@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Quantised(Format):
-    """A weight is `scale * factor * (code - offset) + bias * bias_factor`. Each group has its own integer factors."""
-
-    code_bits: int  # 8 means signed, and raised by `Isa.signed_offset`
-    codes: Callable[[Block, Value, int], Value]  # of a lap, and a quad in it: four codes, one per byte
-    offset: int = 0
-    largest: int = 0  # magnitude of `code - offset`, if its bits could hold more
-    scale: Callable[[Block], Value] = lambda b: b["scale"].half()
-    group_values: int = 32
-    factor: Callable[[Block, int], Value] | None = None  # of a group
-    bias: Callable[[Block], Value] | None = None
-    bias_factors: Callable[[Block, int], Value] | None = None  # of four groups, one per byte
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        assert self.block_values in (32, 64, 128, 256), f"{self} has a block that activations cannot be encoded for"
-        assert self.group_values == 32 or (self.group_values, self.block_values) == (16, 256), f"{self} has odd groups"
-        assert self.offset < (1 if self.signed else 1 << self.code_bits), f"{self} has an offset beyond its codes"
-        assert not (self.bias and (self.offset or self.signed)), f"{self} can have a bias only with plain codes"
-        assert bool(self.bias_factors) == bool(self.bias and self.groups > 1), f"{self} needs a bias factor per group"
-        assert not self.bias_factors or (self.factor and self.groups >= 4), f"{self} needs factors and four groups"
-
-    @property
-    def groups(self) -> int:
-        return self.block_values // self.group_values
-
-    @property
-    def laps(self) -> int:
-        return max(1, self.block_values // LAP_VALUES)
-
-    @property
-    def lap_groups(self) -> range:
-        """Lists the groups of lap 0. Another lap's are these, plus `first_group`."""
-        count = self.groups // self.laps
-        return range(0, 2 * count, 2) if self.group_values == 16 else range(count)
-
-    def first_group(self, lap: Value) -> Value:
-        """Groups of 16 lie in runs of 32, four of which share their bytes. A lap takes one group from each run."""
-        return lap // 2 * 8 + lap % 2 if self.group_values == 16 else lap * len(self.lap_groups)
-
-    @property
-    def signed(self) -> bool:
-        return self.code_bits == 8
-
-    @property
-    def largest_weight(self) -> int:
-        return self.largest or (128 if self.signed else max(self.offset, (1 << self.code_bits) - 1 - self.offset))
-
-    def offset_on(self, isa: Isa) -> int:
-        return isa.signed_offset if self.signed else self.offset
+def spread_two_bit_codes(b: Block, lap: Value, quad: int) -> Value:
+    return b["codes"].after(lap * 16).bits(quad // 4, quad % 4 * 2, 2)
 
 
-def byte(word: Value, index: int) -> Value:
-    return (word << (24 - 8 * index)).shift_signed(24)
-
-
-def look_up(b: Block, levels: Sequence[int], nibbles: Value) -> Value:
-    return b.isa.look_up([level + b.isa.signed_offset for level in levels], nibbles)
-
-
-def spread_fifth_bits(isa: Isa, word: Value) -> Value:
-    """Weight i's bit moves from bit i to the byte that will hold the weight."""
-    spread = word.like(0)
-    for weight in range(32):
-        spread |= ((word >> weight) & 1) << (weight % 4 * 8 + weight // 4)
-    return spread
+def recode_tq1_0(f: FileBlock) -> Elements:
+    """A byte is a fraction with up to five ternary digits. Three runs of bytes each give their first digits first."""
+    quads = [
+        ((f.e.load(f.address + at, vector(I8, 4)) * 3**digit).to(I16, signed=False) * 3 >> 8).to(I8).view(I32)
+        for start, stop, digits in ((0, 32, 5), (32, 48, 5), (48, 52, 4))
+        for digit in range(digits)
+        for at in range(start, stop, 4)
+    ]
+    return {"codes": joined(quads, 2, 8), "scale": [f.bits(52, count=16)]}
 
 
 def q5_codes(b: Block, lap: Value, quad: int) -> Value:
@@ -177,6 +102,17 @@ def float_exponent(isa: Isa, exponent: Value) -> Value:
     return (exponent - 1).where(exponent.compare("!=", 0), 0)
 
 
+def e4m3_weight(b: Block) -> Value:
+    """Its bits are those of a half that is 256 times smaller, except for NaN's."""
+    bits = b["weight"].load().to(I16) << 7 & 0xBFFF
+    return b.isa.from_half(bits.where((bits & 0x7FFF) < 0x3F80, 0x7E00)) * 256
+
+
+def plain_e4m3(isa: Isa, scale: Value) -> Value:
+    """As in llama.cpp, a scale's NaN means zero, and its sign is ignored."""
+    return (scale & 0x7F).where(scale.compare("!=", 0x7F), 0)
+
+
 Fp4 = partial(Quantised, code_bits=5, offset=12, largest=12)
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 KQuantWithBias = partial(
@@ -186,10 +122,27 @@ KQuantWithBias = partial(
     bias_factors=partial(six_bit_factors, of_bias=True),
 )
 # fmt: off
-ALL_FORMATS = (
+PLAIN_FORMATS = (
     Floating(Kind.F32, fields(weight=Words(1)), lambda b: b["weight"].load().view(F32)),
     Floating(Kind.F16, fields(weight=HALF), lambda b: b["weight"].half()),
     Floating(Kind.BF16, fields(weight=HALF), lambda b: (b["weight"].load().to(I32, signed=False) << 16).view(F32)),
+    Floating(NewerKind.F8_E4M3, fields(weight=Field(width=1)), e4m3_weight),
+    Quantised(
+        Kind.Q1_0, fields(scale=HALF, signs=Words(4, partial(spread, 1))), striped=False,
+        code_bits=2, offset=1, codes=lambda b, lap, quad: b["signs"].after(lap * 8).bits(quad // 8, quad % 8, 1, to=1),
+    ),
+    Quantised(
+        NewerKind.Q2_0, fields(scale=HALF, codes=Words(4, partial(spread, 2))),
+        code_bits=2, offset=1, codes=spread_two_bit_codes,
+    ),
+    Quantised(
+        Kind.TQ1_0, fields(codes=Words(16), scale=HALF), recode=recode_tq1_0,
+        code_bits=2, offset=1, codes=spread_two_bit_codes,
+    ),
+    Quantised(
+        Kind.TQ2_0, fields(codes=Words(16), scale=HALF),
+        code_bits=2, offset=1, codes=two_bit_codes, group_values=16, alternates=True,
+    ),
     Quantised(
         Kind.Q4_0, fields(scale=HALF, nibbles=Words(4)),
         code_bits=4, offset=8, codes=lambda b, lap, quad: b["nibbles"].nibbles(quad, 4),
@@ -199,11 +152,11 @@ ALL_FORMATS = (
         code_bits=4, codes=lambda b, lap, quad: b["nibbles"].nibbles(quad, 4), bias=lambda b: b["bias"].half(),
     ),
     Quantised(
-        Kind.Q5_0, fields(scale=HALF, high_bits=Words(1, spread_fifth_bits), nibbles=Words(4)),
+        Kind.Q5_0, fields(scale=HALF, high_bits=Words(1, partial(spread, 1)), nibbles=Words(4)),
         code_bits=5, offset=16, codes=q5_codes,
     ),
     Quantised(
-        Kind.Q5_1, fields(scale=HALF, bias=HALF, high_bits=Words(1, spread_fifth_bits), nibbles=Words(4)),
+        Kind.Q5_1, fields(scale=HALF, bias=HALF, high_bits=Words(1, partial(spread, 1)), nibbles=Words(4)),
         code_bits=5, codes=q5_codes, bias=lambda b: b["bias"].half(),
     ),
     Quantised(
@@ -223,9 +176,19 @@ ALL_FORMATS = (
         Kind.MXFP4, fields(exponent=Field(1, prepare=float_exponent), nibbles=Words(4)),
         codes=partial(fp4_codes, 4), scale=lambda b: (b["exponent"].load().to(I32, signed=False) << 23).view(F32),
     ),
+    Fp4(
+        Kind.NVFP4, fields(scales=Field(1, 4, plain_e4m3), nibbles=Words(8)), codes=partial(fp4_codes, 2),
+        group_values=16, group_scale=lambda b, group: b.isa.from_half(b["scales"].load(group).to(I16) << 7) * 128,
+    ),
+    Quantised(
+        Kind.Q2_K, fields(factors=Words(4), codes=Words(16), scale=HALF, minimum=HALF),
+        code_bits=2, codes=two_bit_codes, group_values=16, alternates=True,
+        factor=lambda b, group: b["factors"].load(group // 4) >> group % 4 * 8 & 15,
+        bias=lambda b: -b["minimum"].half(), bias_factors=lambda b, four_groups: b["factors"].bits(four_groups, 4, 4),
+    ),
     Quantised(
         Kind.Q3_K, fields(high_bits=Words(8), low_bits=Words(16), factors=Words(3), scale=HALF),
-        code_bits=3, offset=4, codes=q3_k_codes, group_values=16, factor=q3_k_factor,
+        code_bits=3, offset=4, codes=q3_k_codes, group_values=16, alternates=True, factor=q3_k_factor,
     ),
     KQuantWithBias(
         Kind.Q4_K, fields(scale=HALF, minimum=HALF, factors=Words(3), nibbles=Words(32)),
@@ -238,8 +201,8 @@ ALL_FORMATS = (
     Quantised(
         Kind.Q6_K, fields(nibbles=Words(32), high_bits=Words(16), factors=Words(4), scale=HALF),
         code_bits=6, offset=32, codes=q6_k_codes,
-        group_values=16, factor=lambda b, group: byte(b["factors"].load(group // 4), group % 4),
+        group_values=16, alternates=True, factor=lambda b, group: byte(b["factors"].load(group // 4), group % 4),
     ),
 )
 # fmt: on
-FORMATS = {weights.kind: weights for weights in ALL_FORMATS}
+FORMATS: dict[AnyKind, Format] = {weights.kind: weights for weights in (*PLAIN_FORMATS, *CODEBOOK_FORMATS)}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter, Variable
 from manyslot.native.compiler.isa import BlockOperands, Cell, GroupOperands, Isa
 from manyslot.native.compiler.value import F32, I32, Value
+from manyslot.native.kernels.matmul.description import Floating, Quantised
 from manyslot.native.kernels.matmul.encode import Encoding
-from manyslot.native.kernels.matmul.formats import Floating, Quantised
 from manyslot.native.kernels.matmul.stripes import Block, Place, panels
 from manyslot.native.kernels.matmul.unpacked import Unpacked
 
@@ -62,24 +62,29 @@ class InnerLoop:
             headers = panels(e, isa, unpacked.on_stack(e, isa, 1, with_codes=False))
             for block, header in zip(blocks, headers, strict=True):
                 unpacked.write_header(block, header)
-        dots = isa.block_dots(e, self._operands(weights, unpacked if is_unpacked else weights, blocks, headers))
         reader = unpacked if is_unpacked or weights.factor else weights
-        biases = [reader.bias(header) for header in headers] if weights.bias and reader.bias else []
-        scales = [reader.scale(header) for header in headers]
-        for token, token_scale in self._broadcasts(self.encoding.scale_at):
-            for panel, scale in enumerate(scales):
-                term = dots[token, panel].to(F32) * scale
-                if biases:
-                    term = isa.fma(biases[panel], self._activation_sum(weights, token, headers[panel]), term)
-                total = self.sums[token, panel]
-                total.set(isa.in_order(isa.fma(term, token_scale, total.get())))
+        for part in range(weights.scales):
+            operands = self._operands(weights, unpacked if is_unpacked else weights, blocks, headers, part)
+            dots = isa.block_dots(e, operands)
+            biases = [reader.bias(header) for header in headers] if weights.bias and reader.bias else []
+            scales = [reader.scale_of(header, part) for header in headers]
+            for token, token_scale in self._broadcasts(self.encoding.scale_at):
+                for panel, scale in enumerate(scales):
+                    term = dots[token, panel].to(F32) * scale
+                    if biases:
+                        term = isa.fma(biases[panel], self._activation_sum(weights, token, headers[panel]), term)
+                    total = self.sums[token, panel]
+                    total.set(isa.in_order(isa.fma(term, token_scale, total.get())))
 
     def _operands(
-        self, weights: Quantised, reader: Quantised | Unpacked, blocks: list[Block], headers: list[Block]
+        self, weights: Quantised, reader: Quantised | Unpacked, blocks: list[Block], headers: list[Block], part: int
     ) -> BlockOperands:
+        """They are the groups under one of the block's scales."""
         size, groups, quads = weights.group_values, weights.lap_groups, weights.group_values // 4
+        count = len(groups) // weights.scales
 
         def group(lap: Value, index: int) -> GroupOperands:
+            index += part * count
             first, number = weights.first_group(lap), groups[index]
 
             def codes(quad: int) -> list[Value]:
@@ -94,7 +99,7 @@ class InnerLoop:
             )
 
         signed, offset, largest = weights.signed, self.encoding.offset, weights.largest_weight
-        return BlockOperands(self.tokens, weights.laps, len(groups), quads, signed, offset, largest, group)
+        return BlockOperands(self.tokens, weights.laps, count, quads, signed, offset, largest, group)
 
     def _activation_sum(self, weights: Quantised, token: int, header: Block) -> Value:
         """Returns what the bias multiplies: the sum of a token's activations, each times its group's bias factor."""

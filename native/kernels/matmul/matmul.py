@@ -9,16 +9,16 @@ from typing import Generic, NamedTuple, TypeVar
 
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter
 from manyslot.native.compiler.isa import Isa
-from manyslot.native.compiler.value import Value
+from manyslot.native.compiler.value import F32, Value
+from manyslot.native.kernels.matmul.description import Floating, Format, Quantised
 from manyslot.native.kernels.matmul.encode import Encoding
-from manyslot.native.kernels.matmul.formats import Floating, Format, Quantised
 from manyslot.native.kernels.matmul.inner_loop import FLOAT_COLUMNS, InnerLoop, Prefetcher
 from manyslot.native.kernels.matmul.stripes import STRIPES, Place, Striping, tile_place
 from manyslot.native.kernels.matmul.unpacked import Unpacked
+from manyslot.native.kernels.portions import find_portion
 
 T = TypeVar("T")
 PREFETCH_BYTES = 2048  # over all stripes
-FEWEST_ROUNDS_TO_UNPACK = 4
 MOST_COLUMNS_TO_UNPACK = 16384  # more would leave the second-level cache
 
 
@@ -43,9 +43,12 @@ class Matmul:
         blocks = a.columns // weights.block_values
         is_quantised = isinstance(weights, Quantised)
         most, spare = (isa.tile_tokens, isa.spare_tokens) if is_quantised else (isa.float_tile_tokens, 0)
-        packed, rounds = tile_place(e, weights.striping(isa), a.portions, tile, blocks), rounds_for(tokens, most, spare)
+        packed, many = tile_place(e, weights.striping(isa), a.portions, tile, blocks), rounds_to_unpack(weights)
+        rounds = rounds_for(tokens, most, spare, many)
         # Only the first round waits for memory. Each fetches a part of the next tile, so that memory never rests.
         ahead = packed.moved(blocks.where(rounds > 1, -(-PREFETCH_BYTES // (weights.block_bytes * isa.tile_rows))))
+        scales = find_portion(e, a.portions, tile).detail
+        scale_at = (scales + tile * 4).where(scales > 0, 0)
         pace = (rounds + (CACHE_LINE_BYTES - 1)) // rounds.at_least(1)
 
         def run_rounds(place: Place, sizes: range, *, is_unpacked: bool) -> None:
@@ -56,7 +59,7 @@ class Matmul:
                 target = a.target + first.get() * a.target_stride + tile * (4 * isa.tile_rows)
                 part = ahead.moved(blocks * turn, over=rounds)
                 addresses = place.stripe, place.rest, part.stripe, part.rest, packed.stripe_distance
-                call = (arguments, activations, target, *addresses, pace)
+                call = (arguments, activations, target, *addresses, pace, scale_at)
                 for size in e.each_case(count, sizes):
                     name = f"{'unpacked' if is_unpacked else 'packed'}{size}"
                     e.subroutine(name, partial(self._emit_round, isa, size, place.striping, is_unpacked), *call)
@@ -65,11 +68,11 @@ class Matmul:
         if not (isinstance(weights, Quantised) and gains_by_unpacking(weights, isa)):
             run_rounds(packed, range(1, most + spare + 1), is_unpacked=False)
             return
-        unpacks = (rounds >= FEWEST_ROUNDS_TO_UNPACK) & (a.columns < MOST_COLUMNS_TO_UNPACK + 1)
+        unpacks = (rounds >= many) & (a.columns < MOST_COLUMNS_TO_UNPACK + 1)
         with e.when(unpacks.equals(0)):
             run_rounds(packed, range(1, most + spare + 1), is_unpacked=False)
         with e.when(unpacks):
-            fewest = (most * (FEWEST_ROUNDS_TO_UNPACK - 1) + 1) // FEWEST_ROUNDS_TO_UNPACK
+            fewest = (most * (many - 1) + 1) // many
             unpacked = Unpacked(weights)
             on_stack = unpacked.on_stack(e, isa, MOST_COLUMNS_TO_UNPACK // weights.block_values, with_codes=True)
             unpacked.write_tile(e, isa, packed, on_stack, blocks)
@@ -78,11 +81,11 @@ class Matmul:
     def _emit_round(
         self, isa: Isa, tokens: int, striping: Striping, is_unpacked: bool, e: Emitter, *parameters: Value
     ) -> None:
-        arguments, activations, target, stripe, rest, stripe_ahead, rest_ahead, distance, pace = parameters
+        arguments, activations, target, stripe, rest, stripe_ahead, rest_ahead, distance, pace, scale_at = parameters
         a: MatmulArguments[Value] = e.fields(arguments, MatmulArguments)
         weights, encoding = self.weights, Encoding.for_weights(self.weights, isa)
         body_blocks, laps = (1, weights.laps) if isinstance(weights, Quantised) else (FLOAT_COLUMNS, 1)
-        packed, fewest_rounds = weights.striping(isa), FEWEST_ROUNDS_TO_UNPACK if is_unpacked else 1
+        packed, fewest_rounds = weights.striping(isa), rounds_to_unpack(weights) if is_unpacked else 1
         stripes = [distance * index for index in range(STRIPES)]
         prefetchers = (
             Prefetcher(e, stripe_ahead, stripes, packed.stripe_bytes * body_blocks // laps, pace, fewest_rounds),
@@ -104,6 +107,9 @@ class Matmul:
                     body.add_quantised(weights, is_unpacked=is_unpacked)
             activations_at.set(activations_at.get() + body_blocks * encoding.block_bytes)
             stripe_at.set(stripe_at.get() + body_blocks * striping.stripe_bytes)
+        with e.when(scale_at > 0):
+            for total in sums.values():
+                total.set(total.get() * e.load(scale_at, F32))
         with e.when(a.adds_to_target > 0):
             for cell, total in sums.items():
                 total.set(total.get() + e.load(places[cell], isa.floats))
@@ -111,10 +117,14 @@ class Matmul:
             e.store(places[cell], total.get())
 
 
-def rounds_for(tokens: Value, most: int, spare: int) -> Value:
+def rounds_for(tokens: Value, most: int, spare: int, many: int) -> Value:
     """Where rounds are few, one more would slow every user, so the last takes the spare tokens instead."""
     usual, fewer = (tokens + (most - 1)) // most, (tokens + (most - 1 - spare)) // most
-    return fewer.where((fewer > 0) & (fewer < FEWEST_ROUNDS_TO_UNPACK), usual)
+    return fewer.where((fewer > 0) & (fewer < many), usual)
+
+
+def rounds_to_unpack(weights: Format) -> int:
+    return 2 if isinstance(weights, Quantised) and weights.slow_codes else 4
 
 
 def gains_by_unpacking(weights: Quantised, isa: Isa) -> bool:

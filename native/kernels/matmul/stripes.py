@@ -4,8 +4,9 @@ A core reads four distant streams faster than one, since its prefetcher follows 
 dealt in turn to four stripes. A node's portion of a matrix holds those one after another, then the rest of its blocks.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Final, NamedTuple
 
@@ -82,7 +83,7 @@ class Place:
         return replace(self, stripe=stripe, rest=rest)
 
     def field_address(self, at: int) -> Value:
-        """Finds the element at byte `at` of a GGUF block, for the tile's first row. The other rows follow it."""
+        """Finds the element at byte `at` of a block, for the tile's first row. The other rows follow it."""
         striped, rows = self.striping.striped, self.striping.tile_rows
         if at not in striped:
             return self.rest + (at if at < striped.start else at - len(striped)) * rows
@@ -110,9 +111,27 @@ class Block:
     def __getitem__(self, name: str) -> "FieldReader":
         return FieldReader(self, self.place, self.place.striping.fields[name])
 
+    def once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        """Shares a costly value among the quads that need it. LLVM would repeat its loads."""
+        if key not in self._computed:
+            self._computed[key] = compute()
+        return self._computed[key]
+
+    @cached_property
+    def _computed(self) -> dict[Hashable, Value]:
+        return {}
+
 
 def panels(e: Emitter, isa: Isa, place: Place) -> list[Block]:
     return [Block(e, isa, place, row) for row in range(0, isa.tile_rows, isa.lanes)]
+
+
+def byte_bits(word: Value, first: int, count: int, to: int = 0) -> Value:
+    """Takes `count` bits from bit `first` in each byte of a word, and moves them to bit `to`."""
+    if first + count == 8 and not to:
+        return (word.view(I8) >> first).view(I32)  # one instruction with GFNI, and on Arm
+    moved = word >> (first - to) if first >= to else word << (to - first)
+    return moved & (((1 << count) - 1) << to) * EVERY_BYTE
 
 
 class FieldReader(NamedTuple):
@@ -135,12 +154,7 @@ class FieldReader(NamedTuple):
         return self.block.isa.from_half(self.load())
 
     def bits(self, element: int, first: int, count: int, to: int = 0) -> Value:
-        """Takes `count` bits from bit `first` in each byte of a word, and moves them to bit `to`."""
-        word = self.load(element)
-        if first + count == 8 and not to:
-            return (word.view(I8) >> first).view(I32)  # one instruction with GFNI, and on Arm
-        moved = word >> (first - to) if first >= to else word << (to - first)
-        return moved & (((1 << count) - 1) << to) * EVERY_BYTE
+        return byte_bits(self.load(element), first, count, to)
 
     def bit(self, element: int, first: Value, to: int) -> Value:
         """Works as `bits` does, for one bit whose place depends on the lap."""

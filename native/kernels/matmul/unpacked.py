@@ -9,7 +9,7 @@ from itertools import product
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, Value
-from manyslot.native.kernels.matmul.formats import LAP_VALUES, Quantised, Words
+from manyslot.native.kernels.matmul.description import LAP_VALUES, Quantised, Words
 from manyslot.native.kernels.matmul.stripes import Block, Place, Striping, fields, panels
 
 
@@ -23,7 +23,7 @@ class Unpacked:
         """Makes room for some blocks of a tile. It stays in the cache, so it needs no stripes."""
         weights, nowhere = self.weights, e.constant(0)
         layout = fields(
-            scale=Words(1),
+            scale=Words(weights.scales),
             bias=Words(1),
             bias_pairs=Words(weights.groups // 2 if weights.bias_factors else 4 * bool(weights.factor)),
             factors=Words(weights.groups if weights.factor else 0),
@@ -44,7 +44,7 @@ class Unpacked:
 
     def write_header(self, source: Block, target: Block) -> None:
         weights = self.weights
-        header = {("scale", 0): weights.scale(source)}
+        header = {("scale", index): weights.scale_of(source, index) for index in range(weights.scales)}
         if weights.bias:
             header["bias", 0] = weights.bias(source)
         if weights.bias_factors:  # two per word, paired as `Encoding.sum_at` pairs the activations' sums
@@ -62,8 +62,8 @@ class Unpacked:
     def factor(self, header: Block, lap: Value, group: int) -> Value:
         return header["factors"].after(self.weights.first_group(lap) * 4).load(group)
 
-    def scale(self, header: Block) -> Value:
-        return header["scale"].load().view(F32)
+    def scale_of(self, header: Block, index: int) -> Value:
+        return header["scale"].load(index).view(F32)
 
     def bias(self, header: Block) -> Value:
         return header["bias"].load().view(F32)

@@ -13,6 +13,7 @@ from manyslot.bench.random_model import write_random_model
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import BLOCK_SIZES, GgufFile, NewerKind
 from manyslot.native.files.keys import Unsupported
+from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.loader import read_model
 from manyslot.native.tokeniser.llama_library import opened_library
 
@@ -104,8 +105,11 @@ def test_every_format_of_llama_cpps_is_known():
     assert {kind for kind in range(max(NewerKind) + 1) if ggml.ggml_blck_size(kind)} == set(BLOCK_SIZES)
 
 
-@pytest.mark.parametrize("kind", NewerKind)
-def test_the_newest_formats_are_left_to_llama_cpp(tmp_path, kind):
+@pytest.mark.parametrize("kind", sorted(BLOCK_SIZES.keys() - FORMATS.keys()))
+def test_the_only_formats_refused_are_those_that_llama_cpp_cannot_multiply(tmp_path, kind):
+    traits_of = opened_library()["ggml_get_type_traits_cpu"]
+    traits_of.restype = ctypes.POINTER(ctypes.c_void_p)
+    assert traits_of(int(kind))[1] is None  # vec_dot
     path = write_random_model(tmp_path / "model.gguf", "tiny", "F16")
     entry = b"blk.0.attn_q.weight" + struct.pack("<IQQ", 2, 256, 256)
     path.write_bytes(path.read_bytes().replace(entry + struct.pack("<I", 1), entry + struct.pack("<I", kind)))

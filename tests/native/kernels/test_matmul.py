@@ -1,4 +1,4 @@
-"""Every weight format, on every instruction set that this CPU has, against gguf's reference decoder."""
+"""Every weight format, on every instruction set that this CPU has, against llama.cpp's decoder."""
 
 from functools import cache
 
@@ -6,24 +6,29 @@ import gguf
 import numpy as np
 import pytest
 
-from manyslot.bench.random_model import random_matrix
+from manyslot.bench.random_model import FLOAT_KINDS, random_matrix, write_scales
 from manyslot.native.compiler.library import Library
-from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.files.gguf_file import BLOCK_SIZES, GgufFile
+from manyslot.native.files.gguf_writer import PlannedTensor, write_gguf
 from manyslot.native.host.shares import Seat
-from manyslot.native.kernels.matmul.formats import FORMATS, Quantised
+from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.layers.graph import Graph
+from manyslot.native.runtime.decoding import decode
 from manyslot.native.runtime.table import Count, Numbers
 from manyslot.native.runtime.weights import Weights
 from manyslot.native.runtime.workers import Workers
 from tests.support.guard_pages import guard_buffers
 from tests.support.instruction_sets import ISAS
+from tests.support.models import SLOW_QUANTS
 
 ROWS, COLUMNS, TOKENS = 75, 512, 27
 library = cache(Library)
-pytestmark = [
-    pytest.mark.parametrize("isa", ISAS),
-    pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name),
-]
+pytestmark = pytest.mark.parametrize("isa", ISAS)
+every_format = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
+some_slowly = pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, id=kind.name, marks=[pytest.mark.slow] * (kind.name in SLOW_QUANTS)) for kind in FORMATS],
+)
 
 
 @pytest.fixture(autouse=True)
@@ -35,9 +40,8 @@ class Bench:
     """One matrix, loaded as a model's would be."""
 
     def __init__(self, folder, isa, kind, content):
-        writer = gguf.GGUFWriter(folder / "matrix.gguf", "llama")
-        writer.add_tensor("matrix", content.view(np.uint8).reshape(ROWS, -1), raw_dtype=kind)
-        writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+        tensor = PlannedTensor("matrix", (ROWS, COLUMNS), kind, [content])
+        write_gguf(folder / "matrix.gguf", gguf.GGUFWriter(None, "llama"), [tensor])
         file = GgufFile(folder / "matrix.gguf")
         self.workers, self.graph = (
             Workers(library(isa), [Seat(node=0), Seat(node=1)]),
@@ -45,7 +49,7 @@ class Bench:
         )
         self.weights = Weights(file, library(isa), self.workers)
         self.matrix = self.weights.stack("matrix")
-        self.decoded = gguf.dequantize(content.view(np.uint8).reshape(ROWS, -1), kind)
+        self.decoded = decode(content.view(np.uint8).reshape(ROWS, -1), kind)
 
     def multiplier(self):
         count = Count()
@@ -80,6 +84,7 @@ def assert_product(got, activations, decoded):
     assert (np.abs(got - exact) <= 2e-6 * np.abs(activations) @ np.abs(decoded.T) + 1e-9).all()
 
 
+@every_format
 def test_decoded_rows_equal_the_reference_decoder(tmp_path, isa, kind):
     bench, order = Bench(tmp_path, isa, kind, random_content(kind)), np.random.default_rng(0).permutation(ROWS)
     indices = Numbers(ROWS)
@@ -89,6 +94,7 @@ def test_decoded_rows_equal_the_reference_decoder(tmp_path, isa, kind):
     assert np.array_equal(bench.graph.view(rows), bench.decoded[order])
 
 
+@some_slowly
 def test_a_product_is_right_and_has_the_same_bits_for_any_number_of_tokens(tmp_path, isa, kind):
     bench, activations = Bench(tmp_path, isa, kind, random_content(kind)), lossless_activations()
     multiply = bench.multiplier()
@@ -99,12 +105,11 @@ def test_a_product_is_right_and_has_the_same_bits_for_any_number_of_tokens(tmp_p
 
 
 @pytest.mark.parametrize("code_byte", [0x00, 0xFF, 0x80, 0x7F])
+@some_slowly
 def test_the_largest_codes_and_activations_do_not_overflow(tmp_path, isa, kind, code_byte):
-    weights, content = FORMATS[kind], random_content(kind).view(np.uint8)
-    if isinstance(weights, Quantised):
-        codes = np.ones(weights.block_bytes, bool)
-        for field in weights.fields.values():
-            codes[field.at : field.end] = field.width == 4
-        content.reshape(-1, weights.block_bytes)[:, codes] = code_byte
+    content = random_content(kind).view(np.uint8)
+    if kind not in FLOAT_KINDS:
+        content[:] = code_byte
+        write_scales(kind, content.reshape(-1, BLOCK_SIZES[kind][1]), 0.01, np.random.default_rng(0))
     bench, activations = Bench(tmp_path, isa, kind, content), np.float32([[1], [-1]]).repeat(COLUMNS, axis=1)
     assert_product(bench.multiplier()(activations), activations, bench.decoded)
