@@ -19,6 +19,7 @@ class LlamaCppRunner:
     """A `Runner` that caches by sequence. Pages only count its cells, so slot files hold tokens alone."""
 
     fingerprint, page_bytes = "llama.cpp", 0
+    windows = states = None  # llama.cpp keeps both in its sequences
 
     def __init__(self, model: Model, seats: Sequence[Seat]) -> None:
         self.pool_pages = pages_for(model.layout.pool_tokens)

@@ -21,7 +21,7 @@ from manyslot.native.runtime.pass_inputs import PassInputs, passes
 from manyslot.native.runtime.weights import Weights, loaded_bytes
 from manyslot.native.runtime.workers import Workers
 from manyslot.native.settings import NativeSettings
-from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Outputs
+from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Outputs, StatePool, WindowPool
 
 log = logging.getLogger(__name__)
 HEAD_TARGET = MatmulArguments._fields.index("target")
@@ -29,6 +29,9 @@ HEAD_TARGET = MatmulArguments._fields.index("target")
 
 class NativeRunner:
     """A paged `Runner`. The thread that makes it becomes worker 0, and should be the one that runs it."""
+
+    windows: WindowPool | None = None
+    states: StatePool | None = None
 
     def __init__(self, file: GgufFile, settings: NativeSettings, host: Host | None = None) -> None:
         host = host or read_host()

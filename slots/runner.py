@@ -10,6 +10,8 @@ from manyslot.slots.events import Probabilities
 from manyslot.slots.request import Request
 
 PAGE_TOKENS = 32
+DUMMY_PAGE = 0  # stands for every window page that has been released, and is never written
+NO_STATE = -1
 
 
 class Span(NamedTuple):
@@ -21,6 +23,10 @@ class Span(NamedTuple):
     pages: Sequence[int]
     logit_rows: int = 0  # the last so many tokens need logits
     wants_hidden: bool = False  # every token's final hidden state is wanted
+    window_pages: Sequence[int] = ()  # like `pages`, but those that no token of the span can see may be DUMMY_PAGE
+    state: int = NO_STATE  # the recurrent state that it continues in place, or starts from zero at position 0
+    snapshots: Sequence[tuple[int, int]] = ()  # (tokens, state): also gets the state after so many tokens in all
+    tentative_tokens: int = 0  # the last so many are drafted; see `StatePool`
 
 
 BatchPlan = Sequence[Span]
@@ -31,6 +37,48 @@ class Outputs(NamedTuple):
 
     logits: NDArray[np.float32]  # rows are contiguous, but may be padded apart
     hidden: NDArray[np.float32]
+
+
+class WindowPool(Protocol):
+    """The pages of the layers that see only a sliding window. They are numbered apart from the other layers' pages."""
+
+    @property
+    def pages(self) -> int:
+        """The dummy page is one of them."""
+
+    @property
+    def window_tokens(self) -> int:
+        """A token sees so many positions, its own included."""
+
+    @property
+    def page_bytes(self) -> int: ...
+
+    def read(self, page: int) -> bytes: ...
+
+    def write(self, page: int, content: bytes) -> None: ...
+
+
+class StatePool(Protocol):
+    """Numbered recurrent states, which serve both running sequences and snapshots.
+
+    A state cannot rewind, so a span's tentative tokens stay out of it, and the runner keeps their inputs. The state's
+    next span starts after those that were accepted, and applies them first. Only snapshots are copied or read.
+    """
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def layers(self) -> int: ...
+
+    @property
+    def layer_bytes(self) -> int: ...
+
+    def copy(self, source: int, target: int) -> None: ...
+
+    def read(self, state: int, layer: int) -> bytes: ...
+
+    def write(self, state: int, layer: int, content: bytes) -> None: ...
 
 
 class Runner(Protocol):
@@ -47,8 +95,17 @@ class Runner(Protocol):
     def page_bytes(self) -> int:
         """0 if single pages cannot be read and written. Slot files then hold tokens alone."""
 
+    @property
+    def windows(self) -> WindowPool | None: ...
+
+    @property
+    def states(self) -> StatePool | None: ...
+
     def run(self, plan: BatchPlan) -> Outputs:
-        """After an exception, each sequence is truncated to where its span began. The notices must not fail."""
+        """After an exception, each sequence is truncated to where its span began, and the plan's states count as lost.
+
+        The notices must not fail.
+        """
 
     def fork(self, sequence: int, source: int | None, tokens: int) -> int:
         """`sequence` starts with a cached prefix that `source` holds. Returns how much of it can be reused.

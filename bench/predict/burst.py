@@ -24,6 +24,7 @@ class Stopwatch:
     """A `Runner` and a `Sampler` that compute nothing, and add up the time that they would have taken."""
 
     fingerprint, page_bytes = "", 0
+    windows = states = None
 
     def __init__(self, pool_pages: int, step_seconds: Callable[[BatchPlan], float]) -> None:
         self.pool_pages, self.seconds, self._step_seconds = pool_pages, 0.0, step_seconds

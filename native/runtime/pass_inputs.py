@@ -126,7 +126,7 @@ class PassInputs:
         logit_rows: list[int] = []
         hidden_rows: list[int] = []
         chunks: list[QueryChunk[int]] = []
-        for _, position, span_tokens, pages, logit_count, wants_hidden in spans:
+        for _, position, span_tokens, pages, logit_count, wants_hidden, *_ in spans:
             end, row, table = position + len(span_tokens), len(tokens), len(page_tables)
             if end > len(pages) * PAGE_TOKENS or position < 0:
                 raise ValueError("A span's pages do not cover its positions.")

@@ -19,6 +19,7 @@ from manyslot.slots.runner import PAGE_TOKENS, Drawn, Outputs
 
 class EmptyRunner:
     fingerprint, page_bytes = "parrot", 0
+    windows = states = None
 
     def __init__(self, pool_pages):
         self.pool_pages = pool_pages

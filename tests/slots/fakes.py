@@ -74,6 +74,7 @@ class Machine:
 class FakeRunner:
     fingerprint = "fake"
     page_bytes = 0
+    windows = states = None
 
     def __init__(self, pool_pages, machine=None, random=None, error_rate=0.0):
         self.pool_pages = pool_pages
