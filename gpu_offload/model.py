@@ -17,7 +17,7 @@ from manyslot.gpu_offload.settings import LOAD_MODES, ROPE_SCALINGS, SPLIT_MODES
 from manyslot.native.errors import StartupError
 from manyslot.native.tokeniser.llama_library import c_function, llama_library, override_array
 from manyslot.native.tokeniser.llama_log import Transcript, transcribed
-from manyslot.slots.page_pool import pages_for
+from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.runner import PAGE_TOKENS
 
 log = logging.getLogger(__name__)

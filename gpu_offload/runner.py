@@ -11,7 +11,7 @@ from manyslot.gpu_offload.context import Context
 from manyslot.gpu_offload.model import Model
 from manyslot.gpu_offload.sequences import Sequences
 from manyslot.native.host.shares import Seat
-from manyslot.slots.page_pool import pages_for
+from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.runner import BatchPlan, Outputs, Span
 
 

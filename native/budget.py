@@ -10,7 +10,7 @@ from manyslot.native.layers.rope import table_bytes
 from manyslot.native.runtime.kv_pool import page_stride
 from manyslot.native.runtime.pass_inputs import waiting_results_bytes
 from manyslot.native.settings import NativeSettings
-from manyslot.slots.page_pool import pages_for
+from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.runner import PAGE_TOKENS
 
 log = logging.getLogger(__name__)

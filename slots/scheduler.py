@@ -4,7 +4,7 @@ from bisect import insort
 from itertools import count
 from operator import attrgetter
 
-from manyslot.slots.page_pool import PagePool, SharedPage, pages_for
+from manyslot.slots.cache.page_pool import PagePool, SharedPage, pages_for
 from manyslot.slots.runner import PAGE_TOKENS, Runner
 from manyslot.slots.slot import Slot
 

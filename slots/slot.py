@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from manyslot.slots.cache.page_pool import SharedPage
 from manyslot.slots.drafts import Drafter
-from manyslot.slots.page_pool import SharedPage
 from manyslot.slots.request import Pooling, Request
 from manyslot.slots.runner import PAGE_TOKENS
 

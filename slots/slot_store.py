@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from manyslot.slots.cache.page_pool import SharedPage
 from manyslot.slots.events import Ending, Failed, Fault, SlotDone, failure
-from manyslot.slots.page_pool import SharedPage
 from manyslot.slots.request import Request, SlotAction, SlotCommand
 from manyslot.slots.runner import PAGE_TOKENS, Runner
 from manyslot.slots.scheduler import Scheduler

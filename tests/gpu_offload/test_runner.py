@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from manyslot.native.tokeniser.llama_log import transcribed
-from manyslot.slots.page_pool import pages_for
+from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.request import Cancel, Pooling
 from manyslot.slots.runner import PAGE_TOKENS
 from tests.gpu_offload.harness import TOLERANCE, offload_driver, reference, worst_error

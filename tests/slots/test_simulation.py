@@ -8,10 +8,10 @@ from collections import Counter
 import pytest
 
 from manyslot.slots import slot_store
+from manyslot.slots.cache.page_pool import PagePool
 from manyslot.slots.engine import Engine
 from manyslot.slots.events import SlotDone, Started, Token
 from manyslot.slots.outputs import OutputProcessor
-from manyslot.slots.page_pool import PagePool
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Pooler
 from tests.slots.world import KINDS, World
