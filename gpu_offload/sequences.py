@@ -5,16 +5,13 @@ rewind (a recurrent state, or a sliding window that has moved on), snapshots at 
 """
 
 from bisect import bisect_left
-from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Protocol
 
+from manyslot.slots.cache.retention import REWRITTEN_TOKENS, Retention, Snapshot, Trail, page_end
 from manyslot.slots.runner import PAGE_TOKENS, Span
-
-REWRITTEN_TOKENS = 8  # at a prompt's end, such as the tag that opens the thoughts
-SPARED_ORIGINS = 2  # outdated snapshots that stay a while, in case a second request starts from them
 
 
 class KvCache(Protocol):
@@ -34,25 +31,20 @@ class KvCache(Protocol):
     def first_position(self, id: int) -> int: ...
 
 
-@dataclass(eq=False, slots=True)
-class _Entry:
+@dataclass(eq=False, slots=True, kw_only=True)
+class _Entry(Snapshot):
     """What one of llama.cpp's ids holds: a running sequence, an ended one, or a snapshot."""
 
     id: int
     sequence: int
-    tokens: int
-    is_kept: bool = False  # a snapshot that its sequence's next one does not replace
-    is_shared: bool = False  # one that a request has missed, or that several went on from, as after a system prompt
-    is_outdated: bool = False  # a request has gone on from it, and left a later one
 
 
 @dataclass(slots=True)
 class _History:
     pages: Sequence[int]  # a page's number names its cells, and every page before it
     missed_tokens: int  # where it would have started, had a snapshot been there
-    origin: _Entry | None = None  # in the ended sequence that it continues, whose snapshots its own will outdate
+    trail: Trail[_Entry]
     is_prefilling: bool = True
-    only_warms: bool = True  # it continues no chat and has run no reply, so it was sent for others to start from
 
 
 class Sequences:
@@ -64,8 +56,8 @@ class Sequences:
         self._lowest_snapshot_id = 0 if cache.rewinds else most_running
         self._histories: dict[int, _History] = {}
         self._running: dict[int, _Entry] = {}
-        self._cached: OrderedDict[_Entry, None] = OrderedDict()  # the first is the next to be forgotten
-        self._spared: deque[_Entry] = deque()
+        self._retention: Retention[_Entry] = Retention()
+        self._cached = self._retention.order
 
     def fork(self, sequence: int, source: int | None, tokens: int) -> int:
         pages = self._histories[source].pages[: tokens // PAGE_TOKENS] if source is not None else ()
@@ -74,12 +66,10 @@ class Sequences:
         granted = self._reusable_tokens(origin, pages) if origin else 0
         if origin and granted and origin in self._cached:
             self._cached.move_to_end(origin)
-        self._running[sequence] = entry = _Entry(self._take_id(), sequence, granted)
-        self._histories[sequence] = history = _History(pages[: granted // PAGE_TOKENS], tokens)
+        self._histories[sequence] = history = _History(pages[: granted // PAGE_TOKENS], tokens, Trail())
+        self._running[sequence] = entry = self._new_entry(sequence, granted)
         if origin and granted:
-            if not origin.is_shared and origin.sequence not in self._running:
-                history.only_warms = False
-                history.origin = None if self._histories[origin.sequence].only_warms else origin
+            history.trail.start_from(origin)
             self._cache.copy(origin.id, entry.id, granted)
             if not self._takes_snapshots and origin in self._cached and origin.tokens == granted:
                 self._cached.move_to_end(origin, last=False)  # the newcomer holds all of it
@@ -91,8 +81,7 @@ class Sequences:
             return set()
         end = span.first_position + len(span.tokens)
         wanted = (end, end - REWRITTEN_TOKENS, self._histories[span.sequence].missed_tokens)
-        page_ends = {position - position % PAGE_TOKENS for position in wanted}
-        return {position for position in page_ends if span.first_position < position < end}
+        return {position for position in map(page_end, wanted) if span.first_position < position < end}
 
     def id_for(self, span: Span) -> int:
         entry = self._running.get(span.sequence) or self._resume(span)
@@ -104,10 +93,9 @@ class Sequences:
         entry.tokens += len(span.tokens)
         if not self._takes_snapshots:
             return
-        history.only_warms &= history.is_prefilling
-        page_end = entry.tokens - entry.tokens % PAGE_TOKENS
-        if page_end > span.first_position and self._reaches(entry, page_end):
-            self._take_snapshot(entry, history, page_end)
+        history.trail.only_warms &= history.is_prefilling
+        if (tokens := page_end(entry.tokens)) > span.first_position and self._reaches(entry, tokens):
+            self._take_snapshot(entry, history, tokens)
         if span.logit_rows and history.is_prefilling:
             # A template may rewrite the reply, as when it drops the thoughts. The next turn then starts here.
             history.is_prefilling = False
@@ -117,36 +105,19 @@ class Sequences:
                 snapshot.is_kept = True
 
     def _take_snapshot(self, entry: _Entry, history: _History, tokens: int) -> None:
-        for earlier in self._cached_of(entry.sequence):
-            may_be_kept_yet = history.is_prefilling and earlier.tokens == tokens - PAGE_TOKENS
-            if earlier.is_shared or earlier.is_kept or may_be_kept_yet:
-                continue
+        # The prompt's length is not known here, so the snapshot before this one may yet be the one to keep.
+        for earlier in history.trail.replaced_by(tokens - PAGE_TOKENS * history.is_prefilling):
             self._release(earlier)
-        if history.origin:
-            self._outdate(history.origin)
-        snapshot = _Entry(self._take_id(self._lowest_snapshot_id), entry.sequence, tokens)
-        snapshot.is_shared, history.origin = tokens == history.missed_tokens, None
+        self._retention.outdate_origin(history.trail)
+        snapshot = self._new_entry(entry.sequence, tokens, self._lowest_snapshot_id)
+        snapshot.is_shared = tokens == history.missed_tokens
         self._cache.copy(entry.id, snapshot.id, tokens)
-        self._cached[snapshot] = None
-
-    def _outdate(self, origin: _Entry) -> None:
-        """A chat's last turn is forgotten first. But until a second request comes, a shared prompt looks like one."""
-        outdated = [entry for entry in self._cached_of(origin.sequence) if entry is not origin]
-        if not origin.is_outdated:
-            origin.is_outdated = True
-            self._spared.append(origin)
-        elif origin in self._cached:
-            origin.is_shared = True
-            self._cached.move_to_end(origin)
-        if len(self._spared) > SPARED_ORIGINS:
-            outdated.append(self._spared.popleft())
-        for entry in outdated:
-            if entry in self._cached and not entry.is_shared:
-                self._cached.move_to_end(entry, last=False)
+        self._retention.add(snapshot)
 
     def truncate(self, sequence: int, tokens: int) -> None:
         if entry := self._running.pop(sequence, None):
-            self._cached[entry] = None
+            self._retention.add(entry)
+            entry.trail.end()
         lengths = set()
         for entry in self._cached_of(sequence):
             length = min(entry.tokens, tokens)
@@ -166,11 +137,16 @@ class Sequences:
         """After a batch has failed, its sequences are truncated and tried again."""
         entry = next((entry for entry in self._cached_of(span.sequence) if entry.tokens == span.first_position), None)
         if entry:
-            del self._cached[entry]
+            self._retention.remove(entry)
         elif span.first_position:
             raise RuntimeError("its batch failed, and this model's cache cannot go back")
-        self._running[span.sequence] = entry = entry or _Entry(self._take_id(), span.sequence, 0)
+        self._running[span.sequence] = entry = entry or self._new_entry(span.sequence, 0)
+        entry.trail.is_running = True
         return entry
+
+    def _new_entry(self, sequence: int, tokens: int, lowest_id: int = 0) -> _Entry:
+        trail = self._histories[sequence].trail
+        return _Entry(id=self._take_id(lowest_id), sequence=sequence, tokens=tokens, trail=trail)
 
     def _reusable_tokens(self, entry: _Entry, pages: Sequence[int]) -> int:
         own, comparable = self._histories[entry.sequence].pages, range(min(len(pages), entry.tokens // PAGE_TOKENS))
@@ -184,7 +160,7 @@ class Sequences:
         return not cache.window_tokens or cache.first_position(entry.id) <= max(0, tokens - cache.window_tokens)
 
     def _cached_of(self, sequence: int) -> list[_Entry]:
-        return [entry for entry in self._cached if entry.sequence == sequence]
+        return list(self._histories[sequence].trail.snapshots)
 
     def _take_id(self, lowest: int = 0) -> int:
         while self._cached and max(self._free, default=-1) < lowest:
@@ -193,6 +169,6 @@ class Sequences:
         return id
 
     def _release(self, entry: _Entry) -> None:
-        del self._cached[entry]
+        self._retention.remove(entry)
         self._cache.cut(entry.id, 0)
         self._free.add(entry.id)

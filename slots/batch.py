@@ -22,6 +22,15 @@ class Batch:
     drafted_tokens: int = 0
 
     @property
+    def slots(self) -> list[Slot]:
+        return self.decoding + self.prefilling
+
+    @property
+    def is_suspect(self) -> bool:
+        """One of its slots is computing again what a failed batch has lost."""
+        return any(slot.computed < slot.runs_alone_until for slot in self.prefilling)
+
+    @property
     def chunks(self) -> list[Span]:
         return self.plan[len(self.decoding) :]
 
@@ -64,6 +73,9 @@ class Planner:
             self._add_chunks(batch, room_tokens)
         elif self._drafts and ready and self._draft_budget.may_pay(len(ready)):
             self._add_drafts(batch, room_tokens)
+        if snapshots := self._scheduler.snapshots:
+            pairs = zip(batch.slots, batch.plan, strict=True)
+            batch.plan = [snapshots.complete(slot.holdings, span, max(span.logit_rows - 1, 0)) for slot, span in pairs]
         return batch
 
     def record(self, batch: Batch, seconds: float) -> None:
@@ -78,9 +90,9 @@ class Planner:
         budget = PrefillBudget(self._costs, self._budget_ms, room_tokens, batch.work(), len(prefilling))
         newest_answered = -1
         for slot in prefilling:
-            wanted = slot.pending_tokens
+            wanted = self._scheduler.room_for_chunk(slot)
             if slot.samples and not self._sampler.is_ready(slot.request.id):
-                wanted -= 1
+                wanted = min(wanted, slot.pending_tokens - 1)
             if not wanted or slot.computed < slot.stored_tokens:
                 continue
             if slot.arrival < newest_answered:
@@ -88,6 +100,7 @@ class Planner:
             end = slot.computed + budget.take(slot.computed, wanted)
             if end == slot.computed:
                 break
+            self._scheduler.make_room(slot, end)
             is_last = end == len(slot.tokens)
             if is_last:
                 newest_answered = max(newest_answered, slot.arrival)
@@ -104,7 +117,7 @@ class Planner:
         chances = [islice(drafter.chances(), room) for drafter, room in zip(drafters, rooms, strict=True)]
         for index, count in enumerate(self._draft_budget.allot(chances, room_tokens)):
             if count:
-                self._scheduler.make_room(batch.decoding[index], count)
+                self._scheduler.make_room(slot := batch.decoding[index], len(slot.tokens) + count)
                 tokens = [*batch.plan[index].tokens, *drafters[index].draft(count)]
                 batch.plan[index] = batch.plan[index]._replace(tokens=tokens, logit_rows=1 + count)
                 batch.drafted_tokens += count

@@ -24,7 +24,7 @@ from manyslot.slots.events import (
 from manyslot.slots.outputs import OutputProcessor
 from manyslot.slots.request import Cancel, Command, Request, SlotCommand
 from manyslot.slots.request_queue import RequestQueue
-from manyslot.slots.runner import PAGE_TOKENS, Outputs, Runner, Sampler
+from manyslot.slots.runner import PAGE_TOKENS, Runner, Sampler
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Pooler, Slot
 from manyslot.slots.slot_store import SlotStore
@@ -42,6 +42,8 @@ class EngineSettings:
     step_budget_ms: float = 50.0
     most_running: int | None = None  # if the runner holds fewer sequences than there are slots
     drafts: bool = False
+    snapshot_bytes: int = 8 << 30  # of window pages and states that no running request holds
+    snapshots_per_request: int = 32
 
     @property
     def running_slots(self) -> int:
@@ -67,7 +69,8 @@ class Engine:
         self._slots: dict[int, Slot] = {}  # by request
         self._events: list[Event] = []
         self._queue = RequestQueue(settings.slots)
-        self.scheduler = scheduler = Scheduler(runner, settings.running_slots)
+        snapshot_limits = settings.snapshot_bytes, settings.snapshots_per_request
+        self.scheduler = scheduler = Scheduler(runner, settings.running_slots, *snapshot_limits)
         self._planner = Planner(scheduler, sampler, settings.batch_tokens, settings.step_budget_ms, settings.drafts)
         self._processor = OutputProcessor(sampler, scheduler, self._context_tokens, clock)
         disk = disk or ThreadPoolExecutor(1, "slot files")
@@ -88,12 +91,9 @@ class Engine:
             return self._report(StepCost(), preempted, resumed)
 
         began = self._clock()
-        try:
-            outputs = self._runner.run(batch.plan)
-        except Exception as error:
-            self._retry_one_by_one(batch, error)
-        else:
-            self._sample(batch, outputs)
+        if batch.is_suspect:
+            self._run_one_by_one(batch)
+        elif self._run_and_sample(batch):
             self._planner.record(batch, self._clock() - began)
         return self._report(batch.cost(self._clock() - began), preempted, resumed)
 
@@ -169,27 +169,32 @@ class Engine:
                 self._events.append(Started(slot.request.id, slot.number, slot.computed, self._clock()))
         return tuple(resumed)
 
-    def _sample(self, batch: Batch, outputs: Outputs) -> None:
+    def _run_and_sample(self, batch: Batch) -> bool:
+        """Returns whether the batch ran."""
+        try:
+            outputs = self._runner.run(batch.plan)
+        except Exception as error:
+            self._recover(batch, error)
+            return False
         events, endings = self._processor.process(batch, outputs)
         self._events += events
         for ending in endings:
             self._end(ending)
+        return True
 
-    def _retry_one_by_one(self, batch: Batch, error: Exception) -> None:
+    def _recover(self, batch: Batch, error: Exception) -> None:
         """Undoes a failed batch and runs each slot alone, so that only one which fails by itself is lost."""
-        for span in batch.plan:
-            self._runner.truncate(span.sequence, span.first_position)
+        rewound = [self.scheduler.undo(slot, span) for slot, span in zip(batch.slots, batch.plan, strict=True)]
         if len(batch.plan) == 1:
-            self._end(failure((batch.decoding or batch.prefilling)[0].request.id, error))
+            self._end(failure(batch.slots[0].request.id, error))
             return
         _log.warning("A batch of %d requests failed (%r); running them one by one.", len(batch.plan), error)
+        if all(rewound):  # or else later steps do, from their snapshots
+            self._run_one_by_one(batch)
+
+    def _run_one_by_one(self, batch: Batch) -> None:
         for single in batch.one_by_one():
-            try:
-                outputs = self._runner.run(single.plan)
-            except Exception as own_error:
-                self._retry_one_by_one(single, own_error)
-            else:
-                self._sample(single, outputs)
+            self._run_and_sample(single)
 
     def _end(self, ending: Ending) -> None:
         """Frees whatever the request holds, whether it is waiting, running or moving a file."""

@@ -5,7 +5,10 @@ from itertools import count
 from operator import attrgetter
 
 from manyslot.slots.cache.page_pool import PagePool, SharedPage, pages_for
-from manyslot.slots.runner import PAGE_TOKENS, Runner
+from manyslot.slots.cache.retention import REWRITTEN_TOKENS
+from manyslot.slots.cache.snapshots import SnapshotCache
+from manyslot.slots.cache.stock import Stock
+from manyslot.slots.runner import PAGE_TOKENS, Runner, Span
 from manyslot.slots.slot import Slot
 
 _BY_ARRIVAL = attrgetter("arrival")
@@ -16,12 +19,15 @@ _PATIENCE_IN_OWN_LENGTHS = 2
 class Scheduler:
     """A slot is in one of three lists. The oldest that runs is never preempted for another, so every request ends."""
 
-    def __init__(self, runner: Runner, most_running: int) -> None:
+    def __init__(self, runner: Runner, most_running: int, snapshot_bytes: int, snapshots_per_request: int) -> None:
         self._runner = runner
         self._most_running = most_running
         self._sequences = count()
         self._prefill_chunks = 0
-        self.pool = PagePool(runner)
+        self._lost: list[Slot] = []  # their states were in a batch that failed
+        rewinds = not runner.windows and not runner.states
+        self.snapshots = None if rewinds else SnapshotCache(runner, snapshot_bytes, snapshots_per_request)
+        self.pool = PagePool(runner, self.snapshots.forget if self.snapshots else None)
         self.waiting: list[Slot] = []  # by arrival, without pages
         self.prefilling: list[Slot] = []  # in the order they are served
         self.decoding: list[Slot] = []
@@ -31,6 +37,8 @@ class Scheduler:
         return len(self.prefilling) + len(self.decoding)
 
     def add(self, slot: Slot) -> None:
+        if self.snapshots:
+            slot.holdings = self.snapshots.holdings_for(slot.request)
         insort(self.waiting, slot, key=_BY_ARRIVAL)
 
     def remove(self, slot: Slot) -> None:
@@ -43,21 +51,40 @@ class Scheduler:
             self._runner.truncate(slot.sequence, len(slot.shared) * PAGE_TOKENS)
         else:
             self._runner.drop(slot.sequence)
+        if self.snapshots:
+            self.snapshots.stop(slot.holdings, slot.computed)
         self.pool.release(slot.shared, slot.pages[len(slot.shared) :])
         slot.pages, slot.shared, slot.computed = [], [], 0
 
     def preempt_newest_until_next_tokens_fit(self) -> list[Slot]:
-        preempted = []
+        """A slot that has lost its state is preempted too, and so goes back to its last snapshot."""
+        preempted = [self._preempt(slot) for slot in self._lost if slot.pages]
+        self._lost.clear()
         at_page_end = [slot for slot in self.decoding if slot.computed == len(slot.pages) * PAGE_TOKENS]
         for slot in sorted(at_page_end, key=_BY_ARRIVAL):
-            while slot.pages and not self.pool.available:
-                newest = max(self.prefilling + self.decoding, key=_BY_ARRIVAL)
-                self.remove(newest)
-                self.add(newest)
-                preempted.append(newest)
+            preempted += self._preempt_for(slot, self.pool)
             if slot.pages:
                 slot.pages.append(self.pool.allocate())
+        if self.snapshots and self.snapshots.window_tokens:
+            running = [slot for slot in self.prefilling + self.decoding if slot.pending_tokens]
+            at_page_end = [slot for slot in running if slot.computed == len(slot.holdings.window_pages) * PAGE_TOKENS]
+            for slot in sorted(at_page_end, key=_BY_ARRIVAL):
+                preempted += self._preempt_for(slot, self.snapshots.windows)
+                if slot.pages:
+                    self.snapshots.cover(slot.holdings, slot.computed + 1)
         return preempted
+
+    def _preempt_for(self, slot: Slot, pages: PagePool | Stock) -> list[Slot]:
+        """Preempts the newest slots until a page is available, or `slot` itself has gone."""
+        preempted = []
+        while slot.pages and not pages.available:
+            preempted.append(self._preempt(max(self.prefilling + self.decoding, key=_BY_ARRIVAL)))
+        return preempted
+
+    def _preempt(self, slot: Slot) -> Slot:
+        self.remove(slot)
+        insort(self.waiting, slot, key=_BY_ARRIVAL)
+        return slot
 
     def admit_while_pages_last(self) -> list[Slot]:
         """Slots start in order of arrival, except that one which waits for a shared prefix holds up nobody."""
@@ -69,13 +96,17 @@ class Scheduler:
             state = (self.pool.releases, self._prefill_chunks)
             if self.running >= self._most_running or slot.refused_in_state == state:
                 break
-            hit = self.pool.longest_prefix(slot.request.cache_scope, slot.tokens, slot.reusable_tokens)
-            slot.leader, slot.awaited_pages = self._find_leader(slot, hit)
+            cached = self.pool.longest_prefix(slot.request.cache_scope, slot.tokens, slot.reusable_tokens)
+            hit = self.snapshots.longest_hit(cached) if self.snapshots else cached
+            slot.leader, slot.awaited_pages = self._find_leader(slot, cached, len(hit))
             if slot.leader:
+                self._ask_for_snapshot(slot.leader, slot.awaited_pages)
                 continue
             if not self._start(slot, hit):
                 slot.refused_in_state = state
                 break
+            if not slot.started:
+                self._ask_for_snapshot(slot, len(cached))
             admitted.append(slot)
         if admitted:
             self.waiting = [slot for slot in self.waiting if not slot.pages]
@@ -83,24 +114,62 @@ class Scheduler:
 
     def room_for_draft(self, slot: Slot) -> int:
         """So many tokens may follow its last. A draft gets a page only if every neighbour's next one is safe."""
-        spare_pages = not self.waiting and self.pool.available >= 2 * self.running
-        return min((len(slot.pages) + spare_pages) * PAGE_TOKENS, slot.final_length - 1) - len(slot.tokens)
+        pages = len(slot.pages) + self._has_spare(self.pool)
+        if self.snapshots and self.snapshots.window_tokens:
+            pages = min(pages, len(slot.holdings.window_pages) + self._has_spare(self.snapshots.windows))
+        room = min(pages * PAGE_TOKENS, slot.final_length - 1) - len(slot.tokens)
+        if self._runner.states and slot.request.cache_prompt:  # a tentative token cannot end a page with a snapshot
+            room = min(room, PAGE_TOKENS - 1 - len(slot.tokens) % PAGE_TOKENS)
+        return room
+
+    def _has_spare(self, pages: PagePool | Stock) -> bool:
+        return not self.waiting and pages.available >= 2 * self.running
+
+    def room_for_chunk(self, slot: Slot) -> int:
+        """So many of its pending tokens can have their pages. Window pages come chunk by chunk."""
+        if not self.snapshots or not self.snapshots.window_tokens:
+            return slot.pending_tokens
+        pages = len(slot.holdings.window_pages) + self.snapshots.windows.available
+        return min(len(slot.tokens), pages * PAGE_TOKENS) - slot.computed
 
     def make_room(self, slot: Slot, tokens: int) -> None:
-        slot.pages += [self.pool.allocate() for _ in range(len(slot.pages), pages_for(len(slot.tokens) + tokens))]
+        """Adds the pages that the slot lacks for so many tokens in all."""
+        slot.pages += [self.pool.allocate() for _ in range(len(slot.pages), pages_for(tokens))]
+        if self.snapshots:
+            self.snapshots.cover(slot.holdings, tokens)
 
     def forget_draft(self, slot: Slot) -> None:
         self._runner.truncate(slot.sequence, slot.computed)
+
+    def undo(self, slot: Slot, span: Span) -> bool:
+        """Takes back a span whose batch has failed, and says whether it can run again now. A state cannot rewind."""
+        self._runner.truncate(span.sequence, span.first_position)
+        if self._runner.states:
+            slot.runs_alone_until = max(slot.runs_alone_until, span.first_position + len(span.tokens))
+            self._lost.append(slot)
+        return not self._runner.states
 
     def advance_prefill(self, slot: Slot, tokens: int) -> None:
         self._prefill_chunks += 1
         slot.computed += tokens
         self.publish_full_pages(slot)
+        if self.snapshots:
+            self.snapshots.advance(slot.holdings, slot.computed)
 
     def advance_decode(self, slot: Slot) -> None:
         slot.computed += 1
         if not slot.computed % PAGE_TOKENS:
             self.publish_full_pages(slot)
+        if self.snapshots and slot.computed % PAGE_TOKENS in (0, REWRITTEN_TOKENS):
+            self.snapshots.advance(slot.holdings, slot.computed)
+
+    def advance_stored(self, slot: Slot, has_window_page: bool) -> None:
+        """Follows a page that was read from a slot file."""
+        self._prefill_chunks += 1
+        slot.computed += PAGE_TOKENS
+        self.publish_full_pages(slot)
+        if self.snapshots:
+            self.snapshots.advance_stored(slot.holdings, slot.computed, has_window_page)
 
     def start_decoding(self, slot: Slot) -> None:
         self.prefilling.remove(slot)
@@ -111,24 +180,32 @@ class Scheduler:
             for index in range(len(slot.shared), slot.computed // PAGE_TOKENS):
                 self.pool.publish(slot.request.cache_scope, slot.shared, slot.tokens, slot.pages[index], slot.sequence)
 
-    def _find_leader(self, slot: Slot, hit: list[SharedPage]) -> tuple[Slot | None, int]:
-        """Finds a prompt that is about to compute the page after `hit`, and how many pages the two have in common."""
-        start, reusable = len(hit) * PAGE_TOKENS, slot.reusable_tokens
-        if start + PAGE_TOKENS > reusable:
+    def _find_leader(self, slot: Slot, cached: list[SharedPage], hit_pages: int) -> tuple[Slot | None, int]:
+        """Finds a prompt that is about to compute a page after the hit, and how many pages the two have in common."""
+        reusable = slot.reusable_tokens
+        if (hit_pages + 1) * PAGE_TOKENS > reusable:
             return None, 0
         # Waiting for a prompt that it would be served well before costs more than computing the prefix twice.
-        for other in self.prefilling[: self._place_among_prefills(len(slot.tokens) - start) + 1]:
-            if len(other.shared) != len(hit) or (hit and other.shared[-1].prefix is not hit[-1].prefix):
+        for other in self.prefilling[: self._place_among_prefills(len(slot.tokens) - hit_pages * PAGE_TOKENS) + 1]:
+            pages = len(other.shared)  # fewer than are cached, if it computes them again for want of a snapshot
+            if not hit_pages <= pages <= len(cached) or (
+                pages and other.shared[-1].prefix is not cached[pages - 1].prefix
+            ):
                 continue
             if not other.request.cache_prompt or other.request.cache_scope != slot.request.cache_scope:
                 continue
             limit = min(reusable, len(other.tokens) - 1)  # the other's last token may wait for a slow grammar
-            end = start + PAGE_TOKENS
+            end = (pages + 1) * PAGE_TOKENS
             while end <= limit and other.tokens[end - PAGE_TOKENS : end] == slot.tokens[end - PAGE_TOKENS : end]:
                 end += PAGE_TOKENS
-            if end > start + PAGE_TOKENS:
+            if end > (pages + 1) * PAGE_TOKENS:
                 return other, end // PAGE_TOKENS - 1
         return None, 0
+
+    def _ask_for_snapshot(self, slot: Slot, pages: int) -> None:
+        """Two prompts part after so many pages, so more are likely to."""
+        if self.snapshots and pages > len(slot.shared):
+            slot.holdings.marks[pages * PAGE_TOKENS] = True
 
     def _start(self, slot: Slot, hit: list[SharedPage]) -> bool:
         if not self._fits(slot, hit):
@@ -146,10 +223,17 @@ class Scheduler:
         slot.sequence, slot.shared, slot.computed = sequence, hit, len(hit) * PAGE_TOKENS
         slot.pages = [shared.page for shared in hit]
         slot.pages += [self.pool.allocate() for _ in range(len(hit), pages_for(len(slot.tokens)))]
+        if self.snapshots:
+            self.snapshots.start(slot.holdings, hit)
         self._join_prefills(slot)
         return True
 
     def _fits(self, slot: Slot, hit: list[SharedPage]) -> bool:
+        if self.snapshots:
+            running = self.prefilling + self.decoding
+            reaches = ((other.holdings, len(other.tokens) + PAGE_TOKENS * other.may_grow) for other in running)
+            if not self.snapshots.fits(hit, len(slot.tokens), reaches):
+                return False
         spare = self.pool.available - pages_for(len(slot.tokens)) + sum(shared.references > 0 for shared in hit)
         # Without a next page for those that run, the newcomer would be preempted as soon as its prompt was paid for.
         return spare >= self.running or spare >= sum(other.may_grow for other in self.prefilling + self.decoding)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.slots.cache.page_pool import SharedPage
+from manyslot.slots.cache.snapshots import Holdings
 from manyslot.slots.drafts import Drafter
 from manyslot.slots.request import Pooling, Request
 from manyslot.slots.runner import PAGE_TOKENS
@@ -23,9 +24,11 @@ class Slot:
     drafter: Drafter | None = None
     is_silent: bool = False  # it has no events, and whoever gave it to the scheduler takes it out again
     stored_tokens: int = 0  # so many are read from a slot file instead of computed
+    holdings: Holdings = field(init=False)  # only on a model with windows or recurrent layers
 
     started: bool = False
     reported_tokens: int = 0
+    runs_alone_until: int = 0  # a batch failed while it computed the tokens before this position
 
     # While it runs. Preemption takes these away.
     sequence: int = -1

@@ -1,7 +1,7 @@
 """Saves, restores and erases what a slot last held. A thread waits for the disk, so that streams keep flowing."""
 
 from array import array
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +14,7 @@ from manyslot.slots.request import Request, SlotAction, SlotCommand
 from manyslot.slots.runner import PAGE_TOKENS, Runner
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Slot
-from manyslot.slots.slot_file import SlotFileReader, SlotFileWriter
+from manyslot.slots.slot_file import Layout, Sizes, SlotFileReader, SlotFileWriter
 
 SLICE_BYTES = 8 << 20  # copied out of or into the pool in one step
 
@@ -27,6 +27,8 @@ class Transfer:
     command: SlotCommand
     coroutine: Coroutine[SlotDone] = field(init=False)
     held_pages: list[SharedPage] = field(default_factory=list)
+    held_window_pages: list[int] = field(default_factory=list)
+    held_states: list[int] = field(default_factory=list)
 
 
 class SlotStore:
@@ -36,7 +38,7 @@ class SlotStore:
         self, runner: Runner, scheduler: Scheduler, disk: Executor, context_tokens: int, vocabulary_size: int
     ) -> None:
         """`disk` runs its tasks in order."""
-        self._runner = runner
+        self._runner, self._sizes = runner, Sizes.of(runner)
         self._scheduler = scheduler
         self._disk = disk
         self._limits = (context_tokens, vocabulary_size)
@@ -94,10 +96,6 @@ class SlotStore:
         tokens = array("I", contents.tokens if contents.cache_prompt else ())
         return self._scheduler.pool.longest_prefix(contents.cache_scope, tokens, len(tokens))
 
-    @property
-    def _slice_pages(self) -> int:
-        return max(1, SLICE_BYTES // max(1, self._runner.page_bytes))
-
     def _on_disk(self, work: Callable[[], Value]) -> Coroutine[Value]:
         future = self._disk.submit(work)
         try:
@@ -108,32 +106,55 @@ class SlotStore:
         return future.result()
 
     def _save(self, transfer: Transfer, contents: Request) -> Coroutine[SlotDone]:
-        command, runner, pool = transfer.command, self._runner, self._scheduler.pool
-        chain = self._cached_pages(contents) if runner.page_bytes else []
-        writer = SlotFileWriter(
-            Path(command.path), contents.tokens, contents.cache_salt, runner.fingerprint, len(chain), runner.page_bytes
-        )
-        pool.hold(chain)
-        transfer.held_pages = chain
+        command, fingerprint, snapshots = transfer.command, self._runner.fingerprint, self._scheduler.snapshots
+        layout = self._choose_records(transfer, self._cached_pages(contents) if self._runner.page_bytes else [])
+        writer = SlotFileWriter(Path(command.path), contents.tokens, contents.cache_salt, fingerprint, layout)
+        self._scheduler.pool.hold(transfer.held_pages)
+        if snapshots:
+            snapshots.pin(transfer.held_window_pages, transfer.held_states)
         try:
             yield from self._on_disk(writer.open)
-            for start in range(0, len(chain), self._slice_pages):
-                if start:
+            for turn, reads in enumerate(self._reads_by_step(transfer)):
+                if turn:
                     yield
-                pages = [runner.read_page(shared.page) for shared in chain[start : start + self._slice_pages]]
-                yield from self._on_disk(partial(writer.add_pages, pages))
+                yield from self._on_disk(partial(writer.add_records, [read() for read in reads]))
             yield from self._on_disk(writer.commit)
             return SlotDone(command.request, command.slot, len(contents.tokens), writer.file_bytes)
         finally:
-            pool.release(chain)
+            if snapshots:
+                snapshots.unpin(transfer.held_window_pages, transfer.held_states)
+            self._scheduler.pool.release(transfer.held_pages)
             self._disk.submit(writer.close)
+
+    def _choose_records(self, transfer: Transfer, chain: list[SharedPage]) -> Layout:
+        """Takes the last snapshot, and the one at the prompt's end, for a template that rewrites the reply."""
+        if not (cache := self._scheduler.snapshots):
+            transfer.held_pages = chain
+            return Layout(self._sizes, len(chain))
+        transfer.held_pages = chain = cache.longest_hit(chain)
+        found = [cache.snapshots.get(shared.prefix) for shared in chain]
+        kept_pages = max((pages for pages, each in enumerate(found, 1) if each and each.is_kept), default=0)
+        layout = Layout(self._sizes, len(chain), kept_pages if kept_pages < len(chain) else 0)
+        transfer.held_window_pages = [cache.window_page_of[chain[at].prefix] for part in layout.windows for at in part]
+        transfer.held_states = [state for stop in layout.stops if (each := found[stop - 1]) for state in each.states]
+        return layout
+
+    def _reads_by_step(self, transfer: Transfer) -> Iterator[list[Callable[[], bytes]]]:
+        runner, layers = self._runner, range(self._sizes.state_layers)
+        sections = [([partial(runner.read_page, shared.page) for shared in transfer.held_pages], runner.page_bytes)]
+        if windows := runner.windows:
+            sections.append(([partial(windows.read, page) for page in transfer.held_window_pages], windows.page_bytes))
+        if states := runner.states:
+            reads = [partial(states.read, state, layer) for state in transfer.held_states for layer in layers]
+            sections.append((reads, states.layer_bytes))
+        for reads, record_bytes in sections:
+            for part in _slices(range(len(reads)), record_bytes):
+                yield [reads[index] for index in part]
 
     def _restore(self, command: SlotCommand, arrival: int) -> Coroutine[SlotDone]:
         reader = SlotFileReader(Path(command.path))
         try:
-            yield from self._on_disk(
-                partial(reader.open, self._runner.fingerprint, self._runner.page_bytes, *self._limits)
-            )
+            yield from self._on_disk(partial(reader.open, self._runner.fingerprint, self._sizes, *self._limits))
             request = Request(
                 command.request, reader.tokens, max_new_tokens=0, cache_salt=reader.salt, owner=command.owner
             )
@@ -147,22 +168,58 @@ class SlotStore:
             self._disk.submit(reader.close)
 
     def _fill(self, slot: Slot, reader: SlotFileReader) -> Coroutine[None]:
-        stored_pages = min(reader.usable_pages, slot.reusable_tokens // PAGE_TOKENS)
-        slot.stored_tokens = stored_pages * PAGE_TOKENS
+        slot.stored_tokens = reader.layout.pages * PAGE_TOKENS
         self._scheduler.add(slot)
         try:
             while slot.pending_tokens:
                 if slot.pages and slot.computed < slot.stored_tokens:
-                    indices = range(slot.computed // PAGE_TOKENS, stored_pages)[: self._slice_pages]
-                    pages = yield from self._on_disk(partial(reader.pages, indices))
-                    for index, content in zip(indices, pages, strict=True):
-                        if slot.pages and slot.computed == index * PAGE_TOKENS:  # unless it was preempted meanwhile
-                            self._runner.write_page(slot.pages[index], content)
-                            self._scheduler.advance_prefill(slot, PAGE_TOKENS)
+                    stop = next(pages for pages in reader.layout.stops if pages * PAGE_TOKENS > slot.computed)
+                    yield from self._fill_to(slot, reader, stop)
                 yield
             self.remember(slot)
         finally:
             self._scheduler.remove(slot)
+
+    def _fill_to(self, slot: Slot, reader: SlotFileReader, stop: int) -> Coroutine[None]:
+        """Reads the state after `stop` pages, then the pages that the slot lacks. A preemption ends this early."""
+        sequence, sizes = slot.sequence, self._sizes
+
+        def was_preempted() -> bool:
+            return not slot.pages or slot.sequence != sequence
+
+        for layers in _slices(range(sizes.state_layers), sizes.layer_bytes):
+            contents = yield from self._on_disk(partial(reader.state_layers, stop, layers))
+            if was_preempted() or not self._runner.states:
+                return
+            for layer, content in zip(layers, contents, strict=True):
+                self._runner.states.write(slot.holdings.state, layer, content)
+            yield
+        missing = range(slot.computed // PAGE_TOKENS, stop)
+        for turn, indices in enumerate(_slices(missing, sizes.page_bytes + sizes.window_page_bytes)):
+            if turn:
+                yield
+            for page, window_page in (yield from self._on_disk(partial(reader.pages, indices))):
+                while not was_preempted() and not self._scheduler.room_for_chunk(slot):
+                    yield
+                if was_preempted():
+                    return
+                self._write_next_page(slot, page, window_page)
+        if self._scheduler.snapshots and not was_preempted():
+            self._scheduler.snapshots.take_stored(slot.holdings, is_kept=stop < reader.layout.pages)
+
+    def _write_next_page(self, slot: Slot, page: bytes, window_page: bytes | None) -> None:
+        index = slot.computed // PAGE_TOKENS
+        self._runner.write_page(slot.pages[index], page)
+        if self._runner.windows and window_page is not None:
+            self._scheduler.make_room(slot, slot.computed + PAGE_TOKENS)
+            self._runner.windows.write(slot.holdings.window_pages[index], window_page)
+        self._scheduler.advance_stored(slot, has_window_page=window_page is not None)
+
+
+def _slices(records: range, record_bytes: int) -> list[range]:
+    """Cuts records into what one step may copy."""
+    count = max(1, SLICE_BYTES // max(1, record_bytes))
+    return [records[start : start + count] for start in range(0, len(records), count)]
 
 
 def _file_failure(command: SlotCommand, error: OSError | ValueError) -> Failed:

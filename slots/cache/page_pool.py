@@ -2,7 +2,7 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from manyslot.slots.runner import PAGE_TOKENS, Runner
@@ -36,8 +36,8 @@ def pages_for(tokens: int) -> int:
 
 
 class PagePool:
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, on_eviction: Callable[[Prefix], None] | None = None) -> None:
+        self._runner, self._on_eviction = runner, on_eviction
         self.size = runner.pool_pages
         self.releases = 0
         # A stack, so that memory already touched is used again before more is committed.
@@ -114,6 +114,8 @@ class PagePool:
         leaf.prefix.copies.remove(leaf)
         if not leaf.prefix.copies:
             del self.prefixes[leaf.prefix.key]
+            if self._on_eviction:
+                self._on_eviction(leaf.prefix)
         if leaf.parent:
             leaf.parent.children -= 1
         if leaf.parent and leaf.parent.sequence == leaf.sequence:

@@ -7,7 +7,7 @@ from random import Random
 import numpy as np
 
 from manyslot.slots.errors import RequestError
-from manyslot.slots.runner import PAGE_TOKENS, Drawn, Outputs
+from manyslot.slots.runner import DUMMY_PAGE, PAGE_TOKENS, Drawn, Outputs
 
 VOCABULARY = 1000
 POISON = VOCABULARY - 1  # any batch that holds it fails
@@ -89,7 +89,7 @@ class FakeRunner:
         self.machine.charge(plan)
         logits, hidden = [], []
         for span in plan:
-            cells, states = attend(zlib.crc32(self.read_sequence(span)), span.tokens)
+            cells, states = attend(self.hash_before(span), span.tokens)
             failing = POISON in span.tokens or self.random.random() < self.error_rate
             self.extend_sequence(span, bytes(len(cells)) if failing else cells)
             if failing:
@@ -98,6 +98,22 @@ class FakeRunner:
             logits += [state & EXACT_IN_FLOAT32 for state in states[len(states) - span.logit_rows :]]
             hidden += hidden_rows(states) if span.wants_hidden else []
         return Outputs(np.array(logits, np.float32).reshape(-1, 1), np.array(hidden, np.float32))
+
+    def hash_before(self, span):
+        return zlib.crc32(self.read_sequence(span))
+
+
+def read_cells(memory, pages, start, end):
+    return b"".join([memory[page] for page in pages])[start * CELL_BYTES : end * CELL_BYTES]
+
+
+def write_cells(memory, pages, position, cells):
+    at = position * CELL_BYTES
+    while cells:
+        index, offset = divmod(at, PAGE_BYTES)
+        part, cells = cells[: PAGE_BYTES - offset], cells[PAGE_BYTES - offset :]
+        memory[pages[index]][offset : offset + len(part)] = part
+        at += len(part)
 
 
 class PagedRunner(FakeRunner):
@@ -108,15 +124,10 @@ class PagedRunner(FakeRunner):
         self.memory = [bytearray(b"?" * PAGE_BYTES) for _ in range(pool_pages)]
 
     def read_sequence(self, span):
-        return b"".join([self.memory[page] for page in span.pages])[: span.first_position * CELL_BYTES]
+        return read_cells(self.memory, span.pages, 0, span.first_position)
 
     def extend_sequence(self, span, cells):
-        at = span.first_position * CELL_BYTES
-        while cells:
-            index, offset = divmod(at, PAGE_BYTES)
-            part, cells = cells[: PAGE_BYTES - offset], cells[PAGE_BYTES - offset :]
-            self.memory[span.pages[index]][offset : offset + len(part)] = part
-            at += len(part)
+        write_cells(self.memory, span.pages, span.first_position, cells)
 
     def fork(self, sequence, source, tokens):
         return tokens
@@ -132,6 +143,94 @@ class PagedRunner(FakeRunner):
 
     def write_page(self, page, content):
         self.memory[page][:] = content
+
+
+class FakeWindows:
+    page_bytes = PAGE_BYTES
+
+    def __init__(self, pages, window_tokens):
+        self.pages, self.window_tokens = pages, window_tokens
+        self.memory = [bytearray(b"?" * PAGE_BYTES) for _ in range(pages)]
+        self.memory[DUMMY_PAGE] = bytes(PAGE_BYTES)  # cannot be written
+
+    def read(self, page):
+        return bytes(self.memory[page])
+
+    def write(self, page, content):
+        self.memory[page][:] = content
+
+
+class FakeStates:
+    """A state is the hash of its sequence so far, with one half in each layer."""
+
+    layers, layer_bytes = 2, 2
+
+    def __init__(self, count):
+        self.count = count
+        self.memory = [b"????"] * count
+        self.pending = {}  # where a state's tentative tokens start, and their cells
+
+    def resume(self, span):
+        """Returns the hash before the span, with the tentative tokens that it has accepted."""
+        if not span.first_position:
+            return 0
+        start, cells = self.pending.get(span.state, (span.first_position, b""))
+        accepted = cells[: (span.first_position - start) * CELL_BYTES]
+        return zlib.crc32(accepted, int.from_bytes(self.memory[span.state]))
+
+    def extend(self, span, cells):
+        before, firm = self.resume(span), len(span.tokens) - span.tentative_tokens
+        for end, state in [*span.snapshots, (span.first_position + firm, span.state)]:
+            applied = cells[: min(end - span.first_position, firm) * CELL_BYTES]
+            self.store(state, zlib.crc32(applied, before).to_bytes(4))
+        self.pending[span.state] = span.first_position + firm, cells[firm * CELL_BYTES :]
+
+    def store(self, state, content):
+        self.memory[state] = content
+        self.pending.pop(state, None)
+
+    def copy(self, source, target):
+        self.store(target, self.memory[source])
+
+    def read(self, state, layer):
+        return self.memory[state][2 * layer : 2 * layer + 2]
+
+    def write(self, state, layer, content):
+        self.store(state, self.memory[state][: 2 * layer] + content + self.memory[state][2 * layer + 2 :])
+
+
+class SnapshotRunner(PagedRunner):
+    """It also has window layers, recurrent layers, or both. Whatever they read amiss shifts the hash."""
+
+    def __init__(self, pool_pages, *arguments, windows=None, states=None, **keywords):
+        super().__init__(pool_pages, *arguments, **keywords)
+        self.windows, self.states = windows, states
+
+    def run(self, plan):
+        try:
+            return super().run(plan)
+        except RuntimeError:
+            for span in plan if self.states else ():
+                for state in (span.state, *dict(span.snapshots).values()):
+                    self.states.store(state, b"lost")
+            raise
+
+    def hash_before(self, span):
+        whole, shift = super().hash_before(span), 0
+        if self.windows:
+            visible = max(span.first_position + 1 - self.windows.window_tokens, 0), span.first_position
+            shift += zlib.crc32(read_cells(self.windows.memory, span.window_pages, *visible))
+            shift -= zlib.crc32(read_cells(self.memory, span.pages, *visible))
+        if self.states:
+            shift += whole - self.states.resume(span)
+        return whole + shift & 0xFFFFFFFF
+
+    def extend_sequence(self, span, cells):
+        super().extend_sequence(span, cells)
+        if self.windows:
+            write_cells(self.windows.memory, span.window_pages, span.first_position, cells)
+        if self.states:
+            self.states.extend(span, cells)
 
 
 class SequenceRunner(FakeRunner):

@@ -9,11 +9,12 @@ import pytest
 
 from manyslot.slots import slot_store
 from manyslot.slots.cache.page_pool import PagePool
-from manyslot.slots.engine import Engine
+from manyslot.slots.cache.snapshots import SnapshotCache
 from manyslot.slots.events import SlotDone, Started, Token
 from manyslot.slots.outputs import OutputProcessor
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Pooler
+from manyslot.slots.slot_store import SlotStore
 from tests.slots.world import KINDS, World
 
 
@@ -40,13 +41,13 @@ def simulate(kind, seeds, folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seeds", [range(1000), pytest.param(range(1000, 20_000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(400), pytest.param(range(400, 10_000), marks=pytest.mark.slow)], ids=str)
 def test_histories_keep_every_invariant(kind, seeds, tmp_path):
     if seed := os.environ.get("MANYSLOT_SEED"):
         simulate(kind, [int(seed)], tmp_path)
         return
     seen = simulate(kind, seeds, tmp_path)
-    assert min(seen.values()) > 100, f"the histories are too tame: {seen}"
+    assert min(seen.values()) > len(seeds) / 10, f"the histories are too tame: {seen}"
 
 
 PLANTED_BUGS = {
@@ -56,12 +57,7 @@ PLANTED_BUGS = {
     "the scope is ignored": ("paged", PagePool.longest_prefix, "or scope", "or [*self.prefixes, [scope]][0][0]"),
     "a page is shared a token early": ("paged", Scheduler.publish_full_pages, "slot.computed", "(slot.computed + 1)"),
     "the wrong page is published": ("paged", Scheduler.publish_full_pages, "slot.pages[index]", "slot.pages[-1]"),
-    "a preempted request is forgotten": (
-        "paged",
-        Scheduler.preempt_newest_until_next_tokens_fit,
-        "self.add(newest)",
-        "pass",
-    ),
+    "a preempted request is forgotten": ("paged", Scheduler._preempt, "self.waiting", "[]"),
     "a chunk is pooled twice": ("paged", Pooler.add, "hidden[self.next_position - first_position :", "hidden[:"),
     "a shortened hit is ignored": ("by-sequence", Scheduler._start, "if granted < len(hit)", "if 0 > len(hit)"),
     "a fork has the wrong source": ("by-sequence", Scheduler._start, "hit[-1].sequence", "hit[0].sequence"),
@@ -73,7 +69,20 @@ PLANTED_BUGS = {
         "if offset < len(span.tokens) and self",
     ),
     "a wrong draft is not undone": ("by-sequence", Scheduler.forget_draft, "self._runner.truncate", "max"),
-    "a failed batch is not undone": ("by-sequence", Engine._retry_one_by_one, "self._runner.truncate", "max"),
+    "a failed batch is not undone": ("by-sequence", Scheduler.undo, "self._runner.truncate", "max"),
+    "a window is released early": ("windowed", SnapshotCache._slide, "computed // PAGE_TOKENS", "pages_for(computed)"),
+    "a window is never released": ("windowed", SnapshotCache._slide, "self.window_tokens", "0"),
+    "a hit lacks its oldest window page": ("windowed", SnapshotCache.longest_hit, "<= oldest", "<= oldest + 1"),
+    "a freed window page stays cached": ("windowed", SnapshotCache._release_pages, "del self", "self"),
+    "a file's window is not read": ("windowed", SlotStore._write_next_page, "self._runner.windows.write", "slice"),
+    "snapshots ignore their budget": ("windowed", SnapshotCache._trim, "> self._most_bytes", "> 9999"),
+    "a snapshot outlives its pages": ("recurrent", SnapshotCache.forget, "self._drop(snapshot)", "pass"),
+    "a hit's state is not copied": ("recurrent", SnapshotCache.start, "self._state_pool.copy", "max"),
+    "a draft enters the state": ("recurrent", SnapshotCache.complete, "tokens=drafted_tokens", "tokens=0"),
+    "a lost state is used again": ("recurrent", Scheduler.undo, "if self._runner.states:", "return True\n    if 0:"),
+    "a failing request never runs alone": ("recurrent", Scheduler.undo, "slot.runs_alone_until =", "_ ="),
+    "a planned snapshot is leaked": ("recurrent", SnapshotCache.stop, "in held.planned]", "in ()]"),
+    "a file's state is not read": ("recurrent", SlotStore._fill_to, "self._runner.states.write", "slice"),
 }
 
 

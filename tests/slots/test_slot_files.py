@@ -157,9 +157,9 @@ def test_a_sound_file_that_does_not_suit_this_server_is_refused(saved, settings,
     assert cause in Driver.paged(**settings).act("restore", 0, saved).message
 
 
-def test_another_version_is_refused_by_number(saved, monkeypatch):
-    monkeypatch.setattr(slot_file, "VERSION", 2)
-    assert "version 1, but this server reads 2" in Driver.paged().act("restore", 0, saved).message
+def test_a_later_version_is_refused_by_number(saved, monkeypatch):
+    monkeypatch.setattr(slot_file, "VERSION", 1)
+    assert "version 2, but this server reads up to 1" in Driver.paged().act("restore", 0, saved).message
 
 
 def test_a_name_that_is_no_file_is_refused_without_showing_its_folder(saved):

@@ -5,13 +5,26 @@ from random import Random
 
 import numpy as np
 
+from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.events import Failed, Fault, Finish, Finished, Progress, SlotDone, Started, Token
 from manyslot.slots.request import Cancel, Pooling, Request, Sampling, SlotCommand
-from manyslot.slots.runner import PAGE_TOKENS
+from manyslot.slots.runner import DUMMY_PAGE, PAGE_TOKENS
 from tests.slots.driver import Driver
-from tests.slots.fakes import POISON, FakeSampler, Machine, PagedRunner, SequenceRunner, attend, hidden_rows
+from tests.slots.fakes import (
+    PAGE_BYTES,
+    POISON,
+    FakeSampler,
+    FakeStates,
+    FakeWindows,
+    Machine,
+    PagedRunner,
+    SequenceRunner,
+    SnapshotRunner,
+    attend,
+    hidden_rows,
+)
 
-KINDS = ("paged", "by-sequence")
+KINDS = ("paged", "by-sequence", "windowed", "recurrent")
 
 
 class World:
@@ -21,10 +34,15 @@ class World:
         pool_pages = random.choice([1, 2, 3, 4, 5, 6, 8, 12, 20])
         machine = Machine(random.choice([0, 2, 100]), random.choice([0.01, 0.3, 14]))
         behaviour = (machine, random, random.choice([0, 0, 0.01]))
+        limits = {}
         if kind == "paged":
             self.runner = PagedRunner(pool_pages, *behaviour)
-        else:
+        elif kind == "by-sequence":
             self.runner = SequenceRunner(pool_pages, *behaviour, shorten_rate=random.choice([0, 0.3]))
+        else:
+            self.runner = SnapshotRunner(pool_pages, *behaviour, **self.draw_layers(kind))
+            limits["snapshot_bytes"] = random.choice([0, 8, 2 * PAGE_BYTES + 8, 9999, 9999, 9999])
+            limits["snapshots_per_request"] = random.choice([0, 1, 2, *[32] * 7])
         self.runner.inspect = self.audit_plan
         self.driver = Driver(
             self.runner,
@@ -33,6 +51,7 @@ class World:
             batch_tokens=random.choice([3, 17, 32, 50, 2048, 2048]),
             step_budget_ms=random.choice([1, 50]),
             drafts=random.random() < 0.7,
+            **limits,
         )
         self.driver.disk.is_slow = random.random() < 0.5
         self.scheduler = self.driver.engine.scheduler
@@ -42,10 +61,21 @@ class World:
         self.plan_defects = []
         self.restorers = set()
 
+    def draw_layers(self, kind):
+        """Some recurrent models have windows too. The smallest pools are the least that a runner may offer."""
+        random, window_tokens = self.random, self.random.choice([5, 32, 33, 34, 64, 70])
+        window_pages = pages_for(window_tokens) + 2 + random.choice([0, 1, 3, 8, 30])
+        has_windows = kind == "windowed" or random.random() < 0.25
+        return {
+            "windows": FakeWindows(window_pages, window_tokens) if has_windows else None,
+            "states": FakeStates(random.choice([1, 2, 3, 5, 9, 30])) if kind == "recurrent" else None,
+        }
+
     def live(self):
         random, driver = self.random, self.driver
         for _ in range(random.randint(3, 14)):
-            random.choices([self.arrive, self.cancel, self.stall_a_grammar, self.use_a_file], [20, 2, 2, 1])[0]()
+            actions = [self.arrive, self.cancel, self.stall_a_grammar, self.use_a_file, self.resume_from_a_file]
+            random.choices(actions, [20, 2, 2, 1, 1])[0]()
             for _ in range(random.choice([0, 0, 0, 1, 3, 12])):
                 self.step()
         driver.sampler.unready.clear()
@@ -108,9 +138,30 @@ class World:
             self.restorers.add(owner)
         client = self.driver.send_action(action, self.random.randrange(2), file, owner)
         if not file.exists() and not self.driver.sampler.unready:
-            while not client.ending and len(self.driver.reports) < 5000:
-                self.step()
+            self.wait_for(client)
             self.use_a_file()
+
+    def resume_from_a_file(self):
+        """The erase makes the restore read what the save wrote, and a next turn then builds on that."""
+        driver = self.driver
+        chats = [each for each in driver.clients.values() if each.ending and each.tokens]
+        if not chats or driver.sampler.unready:
+            return
+        self.folder.mkdir(exist_ok=True)
+        chat, file = chats[-1], self.folder / "chat"
+        salt, owner = chat.command.cache_salt, chat.command.owner
+        if isinstance(self.wait_for(driver.send_action("save", chat.started.slot, file, owner)), SlotDone):
+            self.restorers.add(owner)
+            driver.send_action("erase", chat.started.slot, file, owner)
+            self.wait_for(driver.send_action("restore", chat.started.slot, file, owner))
+            start = self.random.choice([chat.conversation, chat.command.tokens])
+            driver.send((*start, 1), 3, cache_salt=salt, owner=owner)
+
+    def wait_for(self, client):
+        while not client.ending:
+            assert len(self.driver.reports) < 5000, "a request starved"
+            self.step()
+        return client.ending
 
     def step(self):
         report = self.driver.step()
@@ -118,6 +169,8 @@ class World:
             self.driver.disk.catch_up()
         assert not self.plan_defects, self.plan_defects[0]
         self.audit_pages(report.load)
+        if self.scheduler.snapshots:
+            self.audit_snapshots(self.scheduler.snapshots)
 
     def audit_plan(self, plan):
         """Notes defects and raises nothing: the engine would take that for a failure of the runner."""
@@ -133,6 +186,15 @@ class World:
             written = span.pages[span.first_position // PAGE_TOKENS : last_index + 1]
             if last_index >= len(span.pages) or any(holders[page] != 1 or page in cached for page in written):
                 self.plan_defects.append("a shared or missing page is written")
+            if self.runner.windows:
+                cache, written = self.scheduler.snapshots, span.window_pages[span.first_position // PAGE_TOKENS :]
+                if any(cache.windows.users[page] != 1 or page in cache.window_page_of.values() for page in written):
+                    self.plan_defects.append("a shared or released window page is written")
+        if self.runner.states:
+            written = [state for span in plan for state in (span.state, *dict(span.snapshots).values())]
+            kept = [state for snapshot in self.scheduler.snapshots.snapshots.values() for state in snapshot.states]
+            if len({*written, *kept}) < len(written + kept):
+                self.plan_defects.append("a state has two owners")
 
     def audit_pages(self, load):
         pool, running = self.scheduler.pool, self.scheduler.prefilling + self.scheduler.decoding
@@ -152,6 +214,28 @@ class World:
         if isinstance(self.runner, SequenceRunner):
             assert self.runner.occupied_pages <= pool.size - len(pool.free), "the runner holds cells that it should not"
             assert set(self.runner.sequences) == {owner.sequence for owner in running + cached}
+
+    def audit_snapshots(self, cache):
+        running = [slot.holdings for slot in self.scheduler.prefilling + self.scheduler.decoding]
+        snapshots, saves = cache.snapshots.values(), self.driver.engine.store.transfers.values()
+        assert all(
+            self.scheduler.pool.prefixes.get(prefix.key) is prefix
+            for prefix in (*cache.snapshots, *cache.window_page_of)
+        ), "a snapshot outlived its pages"
+        assert all(len(each.trail.snapshots) <= self.driver.settings.snapshots_per_request for each in snapshots)
+        cached_bytes = 0
+        if windows := self.runner.windows:
+            own = [[page for page in held.window_pages if page != DUMMY_PAGE] for held in running]
+            # The window, the page that is being filled, and one that a draft has reached.
+            assert all(len(pages) <= pages_for(windows.window_tokens - 1) + 2 for pages in own), "a window is too long"
+            used, kept = own + [save.held_window_pages for save in saves], [each.window_pages for each in snapshots]
+            cached_bytes += windows.page_bytes * audit_stock(cache.windows, range(1, windows.pages), used, kept)
+        if states := self.runner.states:
+            used = [[held.state] for held in running] + [save.held_states for save in saves]
+            kept = [each.states for each in snapshots] + [dict(held.planned).values() for held in running]
+            idle = audit_stock(cache.states, range(states.count), used, kept)
+            cached_bytes += states.layers * states.layer_bytes * idle
+        assert cached_bytes <= self.driver.settings.snapshot_bytes, "snapshots are over their budget"
 
     def audit_end(self):
         driver, sampler = self.driver, self.driver.sampler
@@ -217,6 +301,14 @@ class World:
         published = other.cache_prompt or self.restorers
         is_own = other.owner == request.owner or request.owner in self.restorers
         return request.cache_prompt and published and is_own and other.cache_salt == request.cache_salt
+
+
+def audit_stock(stock, numbers, used, kept):
+    """Returns how many numbers only snapshots hold."""
+    users, keepers = (Counter(number for holder in holders for number in holder) for holders in (used, kept))
+    assert (dict(stock.users), dict(stock.keepers)) == (dict(users), dict(keepers)), "a reference count is wrong"
+    assert sorted([*stock.free, *{*users, *keepers}]) == list(numbers), "a window page or a state is lost"
+    return len(keepers.keys() - users.keys())
 
 
 def common_length(first, second):
