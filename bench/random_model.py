@@ -79,10 +79,9 @@ def write_random_model(
     tensors = shape.derived_tensors()
     for index, (tensor_name, sizes) in enumerate(shape.weight_shapes().items()):
         random = np.random.default_rng([seed, index])
-        if len(sizes) == 1:
-            tensors.append(
-                PlannedTensor(tensor_name, sizes, Kind.F32, [vector_weights(tensor_name, sizes[0], shape, random)])
-            )
+        if len(sizes) == 1 or tensor_name.endswith(".bias"):
+            weights = vector_weights(tensor_name, math.prod(sizes), shape, random)
+            tensors.append(PlannedTensor(tensor_name, sizes, Kind.F32, [weights]))
         else:
             kind = matrix_kind(tensor_name, sizes[-1], shape, quant)
             chunks = random_matrix(kind, math.prod(sizes), matrix_deviation(tensor_name, sizes[-1], shape), random)
@@ -103,7 +102,10 @@ def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> A
     if quant == "MXFP4_MOE":
         return Kind.MXFP4 if name.endswith("_exps.weight") else Kind.Q8_0
     kind = Kind.Q4_K if quant == "Q4_K_M" else KINDS[quant]
-    if quant in ("Q4_K_M", "Q4_0") and name == ("token_embd.weight" if shape.tied_output else "output.weight"):
+    if name == "per_layer_model_proj.weight" and kind not in FLOAT_KINDS:
+        return Kind.F16
+    heads = ("token_embd.weight", "per_layer_token_embd.weight") if shape.tied_output else ("output.weight",)
+    if quant in ("Q4_K_M", "Q4_0") and name in heads:
         kind = Kind.Q6_K
     if quant == "Q4_K_M" and name.endswith(("attn_v.weight", "ffn_down.weight", "ffn_down_exps.weight")):
         middle = range(shape.layers // 8, 7 * shape.layers // 8)
@@ -115,13 +117,15 @@ def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> A
 
 def embedding_deviation(shape: LlamaShape) -> float:
     """Gemma multiplies embeddings by the root of the width, which would drown what its layers add."""
-    return shape.width**-0.5 if shape.family == "gemma3" else 1.0
+    return shape.width**-0.5 if shape.family.startswith("gemma") else 1.0
 
 
 def matrix_deviation(name: str, row_weights: int, shape: LlamaShape) -> float:
     if name in ("token_embd.weight", "output.weight"):
         return embedding_deviation(shape)
     variance_gain = SCORE_DEVIATION if name.endswith(("attn_q.weight", "attn_k.weight", "attn_qkv.weight")) else 1.0
+    if shape.family == "gpt-oss" and "_exps" in name:  # so that some of its activations are clamped
+        variance_gain = 1 / 64 if "down" in name else 9.0
     return math.sqrt(variance_gain / row_weights)
 
 
@@ -130,7 +134,11 @@ def vector_weights(name: str, width: int, shape: LlamaShape, random: np.random.G
         return random.standard_normal(width, np.float32)
     weights = random.uniform(0.75, 1.25, width)
     if name.endswith(("q_norm.weight", "k_norm.weight")):
-        weights *= math.sqrt(SCORE_DEVIATION)
+        weights *= math.sqrt(SCORE_DEVIATION / math.sqrt(width) if shape.family == "gemma4" else SCORE_DEVIATION)
+    if name.endswith("ffn_gate_inp.scale"):
+        weights *= SCORE_DEVIATION * math.sqrt(width)
+    if name.endswith("attn_sinks.weight"):
+        weights *= 2 * SCORE_DEVIATION
     if name == "output_norm.weight":
         # Without the signs, a tied output would always predict the token that it has just read.
         weights *= random.choice([-1, 1], width) * LOGIT_DEVIATION / math.sqrt(width) / embedding_deviation(shape)

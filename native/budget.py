@@ -27,8 +27,8 @@ def pass_bytes(model: Model, settings: NativeSettings) -> int:
     """About what a pass's buffers hold: rows of floats for each token, and attention's waiting results."""
     widest = max(shape[-1] for part in model.sublayers for shape in part.tensors().values())
     buffers = {(type(part), part.buffer_floats(widest)) for part in model.sublayers}  # equal sizes share theirs
-    floats = 5 * model.width + widest + sum(floats for _, floats in buffers)
-    layouts = set(model.kv_layouts(settings).values())
+    floats = model.own_buffer_floats + widest + sum(floats for _, floats in buffers)
+    layouts = {mixer.kv_layout(settings) for mixer in model.attention.values()}
     return 4 * floats * settings.most_pass_tokens + sum(map(waiting_results_bytes, layouts))
 
 

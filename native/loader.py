@@ -11,7 +11,7 @@ from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.layers.forward import tensor_name
 from manyslot.native.layers.model import EMBEDDING, Model
 from manyslot.native.layers.rope import DIVISORS, LONG_DIVISORS, SHORT_DIVISORS
-from manyslot.native.runtime.weights import scale_name
+from manyslot.native.runtime.weights import ROUTER_INPUT_SCALE, scale_name
 from manyslot.native.settings import NativeSettings
 
 MOST_ROWS = 1 << 23  # so that an operation's tiles can be counted
@@ -50,11 +50,12 @@ def read_model(file: GgufFile, settings: NativeSettings | None = None) -> Model:
 def limits(file: GgufFile, model: Model) -> dict[str, bool]:
     tokens = file.metadata.get("tokenizer.ggml.tokens")
     rows = [sum(math.prod(shape[:-1]) for shape in part.tensors().values()) for part in model.sublayers]
+    rows += [shape[0] for shape in model.tensor_shapes().values()]
     return {
         **{feature: False for part in model.sublayers for feature, holds in part.limits().items() if not holds},
         f"has {model.vocabulary:,} embeddings for another number of tokens": model.vocabulary > 0
         and (tokens is None or (hasattr(tokens, "__len__") and len(tokens) == model.vocabulary)),
-        f"has over {MOST_ROWS:,} rows in a matrix": max(model.vocabulary, *rows) <= MOST_ROWS,
+        f"has over {MOST_ROWS:,} rows in a matrix": max(rows) <= MOST_ROWS,
     }
 
 
@@ -67,8 +68,10 @@ def check_tensors(file: GgufFile, model: Model) -> None:
         shapes |= {rope.divisors: (rope.dimensions // 2,) for rope in ropes if rope.divisors}
     matrices = {name: shape for name, shape in shapes.items() if len(shape) > 1 and name.endswith(".weight")}
     scales = {scale_name(name): shape[:-2] or (1,) for name, shape in matrices.items() if EMBEDDING not in name}
+    scales = {name: shape for name, shape in scales.items() if not name.endswith(ROUTER_INPUT_SCALE)}
     shapes |= {name: shape for name, shape in scales.items() if name in file.tensors}
-    if unknown := [name for name in file.tensors if name not in shapes and not name.endswith(UNUSED_SCALES)]:
+    known = {*shapes, *model.spare_tensors}
+    if unknown := [name for name in file.tensors if name not in known and not name.endswith(UNUSED_SCALES)]:
         raise Unsupported(f"has the tensor {min(unknown)[:80]!r}, without which it would run wrongly")
     for name, shape in shapes.items():
         if name not in file.tensors and name.endswith(".bias"):

@@ -43,8 +43,8 @@ class NativeRunner:
         self.weights = Weights(file, self.library, self.workers)
         self.pool = KvPool(model.kv_layouts(settings), self.pool_pages, self.workers)
         self.page_bytes = self.pool.page_bytes
-        self._inputs = PassInputs(settings.most_pass_tokens, self.workers.count, model.vocabulary, self.pool_pages)
-        self._graph = Forward(self.library, self.weights, self._inputs, self.pool, model.norm_epsilon)
+        self._inputs = PassInputs(settings.most_pass_tokens, self.workers.count, model.vocabulary)
+        self._graph = Forward(self.library, self.weights, self._inputs, [self.pool], model.norm_epsilon)
         self._head = model.forward(self._graph)
         self._logits, self._logits_at = np.empty((0, 0), np.float32), 0
         if settings.lock_memory:
@@ -60,7 +60,6 @@ class NativeRunner:
         logits_at = self._logits_at
         for spans in passes(plan, self._inputs.most_tokens):
             logit_rows, hidden_rows = self._inputs.write(spans)
-            self.pool.commit(self._inputs.reached_pages)
             self._head.arguments[HEAD_TARGET] = logits_at
             self._head.runs.set(logit_rows > 0)
             self.workers.run(self._graph.table)

@@ -11,7 +11,7 @@ from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS
 from manyslot.native.kernels.matmul.description import Floating
 from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.runtime.pass_inputs import AttentionWork, passes
-from manyslot.slots.runner import PAGE_TOKENS, BatchPlan
+from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Span
 
 # Fractions of the peak bandwidth.
 WEIGHT_READS, KV_READS = 0.9, 0.7
@@ -37,8 +37,17 @@ def pass_seconds(spans: BatchPlan, trace: Trace, machine: Machine) -> float:
         count * matmul_seconds(matmul, outputs if matmul.outputs_only else tokens, machine)
         for matmul, count in trace.matmuls.items()
     )
-    attention = sum(layers * attention_seconds(spans, work, machine) for work, layers in trace.attention.items())
+    wanted = [output_span(span) for span in spans if span.logit_rows]
+    attention = sum(
+        layers * attention_seconds(wanted if work.queries is trace.inputs.output_queries else spans, work, machine)
+        for work, layers in trace.attention.items()
+    )
     return (matmuls + attention) * (1 + OTHER_KERNELS) + trace.operations * machine.wait_seconds
+
+
+def output_span(span: Span) -> Span:
+    skipped = len(span.tokens) - span.logit_rows
+    return span._replace(first_position=span.first_position + skipped, tokens=span.tokens[skipped:])
 
 
 def matmul_seconds(matmul: MatmulSize, tokens: int, machine: Machine) -> float:
@@ -52,6 +61,8 @@ def matmul_seconds(matmul: MatmulSize, tokens: int, machine: Machine) -> float:
 
 def attention_seconds(spans: BatchPlan, work: AttentionWork, machine: Machine) -> float:
     """One layer takes this long. Long chunks are split when tiles are too few, so each segment counts as a tile."""
+    if not spans:
+        return 0.0
     layout, window_tokens, read_positions, pairs, tiles = work.layout, work.window_tokens, 0, 0.0, 0
     for span in spans:
         count, end = len(span.tokens), span.first_position + len(span.tokens)

@@ -62,9 +62,9 @@ class Trace(Forward):
         self.others: Counter[tuple[Label, int]] = Counter()  # by label and tiles per token
         no_compiler: Any = SimpleNamespace(isa=isa, address=lambda kernel: 0)
         no_workers: Any = SimpleNamespace(seats=[Seat()])
-        inputs = PassInputs(1, workers, model.vocabulary, pool_pages=1)
-        pool = KvPool(model.kv_layouts(settings), 1, no_workers)
-        super().__init__(no_compiler, UnreadWeights(file, isa), inputs, pool, model.norm_epsilon)
+        inputs = PassInputs(1, workers, model.vocabulary)
+        pools = [KvPool(model.kv_layouts(settings) | model.window_layouts(settings), 1, no_workers)]
+        super().__init__(no_compiler, UnreadWeights(file, isa), inputs, pools, model.norm_epsilon)
         model.forward(self)
 
     @property
@@ -97,7 +97,8 @@ class Trace(Forward):
 
     def _note_matmul(self, experts: list[Matrix], rows: Rows) -> None:
         matrix, tensors = experts[0], experts[0].tensors
-        name = "logits" if self.layer is None else "+".join(t.name.split(".")[2].split("_", 1)[-1] for t in tensors)
+        name = "+".join(t.name.split(".")[-2].split("_", 1)[-1] for t in tensors)
         sizes = matrix.tiles, matrix.rows * matrix.columns, sum(map(repacked_bytes, tensors))
         outputs_only = rows.count is not self.inputs.tokens.count
+        name = "logits" if rows.count is self.inputs.logit_rows.count else name
         self.matmuls[MatmulSize(name, tensors[0].kind, *sizes, len(experts), rows.each, outputs_only)] += 1

@@ -60,6 +60,7 @@ class LlamaShape:
         from manyslot.native.loader import describe  # it loads the compiler, which finding a model does without
 
         metadata = {key: entry.value for key, entry in self.header("").kv_data[0].items()}
+        metadata |= {key: np.array(value) for key, value in metadata.items() if isinstance(value, list)}
         present = dict.fromkeys(
             (EMBEDDING, *optional, *([] if self.tied_output else [OUTPUT])), (self.vocabulary_size,)
         )

@@ -46,13 +46,20 @@ class Keys:
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
     def count(self, key: str, default: int | None = None) -> int:
-        return int(self._number(key, default, (int,), LARGEST_SIZE + 1))
+        return int(self._number(key, self.get(key, 0), default, (int,), LARGEST_SIZE + 1))
+
+    def counts(self, key: str) -> list[int]:
+        """One for each layer, whether the file has an array of them or a single count."""
+        if not isinstance(values := self.get(key), np.ndarray):
+            return [self.count(key)] * self.layers
+        if len(values) != self.layers:
+            raise self.error(f"is damaged: {self.architecture}.{key} does not match its layers")
+        return [self._number(key, value, None, (int,), LARGEST_SIZE + 1) for value in values.tolist()]
 
     def real(self, key: str, default: float | None = None) -> float:
-        return float(self._number(key, default, (int, float), math.inf))
+        return float(self._number(key, self.get(key, 0), default, (int, float), math.inf))
 
-    def _number(self, key: str, default: float | None, kinds: tuple[type, ...], bound: float) -> Any:
-        value = self.get(key, 0)
+    def _number(self, key: str, value: Any, default: float | None, kinds: tuple[type, ...], bound: float) -> Any:
         if isinstance(value, np.ndarray):
             raise Unsupported(f"sets {self.architecture}.{key} layer by layer")
         if type(value) in kinds and value == 0 and default is not None:

@@ -32,6 +32,18 @@ def gelu(isa: Isa, x: Value) -> Value:
     return times_sigmoid(isa, x, isa.fma(x * x, 0.044715, 1) * x * math.sqrt(8 / math.pi))
 
 
+def clamped_gate(isa: Isa, gate: Value, up: Value) -> Value:
+    """This is gpt-oss's."""
+    gate = gate.at_most(7.0)
+    return times_sigmoid(isa, gate, gate * 1.702) * (up.at_least(-7.0).at_most(7.0) + 1)
+
+
+def soft_cap(isa: Isa, x: Value, cap: Value) -> Value:
+    """Returns cap * tanh(x / cap)."""
+    power = exp(isa, (x * (cap.like(2) / cap)).at_most(80.0))
+    return (power - 1) / (power + 1) * cap
+
+
 def times_sigmoid(isa: Isa, x: Value, of: Value) -> Value:
     return x / (exp(isa, (-of).at_most(80.0)) + 1)
 

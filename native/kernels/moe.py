@@ -8,6 +8,7 @@ from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I32, Value
 from manyslot.native.kernels.maths import exp
 from manyslot.native.kernels.matmul.encode import RUN, RUN_VALUES
+from manyslot.native.kernels.matmul.finish import add_biases
 from manyslot.native.kernels.matmul.matmul import MatmulArguments
 
 T = TypeVar("T")
@@ -126,11 +127,14 @@ class GroupedMatmulArguments(NamedTuple, Generic[T]):
     activation_stride: T
     target: T
     target_stride: T
+    biases: T  # of expert 0
 
 
 @dataclass(frozen=True)
 class GroupedMatmul:
     """A worker's share is the same slice of every group's matrix: even however uneven the groups, and on its node."""
+
+    has_biases: bool = False
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: GroupedMatmulArguments[Value] = e.fields(arguments, GroupedMatmulArguments)
@@ -150,7 +154,9 @@ class GroupedMatmul:
             adds_to_target=e.constant(0),
         )
         e.store_fields(matmul_at := e.stack(8 * len(matmul)), matmul)
-        e.call_address(a.matmul, matmul_at, first + within % (end - first), e.parameters[2])
+        e.call_address(a.matmul, matmul_at, own_tile := first + within % (end - first), e.parameters[2])
+        if self.has_biases:
+            add_biases(e, isa, matmul, own_tile, a.biases + group.expert * a.tiles * (4 * isa.tile_rows))
 
 
 @dataclass(frozen=True)
@@ -158,10 +164,14 @@ class MixExperts:
     """A tile is a token. It adds its experts' weighted outputs to the residual, the best first."""
 
     chosen: int
+    adds: bool = True  # or else the sum starts from zero
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: Routing[Value] = e.fields(arguments, Routing)
         routes, residual = a.routes + tile * a.route_stride, a.residual + tile * a.residual_stride
+        if not self.adds:
+            with e.loop(0, a.width * 4, 4 * RUN_VALUES) as at:
+                e.store(residual + at, e.constant(0, RUN))
         with e.loop(routes, routes + self.chosen * ROUTE_BYTES, ROUTE_BYTES) as route:
             output, weight = a.outputs + e.load(route + ROW_AT) * a.output_stride, e.load(route + WEIGHT_AT, F32)
             with e.loop(0, a.width * 4, 4 * RUN_VALUES) as at:

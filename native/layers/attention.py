@@ -14,10 +14,12 @@ from manyslot.native.kernels.attention.kv_store import CHUNK_VALUES, StoreArgume
 from manyslot.native.layers.forward import Forward, Projection, Shapes, tensor_name
 from manyslot.native.layers.graph import Rows, float_bits, width_limit
 from manyslot.native.layers.rope import Rope, read_rope
+from manyslot.native.runtime.pass_inputs import AttentionWork
 from manyslot.native.runtime.table import Label
 from manyslot.native.settings import NativeSettings
 
-LARGEST_HEAD, LARGEST_GROUP = 256, 128
+LARGEST_HEAD, LARGEST_GROUP = 512, 128
+MOST_GROUP_VALUES = 128 * 256  # a page's results for a group of heads lie on a worker's stack
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class Attention:
     scale: float = 0.0  # 0 is 1 / sqrt(head size)
     window_tokens: int = 0  # how many it attends to, its own included; 0 is all
     kv_layer: int | None = None  # the earlier layer whose KV it reads, if it has only queries of its own
+    v_norm: bool = False  # it has no weights
+    v_from_k: bool = False  # V is K before its norm and RoPE
+    output_biased: bool = False
+    sinks: bool = False  # each head has one more score, for no value
 
     @classmethod
     def read(
@@ -58,23 +64,30 @@ class Attention:
     def __call__(self, g: Forward, normed: Rows) -> Projection:
         layer = g.layer if self.kv_layer is None else self.kv_layer
         assert layer is not None
-        layout, portions = g.pool.layouts[layer], g.pool.portions(layer)
+        pool = g.pool_of(layer)
+        layout, portions = pool.layouts[layer], pool.portions(layer)
         assert (layout.head_size, layout.heads, layout.heads * layout.group) == self._sizes, "the KV does not fit"
         qkv = g.project("qkv", normed, g.matrices(*self._qkv))
-        self._rotate_and_store(g, qkv, layout, portions)
-        return Projection(g.still_wanted(self._attend(g, qkv, layout, portions)), g.matrices("attn_output"))
+        work = g.inputs.attention(layout, self.window_tokens, pool, qkv.count)
+        self._rotate_and_store(g, qkv, work, portions)
+        attended, output = g.still_wanted(self._attend(g, qkv, work, portions)), g.matrices("attn_output")
+        return Projection(attended, g.with_biases(output) if self.output_biased else output)
 
     def tensors(self) -> Shapes:
-        norms: Shapes = {f"attn_{part}_norm": (self.head_size,) for part in self._rows if self.qk_norm and part != "v"}
-        biases: Shapes = {f"attn_{part}.bias": (rows,) for part, rows in self._rows.items() if self.biased}
-        return norms | biases | self._qkv | {"attn_output": (self.width, self._rows["q"])}
+        normed = "qk" if self.kv_layer is None else "q"
+        vectors: Shapes = {f"attn_{part}_norm": (self.head_size,) for part in normed if self.qk_norm}
+        vectors |= {f"{name}.bias": shape[:1] for name, shape in self._qkv.items() if self.biased}
+        vectors |= {"attn_output.bias": (self.width,)} if self.output_biased else {}
+        vectors |= {"attn_sinks": (self.heads,)} if self.sinks else {}
+        return vectors | self._qkv | {"attn_output": (self.width, self._rows["q"])}
 
     def limits(self) -> dict[str, bool]:
         (size, kv_heads, heads), rotated = self._sizes, self.rope.dimensions
+        largest_group = min(LARGEST_GROUP, MOST_GROUP_VALUES // size)
         return {
             f"has a head size of {size}": size % CHUNK_VALUES == 0 and size <= LARGEST_HEAD,
             f"rotates {rotated} of a head's {size} dimensions": rotated <= size and rotated % 2 == 0,
-            f"has {heads} heads over {kv_heads} KV heads": heads % kv_heads == 0 and heads // kv_heads <= LARGEST_GROUP,
+            f"has {heads} heads over {kv_heads} KV heads": heads % kv_heads == 0 and heads // kv_heads <= largest_group,
         } | width_limit(self.width, *self._rows.values())
 
     def buffer_floats(self, widest_row: int) -> int:
@@ -94,7 +107,7 @@ class Attention:
 
     @property
     def _rows(self) -> dict[str, int]:
-        stored = "kv" if self.kv_layer is None else ""
+        stored = "kv" if self.fused else "" if self.kv_layer is not None else "k" if self.v_from_k else "kv"
         return {"q": self.heads * self.head_size} | dict.fromkeys(stored, self.kv_heads * self.head_size)
 
     @property
@@ -103,15 +116,19 @@ class Attention:
             return {"attn_qkv": (sum(self._rows.values()), self.width)}
         return {f"attn_{part}": (rows, self.width) for part, rows in self._rows.items()}
 
-    def _rotate_and_store(self, g: Forward, qkv: Rows, layout: KvLayout, portions: int) -> None:
+    def _rotate_and_store(self, g: Forward, qkv: Rows, work: AttentionWork, portions: int) -> None:
         vectors = {name: g.vector(name).ctypes.data for name, shape in self.tensors().items() if len(shape) == 1}
+        keys_at = 4 * self._rows["q"]
+        values_at = keys_at if self.v_from_k else keys_at + 4 * self.kv_heads * self.head_size
+        if fused := vectors.get("attn_qkv.bias"):
+            vectors |= {"attn_q.bias": fused, "attn_k.bias": fused + keys_at, "attn_v.bias": fused + values_at}
         arguments = StoreArguments(
             queries=qkv.address,
-            keys=qkv.address + 4 * self.heads * self.head_size,
-            values=qkv.address + 4 * (self.heads + self.kv_heads) * self.head_size,
+            keys=qkv.address + keys_at,
+            values=qkv.address + values_at,
             stride=qkv.stride,
-            positions=g.inputs.positions.address,
-            pages=g.inputs.pages.address,
+            positions=work.queries.positions.address,
+            pages=work.tables.token_pages.address,
             rotations=g.rotations(self.rope, self.head_size).address,
             portions=portions,
             token_count_at=qkv.count.address,
@@ -124,19 +141,19 @@ class Attention:
             scale_bits=float_bits(self.scale or 1 / math.sqrt(self.head_size)),
         )
         partner_distance = self.rope.dimensions // 2 if self.rope.neox else 1
-        kernel = StoreKv(layout, partner_distance, self.biased, self.qk_norm, has_kv=self.kv_layer is None)
-        g.run(Label.KV_STORE, kernel, arguments, qkv.count, layout.heads)
+        kernel = StoreKv(work.layout, partner_distance, self.biased, self.qk_norm, self.kv_layer is None, self.v_norm)
+        g.run(Label.KV_STORE, kernel, arguments, qkv.count, self.kv_heads)
 
-    def _attend(self, g: Forward, qkv: Rows, layout: KvLayout, portions: int) -> Rows:
-        attended, work = g.rows("attended", self._rows["q"], qkv.count), g.inputs.attention(layout, self.window_tokens)
+    def _attend(self, g: Forward, qkv: Rows, work: AttentionWork, portions: int) -> Rows:
+        attended, layout = g.rows("attended", self._rows["q"], qkv.count), work.layout
         for kernel, chunks, reads in (
-            (paged.Attention(layout, self.window_tokens > 0), work.chunks, (work, qkv)),
-            (paged.FoldSegments(layout), work.folds, None),
+            (paged.Attention(layout, self.window_tokens > 0, self.sinks), work.chunks, (work, qkv)),
+            (paged.FoldSegments(layout, self.sinks), work.folds, None),
         ):
             arguments = paged.AttentionArguments(
                 chunks=chunks.address,
                 chunk_count_at=chunks.count.address,
-                page_tables_at=g.inputs.page_tables_at.address,
+                page_tables_at=work.tables.address_at.address,
                 queries=qkv.address,
                 query_stride=qkv.stride,
                 portions=portions,
@@ -144,6 +161,7 @@ class Attention:
                 target=attended.address,
                 target_stride=attended.stride,
                 window_tokens=self.window_tokens,
+                sinks=g.vector("attn_sinks").ctypes.data if self.sinks else 0,
             )
             g.run(Label.ATTENTION, kernel, arguments, chunks.count, layout.heads, reads)
         return attended

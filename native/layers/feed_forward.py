@@ -12,7 +12,7 @@ from manyslot.native.layers.graph import Graph, Rows, width_limit
 from manyslot.native.runtime.table import Count, Label, Numbers
 from manyslot.native.runtime.weights import ExpertMatrices
 
-Gate = Literal["silu", "gelu"]
+Gate = Literal["silu", "gelu", "clamped"]
 MOST_EXPERTS = 1024
 
 
@@ -51,6 +51,7 @@ class Experts:
     expert: Dense
     count: int
     chosen: int
+    biased: bool = False  # the router and every matrix
 
     @classmethod
     def read(cls, keys: Keys, hidden: int) -> Self:
@@ -58,13 +59,23 @@ class Experts:
             keys.require("expert_group_count", 1)
         return cls(Dense(keys.width, hidden), keys.count("expert_count"), keys.count("expert_used_count"))
 
-    def __call__(self, g: Forward, normed: Rows) -> "Mixture":
-        router, *gate_and_up, down = self.tensors()
-        scores = g.project("scores", normed, g.matrices(router))
-        return Mixture(self, normed, scores, g.experts(*gate_and_up), g.experts(down))
+    def __call__(self, g: Forward, normed: Rows, routed: Rows | None = None) -> "Mixture":
+        """The router reads `routed`, if its input is not the experts'."""
+        first, *middle, last = self._matrices
+        router, gate_and_up, down = g.matrices(first), g.experts(*middle), g.experts(last)
+        if self.biased:
+            router, gate_and_up, down = g.with_biases(router), g.with_biases(gate_and_up), g.with_biases(down)
+        return Mixture(self, normed, g.project("scores", routed or normed, router), gate_and_up, down)
 
     def tensors(self) -> Shapes:
-        stacked = {f"{name}_exps": (self.count, *shape) for name, shape in self.expert.tensors().items()}
+        biases = {f"{name}.bias": shape[:-1] for name, shape in self._matrices.items() if self.biased}
+        return self._matrices | biases
+
+    @property
+    def _matrices(self) -> Shapes:
+        names = ("ffn_gate_up", "ffn_down") if self.expert.fused else ("ffn_gate", "ffn_up", "ffn_down")
+        shapes = zip(names, self.expert.tensors().values(), strict=True)
+        stacked = {f"{name}_exps": (self.count, *shape) for name, shape in shapes}
         return {"ffn_gate_inp": (self.count, self.expert.width), **stacked}
 
     def limits(self) -> dict[str, bool]:
@@ -90,6 +101,14 @@ class Mixture:
         return self.normed.count
 
     def add_to(self, g: Graph, residual: Rows) -> None:
+        self._mix(g, residual, adds=True)
+
+    def rows(self, g: Graph) -> Rows:
+        """The branch by itself, for a formula that does more with it."""
+        self._mix(g, mixed := g.rows("mixture", self.normed.width, self.count), adds=False)
+        return mixed
+
+    def _mix(self, g: Graph, residual: Rows, *, adds: bool) -> None:
         tokens, experts, chosen = self.count, self.experts.count, self.experts.chosen
         routes = g.rows("routes", chosen * moe.ROUTE_BYTES // 4, tokens)
         token_of_row = g.rows("token of row", 2, tokens, chosen).address
@@ -114,7 +133,7 @@ class Mixture:
         grouped_matmul(g, grouped(), self.gate_and_up, hidden, groups)
         gated = g.encoded_for([part.matrices[0] for part in self.down], hidden.gated(self.experts.expert.gate))
         grouped_matmul(g, gated, self.down, outputs, groups)
-        g.run(Label.OTHER, moe.MixExperts(chosen), routing, tokens)
+        g.run(Label.OTHER, moe.MixExperts(chosen, adds), routing, tokens)
 
 
 def grouped_matmul(
@@ -136,6 +155,8 @@ def grouped_matmul(
             activation_stride=activations.stride,
             target=target.address + 4 * column,
             target_stride=target.stride,
+            biases=0 if part.biases is None else part.biases.ctypes.data,
         )
-        g.run(Label.PRODUCT, moe.GroupedMatmul(), arguments, groups.count, matrix.tiles, (part, activations))
+        kernel = moe.GroupedMatmul(has_biases=part.biases is not None)
+        g.run(Label.PRODUCT, kernel, arguments, groups.count, matrix.tiles, (part, activations))
         column += matrix.rows

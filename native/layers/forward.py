@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.native.compiler.library import Library
+from manyslot.native.kernels.matmul.encode import Encoding
 from manyslot.native.layers.graph import Graph, Rows, row_stride
 from manyslot.native.layers.rope import Rope, Rotations
 from manyslot.native.runtime.kv_pool import KvPool
@@ -17,11 +18,12 @@ from manyslot.native.runtime.weights import ExpertMatrices, Matrix, Weights
 from manyslot.slots.runner import PAGE_TOKENS
 
 T = TypeVar("T")
+M = TypeVar("M", Matrix, ExpertMatrices)
 Shapes = dict[str, tuple[int, ...]]  # of tensors by name, with rows first
 
 
 def tensor_name(name: str, layer: int | None = None) -> str:
-    whole = name if name.endswith(".bias") else f"{name}.weight"
+    whole = name if name.endswith((".bias", ".scale")) else f"{name}.weight"
     return whole if layer is None else f"blk.{layer}.{whole}"
 
 
@@ -37,16 +39,20 @@ class Head(NamedTuple):
 class Forward(Graph):
     """A graph that knows the model's weights and the pass's inputs. Within a layer, tensors go by their short names."""
 
-    def __init__(self, library: Library, weights: Weights, inputs: PassInputs, pool: KvPool, epsilon: float) -> None:
+    def __init__(
+        self, library: Library, weights: Weights, inputs: PassInputs, pools: Sequence[KvPool], epsilon: float
+    ) -> None:
+        """The first of `pools` has the layers that keep all their KV."""
         super().__init__(library, inputs.most_tokens, weights.widest_row, inputs.workers)
-        self.inputs, self.pool, self.epsilon, self._weights = inputs, pool, epsilon, weights
+        self.inputs, self.pools, self.epsilon, self._weights = inputs, pools, epsilon, weights
         self.rope_tables: dict[tuple[Rope, int], Rotations] = {}
         self.layer: int | None = None
-        self._in_last_layer = False
+        self._stores_last = False
 
-    def each(self, layers: Sequence[T]) -> Iterator[T]:
+    def each(self, layers: Sequence[T], last_storing: int) -> Iterator[T]:
+        """The layers after number `last_storing` keep nothing for later tokens."""
         for number, layer in enumerate(layers):
-            self.layer, self._in_last_layer = number, number == len(layers) - 1
+            self.layer, self._stores_last = number, number == last_storing
             yield layer
         self.layer = None
 
@@ -59,25 +65,40 @@ class Forward(Graph):
     def experts(self, *names: str) -> list[ExpertMatrices]:
         return self._weights.experts(*(tensor_name(name, self.layer) for name in names))
 
+    def with_biases(self, stack: Sequence[M]) -> list[M]:
+        """Their matmuls will add the biases that are named after their tensors."""
+        biased = []
+        for part in stack:
+            matrix = part if isinstance(part, Matrix) else part.matrices[0]
+            vectors = [self._weights.vector(t.name.removesuffix("weight") + "bias") for t in matrix.tensors]
+            joined = np.concatenate(vectors, axis=-1)
+            padded = np.pad(joined, [(0, 0)] * (joined.ndim - 1) + [(0, matrix.rows - joined.shape[-1])])
+            biased.append(replace(part, biases=self.table.keep(padded)))
+        return biased
+
+    def pool_of(self, layer: int) -> KvPool:
+        return next(pool for pool in self.pools if layer in pool.layouts)
+
     def rotations(self, rope: Rope, head_size: int) -> Rotations:
         if (rope, head_size) not in self.rope_tables:
             divisors = self._weights.vector(rope.divisors) if rope.divisors else None
-            self.rope_tables[rope, head_size] = Rotations(rope, divisors, head_size, self.pool.pages * PAGE_TOKENS)
+            self.rope_tables[rope, head_size] = Rotations(rope, divisors, head_size, self.pools[0].pages * PAGE_TOKENS)
         return self.rope_tables[rope, head_size]
 
-    def norm(self, x: "Residual | Projection", weights: str) -> Rows:
-        rows = x.rows if isinstance(x, Residual) else self.project("branch", x.rows, x.matrices)
-        return rows.normed(self.vector(weights), self.epsilon)
+    def norm(self, x: "Residual | Projection | Rows", weights: str) -> Rows:
+        if isinstance(x, Projection):
+            x = self.project("branch", x.rows, x.matrices)
+        return (x.rows if isinstance(x, Residual) else x).normed(self.vector(weights), self.epsilon)
 
     def still_wanted(self, rows: Rows) -> Rows:
-        """A mixer calls this once its state is stored. In the last layer, only rows that someone reads go on."""
-        return self.select("last mixed", rows, self.inputs.output_rows) if self._in_last_layer else rows
+        """A mixer calls this once its state is stored. After the last to store any, only wanted rows go on."""
+        return self.select("last mixed", rows, self.inputs.output_rows) if self._stores_last else rows
 
-    def head(self, normed: Rows, weights: str, scale: float) -> Head:
+    def head(self, normed: Rows, weights: str, scale: float, cap: float) -> Head:
         hidden, (matrix,), runs = self.as_floats("hidden", normed), self.matrices(weights), Count()
         sampled = self.select("sampled", hidden, self.inputs.logit_rows).scaled(scale)
         logits = Rows(0, row_stride(4 * matrix.rows), matrix.rows, sampled.count)
-        arguments = self.multiply(sampled, [matrix], logits, adds=False, times=runs)
+        arguments = self.multiply(sampled, [matrix], logits, adds=False, times=runs, cap=cap)
         return Head(self.view(hidden), arguments, runs, logits.stride)
 
 
@@ -116,4 +137,8 @@ class Residual:
         if branch.count is not self.rows.count:  # it has only the rows that are still wanted
             self.rows = self._g.select("last residual", self.rows, self._g.inputs.output_rows)
         branch.add_to(self._g, self.rows)
+        return self
+
+    def __imul__(self, scale: float) -> Self:
+        self._g.encode(self.rows.scaled(scale), Encoding(), self.rows)
         return self

@@ -10,6 +10,7 @@ from manyslot.native.compiler.emitter import CACHE_LINE_BYTES
 from manyslot.native.compiler.library import Kernel, Library
 from manyslot.native.host.memory import reserve
 from manyslot.native.kernels.matmul.encode import RUN_VALUES, Encode, EncodeArguments, Encoding, Source
+from manyslot.native.kernels.matmul.finish import Finish, FinishedMatmul
 from manyslot.native.kernels.matmul.matmul import Matmul, MatmulArguments
 from manyslot.native.kernels.rows import CopyRows, DecodeRows, LookUpArguments
 from manyslot.native.runtime.pass_inputs import AttentionWork
@@ -90,15 +91,18 @@ class Graph:
         return buffer.view(np.float32).reshape(-1, rows.stride // 4)[:, : rows.width]
 
     def embed(self, stack: Sequence[Matrix], tokens: Numbers, scale: float = 1.0) -> Rows:
+        rows = self.rows("residual", stack[0].columns, tokens.count)
+        self.decode_rows(stack, tokens, rows)
+        if scale != 1:
+            self.encode(rows.scaled(scale), Encoding(), rows)
+        return rows
+
+    def decode_rows(self, stack: Sequence[Matrix], tokens: Numbers, rows: Rows) -> None:
         (matrix,) = stack
-        rows = self.rows("residual", matrix.columns, tokens.count)
         arguments = LookUpArguments(
             matrix.portions.ctypes.data, 0, tokens.address, rows.width, rows.address, rows.stride
         )
         self.run(Label.OTHER, DecodeRows(matrix.format), arguments, rows.count)
-        if scale != 1:
-            self.encode(rows.scaled(scale), Encoding(), rows)
-        return rows
 
     def select(self, name: str, rows: Rows, indices: Numbers) -> Rows:
         chosen = self.rows(name, rows.width, indices.count)
@@ -148,16 +152,27 @@ class Graph:
         return target
 
     def multiply(
-        self, rows: Rows, matrices: Sequence[Matrix], target: Rows, *, adds: bool, times: Count | int = 1
+        self,
+        rows: Rows,
+        matrices: Sequence[Matrix],
+        target: Rows,
+        *,
+        adds: bool,
+        times: Count | int = 1,
+        cap: float = 0.0,
     ) -> NDArray[np.int64]:
-        """Returns the last matmul's arguments. `times` is 0 or 1."""
+        """Returns the last matmul's arguments. `times` is 0 or 1. A `cap` bounds the outputs softly."""
         column = 0
         for matrix, activations in zip(matrices, self.encoded_for(matrices, rows), strict=True):
             place = target.address + 4 * column, target.stride
-            arguments = MatmulArguments(
+            arguments: tuple[int, ...] = MatmulArguments(
                 matrix.portions.ctypes.data, matrix.columns, activations.address, rows.count.address, *place, adds
             )
-            kernel = Matmul(matrix.format, activations.stride)
+            kernel: Kernel = Matmul(matrix.format, activations.stride)
+            if matrix.biases is not None or cap:
+                operand = float_bits(cap) if matrix.biases is None else matrix.biases.ctypes.data
+                arguments += Finish(self.library.address(kernel), operand)
+                kernel = FinishedMatmul("cap" if matrix.biases is None else "bias")
             stored = self.run(Label.PRODUCT, kernel, arguments, times, matrix.tiles, (matrix, activations))
             column += matrix.rows
         return stored

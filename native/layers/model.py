@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeVar
 
 from manyslot.native.files.keys import Keys
 from manyslot.native.kernels.attention.kv_layout import KvLayout
@@ -13,9 +13,10 @@ from manyslot.native.layers.rope import trained_context
 from manyslot.native.settings import NativeSettings
 
 EMBEDDING, OUTPUT = "token_embd", "output"
+B_co = TypeVar("B_co", bound=Branch, covariant=True)
 
 
-class Sublayer(Protocol):
+class Sublayer(Protocol[B_co]):
     """A mixer or a feed-forward. It is a frozen dataclass: its fields go into the runner's fingerprint."""
 
     def tensors(self) -> Shapes:
@@ -27,15 +28,15 @@ class Sublayer(Protocol):
     def buffer_floats(self, widest_row: int) -> int:
         """About what its buffers hold per token, for the memory budget."""
 
-    def __call__(self, g: Forward, normed: Rows) -> Branch: ...
+    def __call__(self, g: Forward, normed: Rows) -> B_co: ...
 
 
 @dataclass(frozen=True)
 class Layer:
     """A family whose formula differs has a subclass."""
 
-    mixer: Sublayer
-    feed_forward: Sublayer
+    mixer: Sublayer[Branch]
+    feed_forward: Sublayer[Branch]
 
     def __call__(self, g: Forward, x: Residual) -> None:
         x += self.mixer(g, g.norm(x, "attn_norm"))
@@ -55,6 +56,8 @@ class Model:
     tied_output: bool
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float = 0.0  # 0 is none
+    spare_tensors: tuple[str, ...] = ()  # a file may have them, and nothing reads them
 
     @classmethod
     def read(cls, keys: Keys, layers: Iterable[Layer], embedding_scale: float = 1.0, logit_scale: float = 1.0) -> Self:
@@ -68,9 +71,9 @@ class Model:
 
     def forward(self, g: Forward) -> Head:
         x = Residual(g, g.embed(g.matrices(EMBEDDING), g.inputs.tokens, self.embedding_scale))
-        for layer in g.each(self.layers):
+        for layer in g.each(self.layers, self.last_storing_layer):
             layer(g, x)
-        return g.head(g.norm(x, "output_norm"), self.head, self.logit_scale)
+        return g.head(g.norm(x, "output_norm"), self.head, self.logit_scale, self.logit_cap)
 
     def tensor_shapes(self) -> Shapes:
         """Every learned tensor, by its whole name."""
@@ -85,7 +88,17 @@ class Model:
         return EMBEDDING if self.tied_output else OUTPUT
 
     @property
-    def sublayers(self) -> list[Sublayer]:
+    def own_buffer_floats(self) -> int:
+        """About what the buffers outside the sublayers hold per token."""
+        return 5 * self.width
+
+    @property
+    def last_storing_layer(self) -> int:
+        sharing = {number for number, mixer in self.attention.items() if mixer.kv_layer is not None}
+        return max(set(range(len(self.layers))) - sharing)
+
+    @property
+    def sublayers(self) -> list[Sublayer[Branch]]:
         """Equal ones appear once."""
         return list(dict.fromkeys(part for layer in self.layers for part in (layer.mixer, layer.feed_forward)))
 
@@ -94,6 +107,23 @@ class Model:
         """The mixers that are attention, by the number of their layer."""
         return {number: layer.mixer for number, layer in enumerate(self.layers) if isinstance(layer.mixer, Attention)}
 
+    @property
+    def window_tokens(self) -> int:
+        """What the window layers keep, in pages of their own. It is 0 if every layer keeps all its KV."""
+        return 0
+
     def kv_layouts(self, settings: NativeSettings) -> dict[int, KvLayout]:
-        """Only the layers that store KV have one."""
-        return {number: mixer.kv_layout(settings) for number, mixer in self.attention.items() if mixer.kv_layer is None}
+        """Those of the layers that store KV and keep all of it."""
+        return self._layouts(settings, in_window_pool=False)
+
+    def window_layouts(self, settings: NativeSettings) -> dict[int, KvLayout]:
+        """Those of the layers that keep only their window."""
+        return self._layouts(settings, in_window_pool=True)
+
+    def _layouts(self, settings: NativeSettings, *, in_window_pool: bool) -> dict[int, KvLayout]:
+        has_pool = self.window_tokens > 0
+        return {
+            number: mixer.kv_layout(settings)
+            for number, mixer in self.attention.items()
+            if mixer.kv_layer is None and (has_pool and mixer.window_tokens > 0) == in_window_pool
+        }

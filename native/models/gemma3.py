@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from manyslot.native.files.keys import Keys
 from manyslot.native.layers.attention import Attention, read_windows
 from manyslot.native.layers.feed_forward import Dense
-from manyslot.native.layers.forward import Forward, Residual, Shapes
-from manyslot.native.layers.model import Layer, Model
+from manyslot.native.layers.forward import Forward, Projection, Residual, Shapes
+from manyslot.native.layers.graph import Rows
+from manyslot.native.layers.model import Layer, Model, Sublayer
 
 LAYERS_OF_27B = 62
 
@@ -15,7 +16,7 @@ LAYERS_OF_27B = 62
 @dataclass(frozen=True)
 class GemmaLayer(Layer):
     mixer: Attention
-    feed_forward: Dense
+    feed_forward: Sublayer[Projection | Rows]
 
     def __call__(self, g: Forward, x: Residual) -> None:
         x += g.norm(self.mixer(g, g.norm(x, "attn_norm")), "post_attention_norm")

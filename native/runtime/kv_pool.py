@@ -14,19 +14,24 @@ from manyslot.native.kernels.attention.kv_layout import KvLayout
 from manyslot.native.kernels.portions import Portion
 from manyslot.native.runtime.workers import Workers
 
+MOST_PADDING_BYTES = 16 << 10
+
 
 def page_stride(layouts: Collection[KvLayout]) -> int:
-    """An odd number of heads: at a power of two, one head's pages would all compete for the same cache sets."""
+    """An odd number of units: at a power of two, one head's pages would all compete for the same cache sets."""
     unit = math.gcd(*(layout.head_bytes for layout in layouts))
-    heads = sum(layout.heads * layout.head_bytes for layout in layouts) // unit
-    return (heads | 1) * unit if heads else 0
+    while unit > MOST_PADDING_BYTES and unit % 2 == 0:
+        unit //= 2
+    size_bytes = sum(layout.heads * layout.head_bytes for layout in layouts)
+    return (size_bytes // unit | 1) * unit if size_bytes else 0
 
 
 class KvPool:
-    """Each node holds its own KV heads of every page. A page holds every layer, so memory is committed page by page."""
+    """Each node holds its own KV heads of every page. A page has every layer, so memory is committed page by page."""
 
-    def __init__(self, layouts: Mapping[int, KvLayout], pages: int, workers: Workers) -> None:
-        """`layouts` has the layers that store KV, by their numbers."""
+    def __init__(self, layouts: Mapping[int, KvLayout], pages: int, workers: Workers, window_tokens: int = 0) -> None:
+        """`layouts` has the layers that store KV, by their numbers. With `window_tokens`, this is a `WindowPool`."""
+        self.window_tokens = window_tokens
         self.layouts, self.pages, self._workers, self._touched_pages = layouts, pages, workers, 0
         self.page_bytes = sum(layout.heads * layout.head_bytes for layout in layouts.values())
         self.parts: list[NDArray[np.uint8]] = []

@@ -12,12 +12,14 @@ from manyslot.native.host.memory import reserve
 from manyslot.native.kernels.attention.kv_layout import KvLayout
 from manyslot.native.kernels.attention.paged import FOLDS_ITS_OWN, QueryChunk
 from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS, result_bytes
+from manyslot.native.runtime.kv_pool import KvPool
 from manyslot.native.runtime.table import Count, Numbers
 from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Span
 
 # How many (token, segment) results may wait to be folded. Chunks past it stay whole, with the same bits.
 WAITING_RESULTS = 2048
 TILES_PER_WORKER = 4
+SEGMENT_PAGES = SEGMENT_TOKENS // PAGE_TOKENS
 
 
 class QueryChunks:
@@ -30,15 +32,73 @@ class QueryChunks:
         self.count.set(len(chunks))
 
 
-class AttentionWork:
-    """A pass's chunks of queries, for the layers that have one KV layout and one size of window."""
+class PageTables:
+    """The pages that a pass reads and writes in one pool."""
 
-    def __init__(self, layout: KvLayout, window_tokens: int, most_tokens: int, workers: int) -> None:
+    def __init__(self, pool: KvPool, most_tokens: int) -> None:
+        self.token_pages, self.address_at = Numbers(most_tokens), Count()
+        self.starts: list[int] = []  # of each span's table, as if it began at position 0
+        self._pool, self._tables = pool, array("q")
+
+    def write(self, spans: BatchPlan) -> None:
+        tables: list[int] = []
+        token_pages: list[int] = []
+        self.starts, window_tokens = [], self._pool.window_tokens
+        for span in spans:
+            position, pages = span.first_position, span.window_pages if window_tokens else span.pages
+            end = position + len(span.tokens)
+            if end > len(pages) * PAGE_TOKENS or position < 0:
+                raise ValueError("A span's pages do not cover its positions.")
+            unread = max(position + 1 - window_tokens, 0) // SEGMENT_TOKENS * SEGMENT_PAGES if window_tokens else 0
+            self.starts.append(len(tables) - unread)
+            tables += pages[unread:]
+            while position < end:
+                count = min(end - position, PAGE_TOKENS - position % PAGE_TOKENS)
+                token_pages += [pages[position // PAGE_TOKENS]] * count
+                position += count
+        if min(tables) < 0 or (reached_pages := max(tables) + 1) > self._pool.pages:
+            raise ValueError("A plan names a page that does not exist.")
+        self._pool.commit(reached_pages)
+        self.token_pages.set(token_pages)
+        self._tables = array("q", tables)
+        self.address_at.set(self._tables.buffer_info()[0])
+
+
+class Queries:
+    """The rows that attend: the last so many tokens of each span."""
+
+    def __init__(self, most_tokens: int) -> None:
+        self.positions = Numbers(most_tokens)
+        self._ranges: list[range] = []
+
+    def write(self, ranges: list[range]) -> None:
+        """Each span has a range of positions."""
+        self._ranges = ranges
+        self.positions.set([*chain(*ranges)])
+
+    def chunks(self, tables: PageTables) -> list[QueryChunk[int]]:
+        chunks, row = [], 0
+        for positions, table in zip(self._ranges, tables.starts, strict=True):
+            position = positions.start
+            while position < positions.stop:
+                count = min(positions.stop - position, PAGE_TOKENS - position % PAGE_TOKENS)
+                chunks.append(QueryChunk(row, count, position, table, 0, position // SEGMENT_TOKENS + 1, FOLDS_ITS_OWN))
+                row, position = row + count, position + count
+        return chunks
+
+
+class AttentionWork:
+    """A pass's chunks of queries, for the layers that have the same KV layout, window, pool and rows."""
+
+    def __init__(
+        self, layout: KvLayout, window_tokens: int, tables: PageTables, queries: Queries, most_tokens: int, workers: int
+    ) -> None:
         self.layout, self.window_tokens, self._workers = layout, window_tokens, workers
+        self.tables, self.queries = tables, queries
         self.chunks, self.folds = (QueryChunks(most_tokens + WAITING_RESULTS) for _ in range(2))
 
-    def write(self, chunks: list[QueryChunk[int]]) -> None:
-        pieces, folds = self.split(chunks)
+    def write(self) -> None:
+        pieces, folds = self.split(self.queries.chunks(self.tables))
         self.chunks.set(pieces)
         self.folds.set(folds)
 
@@ -97,61 +157,50 @@ def passes(plan: BatchPlan, most_tokens: int) -> Iterator[BatchPlan]:
 class PassInputs:
     """`write` calls no numpy: a pass leaves the caches cold, and each distinct call then costs tens of µs."""
 
-    def __init__(self, most_tokens: int, workers: int, vocabulary: int, pool_pages: int) -> None:
-        self.most_tokens, self.workers = most_tokens, workers
-        self._vocabulary, self._pool_pages = vocabulary, pool_pages
-        self.tokens, self.positions, self.pages, self.output_rows, self.logit_rows = (
-            Numbers(most_tokens) for _ in range(5)
-        )
-        self.page_tables_at = Count()
-        self._page_tables, self.reached_pages = array("q"), 0
-        self._attention: dict[tuple[KvLayout, int], AttentionWork] = {}
+    def __init__(self, most_tokens: int, workers: int, vocabulary: int) -> None:
+        self.most_tokens, self.workers, self._vocabulary = most_tokens, workers, vocabulary
+        self.tokens, self.output_rows, self.logit_rows = (Numbers(most_tokens) for _ in range(3))
+        self.all_queries, self.output_queries = Queries(most_tokens), Queries(most_tokens)
+        self._tables: dict[KvPool, PageTables] = {}
+        self._attention: dict[tuple[KvLayout, int, KvPool, Queries], AttentionWork] = {}
         self.results: dict[KvLayout, NDArray[np.uint8]] = {}  # of segments that wait to be folded
 
-    def attention(self, layout: KvLayout, window_tokens: int) -> AttentionWork:
-        """From now on, every pass writes this work."""
+    def attention(self, layout: KvLayout, window_tokens: int, pool: KvPool, rows: Count) -> AttentionWork:
+        """From now on, every pass writes this work. `rows` counts either all tokens or the output rows."""
+        queries = self.all_queries if rows is self.tokens.count else self.output_queries
         if layout not in self.results:
             self.results[layout] = reserve(waiting_results_bytes(layout), huge_pages=False)
-        if (key := (layout, window_tokens)) not in self._attention:
-            self._attention[key] = AttentionWork(layout, window_tokens, self.most_tokens, self.workers)
+        if (key := (layout, window_tokens, pool, queries)) not in self._attention:
+            tables = self._tables.setdefault(pool, PageTables(pool, self.most_tokens))
+            self._attention[key] = AttentionWork(layout, window_tokens, tables, queries, self.most_tokens, self.workers)
         return self._attention[key]
 
     def write(self, spans: BatchPlan) -> tuple[int, list[int]]:
         """Returns how many rows of logits the pass makes, and which of its outputs are wanted as hidden states."""
         tokens: list[int] = []
-        positions: list[int] = []
-        token_pages: list[int] = []
-        page_tables: list[int] = []
+        positions: list[range] = []
+        output_positions: list[range] = []
         outputs: list[int] = []
         logit_rows: list[int] = []
         hidden_rows: list[int] = []
-        chunks: list[QueryChunk[int]] = []
-        for _, position, span_tokens, pages, logit_count, wants_hidden, *_ in spans:
-            end, row, table = position + len(span_tokens), len(tokens), len(page_tables)
-            if end > len(pages) * PAGE_TOKENS or position < 0:
-                raise ValueError("A span's pages do not cover its positions.")
+        for _, position, span_tokens, _, logit_count, wants_hidden, *_ in spans:
+            end, wanted = position + len(span_tokens), len(span_tokens) if wants_hidden else logit_count
             tokens += span_tokens
-            positions += range(position, end)
-            page_tables += pages
+            positions.append(range(position, end))
+            output_positions.append(range(end - wanted, end))
             if wants_hidden:
-                hidden_rows += range(len(outputs), len(outputs) + len(span_tokens))
-            outputs += range(row if wants_hidden else len(tokens) - logit_count, len(tokens))
+                hidden_rows += range(len(outputs), len(outputs) + wanted)
+            outputs += range(len(tokens) - wanted, len(tokens))
             logit_rows += range(len(outputs) - logit_count, len(outputs))
-            while position < end:
-                count = min(end - position, PAGE_TOKENS - position % PAGE_TOKENS)
-                token_pages += [pages[position // PAGE_TOKENS]] * count
-                chunks.append(QueryChunk(row, count, position, table, 0, position // SEGMENT_TOKENS + 1, FOLDS_ITS_OWN))
-                row, position = row + count, position + count
-        self.reached_pages = max(page_tables) + 1
-        if min(*tokens, *page_tables) < 0 or max(tokens) >= self._vocabulary or self.reached_pages > self._pool_pages:
-            raise ValueError("A plan names a token or a page that does not exist.")
+        if min(tokens) < 0 or max(tokens) >= self._vocabulary:
+            raise ValueError("A plan names a token that does not exist.")
+        for tables in self._tables.values():
+            tables.write(spans)
         self.tokens.set(tokens)
-        self.positions.set(positions)
-        self.pages.set(token_pages)
+        self.all_queries.write(positions)
+        self.output_queries.write(output_positions)
         self.output_rows.set(outputs)
         self.logit_rows.set(logit_rows)
-        self._page_tables = array("q", page_tables)
-        self.page_tables_at.set(self._page_tables.buffer_info()[0])
         for attention in self._attention.values():
-            attention.write(chunks)
+            attention.write()
         return len(logit_rows), hidden_rows

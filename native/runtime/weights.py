@@ -27,6 +27,7 @@ from manyslot.native.runtime.workers import Workers
 log = logging.getLogger(__name__)
 STAGING_BYTES = 4 << 20
 PROGRESS_SECONDS = 2.0
+ROUTER_INPUT_SCALE = "ffn_gate_inp.scale"  # despite its name, Gemma 4's norm before the router
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,14 @@ class Matrix:
     tiles: int
     parts: list[NDArray[np.uint8]]  # one per node
     portions: NDArray[np.int64]  # the same, for kernels
+    biases: NDArray[np.float32] | None = None  # one for each row
 
 
 @dataclass(frozen=True)
 class ExpertMatrices:
     matrices: list[Matrix]  # one per expert, all of one shape and format
     portions: NDArray[np.int64]  # theirs, in one array
+    biases: NDArray[np.float32] | None = None  # for each expert, one for each row
 
 
 def repacked_bytes(tensor: Tensor) -> int:
@@ -90,7 +93,7 @@ class Weights:
     def vector(self, name: str) -> NDArray[np.float32]:
         if name not in self._vectors:
             tensor = self._file.tensors[name]
-            self._vectors[name] = decode(self._file.read(tensor), tensor.kind)
+            self._vectors[name] = decode(self._file.read(tensor), tensor.kind).reshape(tensor.shape)
         return self._vectors[name]
 
     def stack(self, *names: str) -> list[Matrix]:
@@ -144,9 +147,10 @@ class Weights:
     def _tile_scales(self, tensors: list[Tensor], tile_counts: list[int], expert: int) -> int:
         """Returns their address, or 0 if the file scales none of the tensors."""
         names = [scale_name(tensor.name) for tensor in tensors]
-        if not any(name in self._file.tensors for name in names):
+        present = {name for name in names if name in self._file.tensors and not name.endswith(ROUTER_INPUT_SCALE)}
+        if not present:
             return 0
-        scales = [self.vector(name)[expert] if name in self._file.tensors else 1 for name in names]
+        scales = [self.vector(name)[expert] if name in present else 1 for name in names]
         self._scales.append(np.array(scales, np.float32).repeat(tile_counts))
         return self._scales[-1].ctypes.data
 

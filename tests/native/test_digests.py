@@ -22,6 +22,7 @@ from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.kernels.matmul.matmul import MOST_COLUMNS_TO_UNPACK
 from manyslot.native.layers.rope import Rope, cosines_and_sines
+from manyslot.native.loader import read_model
 from manyslot.slots.runner import Span
 from tests.support.exact_models import ExactRandom, digest, write_exact_model
 from tests.support.instruction_sets import REAL_ISAS
@@ -61,6 +62,7 @@ CASES = {
         for quant in ("F16", "Q4_K_M")
     },
     "gemma3-kv-q8_0": Case(SHAPES["tiny-gemma3"], "F16", 400, "q8_0", "q8_0"),
+    "gemma4-kv-q8_0": Case(SHAPES["tiny-gemma4"], "F16", 400, "q8_0", "q8_0"),
 }
 # `portable` has no fused multiply-add, so it rounds differently.
 ISAS = [isa.name for isa in host_isas() if isinstance(isa, Modern)]
@@ -98,6 +100,8 @@ def confirmed_digest(path, case):
     file = GgufFile(path)
     head = decoded(file, "token_embd.weight" if case.shape.tied_output else "output.weight")
     from_hidden = hidden @ head.T / file.metadata.get(file.own_key("logit_scale"), 1)
+    if cap := read_model(file).logit_cap:
+        from_hidden = cap * np.tanh(from_hidden / cap)
     assert kl_divergence(expected, logits) < case.most_divergence
     assert kl_divergence(expected, from_hidden) < case.most_divergence
     return digest(logits, hidden)

@@ -44,6 +44,7 @@ class StoreKv:
     has_biases: bool
     has_norms: bool
     has_kv: bool = True  # a layer that reads another's KV has only queries
+    has_value_norm: bool = False  # it has no weights
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: StoreArguments[Value] = e.fields(arguments, StoreArguments)
@@ -63,11 +64,14 @@ class StoreKv:
             ready(a.queries + row + query_at, a.query_bias + query_at, a.query_norm, float_of(a.scale_bits))
         if not self.has_kv:
             return
-        ready(a.keys + row + head_at, a.key_bias + head_at, a.key_norm, 1)
-        self._add_bias(e, a.values + row + head_at, a.value_bias + head_at)
         page = first_page + e.load(a.pages + token * 8) * page_stride
         subpage = page + position % PAGE_TOKENS // SUBPAGE_TOKENS * layout.subpage_bytes
-        self._write(e, isa, a.keys + row + head_at, a.values + row + head_at, subpage, position % SUBPAGE_TOKENS)
+        key_at, value_at, within = a.keys + row + head_at, a.values + row + head_at, position % SUBPAGE_TOKENS
+        # The values go first: they may be the keys, as those are before their norm.
+        self._add_bias(e, value_at, a.value_bias + head_at)
+        self._write_values(e, isa, value_at, subpage, within, float_of(a.epsilon_bits))
+        ready(key_at, a.key_bias + head_at, a.key_norm, 1)
+        self._write_keys(e, isa, key_at, subpage, within)
 
     def _add_bias(self, e: Emitter, vector_at: Value, bias: Value) -> None:
         if self.has_biases:
@@ -102,8 +106,8 @@ class StoreKv:
             partners = chunks[chunk].shuffle(index % CHUNK_VALUES for index in wanted).where(is_here, partners)
         return partners
 
-    def _write(self, e: Emitter, isa: Isa, key_at: Value, value_at: Value, subpage: Value, within: Value) -> None:
-        layout, keys, values = self.layout, self.layout.keys, self.layout.values
+    def _write_keys(self, e: Emitter, isa: Isa, key_at: Value, subpage: Value, within: Value) -> None:
+        layout, keys = self.layout, self.layout.keys
         with e.loop(0, layout.head_size // keys.values) as block:
             codes, scale = keys.encode(isa, e.load(key_at + block * (4 * keys.values), vector(F32, keys.values)))
             block_at = subpage + block * (SUBPAGE_TOKENS * keys.block_bytes)
@@ -112,9 +116,15 @@ class StoreKv:
                 e.store(block_at + within * keys.code_bytes + dimension * line_bytes, codes.lane(dimension))
             if scale is not None:
                 e.store(block_at + keys.values * line_bytes + within * 2, scale)
+
+    def _write_values(
+        self, e: Emitter, isa: Isa, value_at: Value, subpage: Value, within: Value, epsilon: Value
+    ) -> None:
+        layout, values, size = self.layout, self.layout.values, e.constant(self.layout.head_size)
+        inverse = inverse_rms(e, isa, value_at, size, CHUNK_VALUES, epsilon) if self.has_value_norm else 1
         with e.loop(0, layout.head_size // values.values) as block:
             floats = e.load(value_at + block * (4 * values.values), vector(F32, values.values))
-            codes, scale = values.encode(isa, floats)
+            codes, scale = values.encode(isa, floats * inverse)
             block_at = subpage + layout.values_at + within * layout.value_bytes + block * values.block_bytes
             e.store(block_at, codes)
             if scale is not None:

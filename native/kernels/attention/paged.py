@@ -51,6 +51,7 @@ class AttentionArguments(NamedTuple, Generic[T]):
     target: T
     target_stride: T
     window_tokens: T
+    sinks: T
 
 
 class Tile:
@@ -64,10 +65,12 @@ class Tile:
         self.chunk: QueryChunk[Value] = e.fields(self.a.chunks + self.kv.item * CHUNK_BYTES, QueryChunk)
         self.rows: Value = self.chunk.tokens * layout.group
 
+    def query_head(self, row: Value) -> Value:
+        return self.kv.head * self.layout.group + row % self.layout.group
+
     def place(self, row: Value, buffer: Value, stride: Value) -> Value:
-        head = self.kv.head * self.layout.group + row % self.layout.group
         token: Value = self.chunk.first_row + row // self.layout.group
-        return buffer + token * stride + head * (4 * self.layout.head_size)
+        return buffer + token * stride + self.query_head(row) * (4 * self.layout.head_size)
 
     def waiting_result(self, row: Value, segment: Value) -> Value:
         first_token = self.chunk.first_result + (segment - self.chunk.first_segment) * self.chunk.tokens
@@ -83,10 +86,16 @@ class Tile:
             page = self.kv.address + self.e.load(pages + subpage // PAGE_SUBPAGES * 8) * self.kv.page_stride
             self.e.store(table + index * 8, page + subpage % PAGE_SUBPAGES * self.layout.subpage_bytes)
 
-    def clear(self, total: Value) -> None:
+    def clear(self, total: Value, row: Value, has_sinks: bool) -> None:
+        """A sink is one more score, before all the others, whose value is zero."""
         with self.e.loop(0, result_bytes(self.layout), 4 * self.isa.lanes) as at:
             self.e.store(total + at, self.e.constant(0, self.isa.floats))
-        self.e.store(total + 4 * self.layout.head_size, self.e.constant(NO_SCORE, F32))
+        largest_at = total + 4 * self.layout.head_size
+        if has_sinks:
+            self.e.store(largest_at, self.e.load(self.a.sinks + self.query_head(row) * 4, F32))
+            self.e.store(largest_at + 4, self.e.constant(1, F32))
+        else:
+            self.e.store(largest_at, self.e.constant(NO_SCORE, F32))
 
     def fold(self, total: Value, result: Value) -> None:
         e, isa, size = self.e, self.isa, 4 * self.layout.head_size
@@ -110,6 +119,7 @@ class Tile:
 class Attention:
     layout: KvLayout
     has_window: bool
+    has_sinks: bool = False
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         layout, size, most = self.layout, result_bytes(self.layout), isa.attention_rows
@@ -118,7 +128,7 @@ class Attention:
         rows, subpages = e.stack(most * QUERY_ROW_BYTES), e.stack(2 * 8 * SEGMENT_SUBPAGES)
         folds, rounds = t.chunk.first_result.equals(FOLDS_ITS_OWN), (t.rows + (most - 1)) // most
         with e.loop(0, t.rows.where(folds, 0)) as row:
-            t.clear(totals + row * size)
+            t.clear(totals + row * size, row, self.has_sinks)
         with e.loop(t.chunk.first_segment, t.chunk.end_segment) as segment:
             t.list_subpages(subpages, segment)
             with e.when(segment + 1 < t.chunk.end_segment):
@@ -152,11 +162,12 @@ class FoldSegments:
     """Finishes the chunks whose segments were spread over the workers."""
 
     layout: KvLayout
+    has_sinks: bool = False
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         t, total = Tile(e, isa, self.layout, arguments, tile), e.stack(result_bytes(self.layout))
         with e.loop(0, t.rows) as row:
-            t.clear(total)
+            t.clear(total, row, self.has_sinks)
             with e.loop(t.chunk.first_segment, t.chunk.end_segment) as segment:
                 t.fold(total, t.waiting_result(row, segment))
             t.finish(total, row)

@@ -16,6 +16,7 @@ SEGMENT_SUBPAGES = SEGMENT_TOKENS // SUBPAGE_TOKENS
 NO_SCORE = -1e30
 SUM_LANES = 16  # softmax has so many partial sums on every CPU, or its rounding would follow the vectors' width
 SCORES = vector(F32, SUM_LANES)
+UNROLLED_DIMENSIONS = 128  # the values of a larger head are summed in a loop, which keeps its code small
 
 
 class QueryRow(NamedTuple, Generic[T]):
@@ -41,8 +42,10 @@ def emit_segment(
     segment.score_keys()
     with e.loop(0, count) as index:
         segment.weigh(e.fields(rows_at + index * QUERY_ROW_BYTES, QueryRow), index)
-    for first in range(0, layout.head_size, segment.vectors * isa.lanes):
-        segment.sum_values(range(first, min(layout.head_size, first + segment.vectors * isa.lanes), isa.lanes))
+    unrolled = layout.head_size if layout.head_size % UNROLLED_DIMENSIONS else UNROLLED_DIMENSIONS
+    with e.loop(0, layout.head_size, unrolled) as skipped:
+        for first in range(0, unrolled, segment.vectors * isa.lanes):
+            segment.sum_values(skipped, range(first, min(unrolled, first + segment.vectors * isa.lanes), isa.lanes))
 
 
 @dataclass(frozen=True)
@@ -131,8 +134,11 @@ class Segment:
         e.store(row.result + 4 * self.layout.head_size, largest)
         e.store(row.result + (4 * self.layout.head_size + 4), total.get().fold(Value.__add__))
 
-    def sum_values(self, dimensions: range) -> None:
+    def sum_values(self, skipped: Value, dimensions: range) -> None:
+        """`dimensions` count from `skipped`, which is whole blocks."""
         e, isa, layout, values = self.e, self.isa, self.layout, self.layout.values
+        values_at = skipped // values.values * values.block_bytes + layout.values_at
+        keys_at = skipped // layout.keys.values * layout.keys.block_bytes
         sums = {cell: e.variable(e.constant(0, isa.floats)) for cell in product(range(len(self.rows)), dimensions)}
         key_lines = range(0, layout.key_bytes, CACHE_LINE_BYTES)
         key_prefetch = [
@@ -160,7 +166,7 @@ class Segment:
 
         def add_masked(first: Value, end: Value) -> None:
             with e.loop(first, end) as position:
-                value_at = self.subpage(position) + layout.values_at + position % SUBPAGE_TOKENS * layout.value_bytes
+                value_at = self.subpage(position) + values_at + position % SUBPAGE_TOKENS * layout.value_bytes
                 add(position, value_at, masked=True)
 
         # Every row sees the positions between these two.
@@ -169,8 +175,8 @@ class Segment:
             add_masked(self.rows[0].passed, start.at_most(end))
         with e.loop(self.start(self.rows[-1], SUBPAGE_TOKENS), end, SUBPAGE_TOKENS) as subpage_start:
             first = subpage_start.at_least(start) if self.has_window else subpage_start
-            value_at = e.variable(self.subpage(first) + layout.values_at + (first - subpage_start) * layout.value_bytes)
-            next_keys = e.variable(self.subpage(first, later=SEGMENT_SUBPAGES))
+            value_at = e.variable(self.subpage(first) + values_at + (first - subpage_start) * layout.value_bytes)
+            next_keys = e.variable(self.subpage(first, later=SEGMENT_SUBPAGES) + keys_at)
             with e.loop(first, end.at_most(subpage_start + SUBPAGE_TOKENS)) as position:
                 for line in key_prefetch:
                     e.prefetch(next_keys.get() + line)
@@ -180,4 +186,4 @@ class Segment:
         if len(self.rows) > 1:
             add_masked(end, self.rows[-1].visible)
         for (index, dimension), total in sums.items():
-            e.store(self.rows[index].result + 4 * dimension, total.get())
+            e.store(self.rows[index].result + skipped * 4 + 4 * dimension, total.get())

@@ -7,7 +7,16 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I8, I16, I32, Value, vector
-from manyslot.native.kernels.maths import byte_scale, float_of, gelu, inverse_rms, magnitudes, quantise, silu
+from manyslot.native.kernels.maths import (
+    byte_scale,
+    clamped_gate,
+    float_of,
+    gelu,
+    inverse_rms,
+    magnitudes,
+    quantise,
+    silu,
+)
 from manyslot.native.kernels.matmul.description import Format, Quantised
 
 T = TypeVar("T")
@@ -61,7 +70,7 @@ class EncodeArguments(NamedTuple, Generic[T]):
     scale_bits: T
 
 
-Source = Literal["plain", "normed", "silu", "gelu"]
+Source = Literal["plain", "normed", "silu", "gelu", "clamped"]
 GATES = {"silu": silu, "gelu": gelu}
 
 
@@ -106,6 +115,8 @@ class Encode:
 
         if self.source == "plain":
             return plain
+        if self.source == "clamped":
+            return lambda column: clamped_gate(isa, plain(column), plain(column + a.values))
         if gate := GATES.get(self.source):
             return lambda column: gate(isa, plain(column)) * plain(column + a.values)
         inverse = inverse_rms(e, isa, row, a.values, RUN_VALUES, float_of(a.epsilon_bits))

@@ -85,7 +85,8 @@ def test_tiles_are_counted_as_the_runner_makes_them(tmp_path, users, context_tok
         trace = Trace(file, runner.model, settings, runner.library.isa, runner.workers.count)
         counted = {phase.name: len(phase.costs) for phase in phases(trace, runner.workers.seats, users, context_tokens)}
         layout = runner.pool.layouts[0]
-        chunks = ctypes.c_int64.from_address(runner._inputs.attention(layout, 0).chunks.count.address).value
+        work = runner._inputs.attention(layout, 0, runner.pool, runner._inputs.tokens.count)
+        chunks = ctypes.c_int64.from_address(work.chunks.count.address).value
         assert counted["attention"] == chunks * layout.heads
         assert trace.operations == len(runner._graph.table._operations) - len(runner.model.layers)  # but for the folds
         assert sorted(matmul.tiles for matmul in trace.matmuls.elements()) == sorted(

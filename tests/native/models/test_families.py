@@ -1,5 +1,7 @@
 """Each family gives llama.cpp's logits, and would not without any one of its features."""
 
+import re
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
@@ -7,7 +9,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from manyslot.bench.model_shapes import GRANITE, SHAPES, stretched
+from manyslot.bench.model_shapes import GRANITE, SHAPES, Gemma4Shape, stretched
+from manyslot.bench.predict.trace import Trace
 from manyslot.bench.random_model import write_random_model
 from manyslot.native import runner as runner_module
 from manyslot.native.budget import OVERHEAD_BYTES, pass_bytes
@@ -48,7 +51,7 @@ def divergence(path, expected, **settings):
 
 
 def test_every_family_has_a_shape():
-    assert {SHAPES[shape].family for shape in FAMILY_SHAPES} == families()
+    assert {SHAPES[shape].family.replace("-", "_") for shape in FAMILY_SHAPES} == families()
 
 
 @pytest.mark.parametrize("quant", MOST_DIVERGENCE)
@@ -107,6 +110,23 @@ FEATURES = {
     "granite attention scale": without("layer.mixer", scale=0.0),
     "granite residual scale": without("layer", residual_scale=1.0),
     "granite logit scale": without(logit_scale=1.0),
+    "gemma4 cap": without(logit_cap=0.0),
+    "gemma4 layer embeddings": without(embeddings=None),
+    "gemma4 layer scales": without(scaled_layers=()),
+    "gemma4 V norm": without("layer.mixer", v_norm=False),
+    "gemma4 attention scale": without("layer.mixer", scale=0.0),
+    "gemma4 proportional RoPE": without("layer.mixer.rope", divisors=None),
+    "gemma4 window's last token": in_mixers(True, lambda mixer, _: replace(mixer, window_tokens=74)),
+    "gemma4moe usual cap": without(logit_cap=0.0),
+    "gemma4moe GELU": without("layer.feed_forward.experts.expert", gate="silu"),
+    "gemma4moe window's own V": without("layer.mixer", v_from_k=True),
+    "gpt-oss sinks": without("layer.mixer", sinks=False),
+    "gpt-oss QKV biases": without("layer.mixer", biased=False),
+    "gpt-oss output bias": without("layer.mixer", output_biased=False),
+    "gpt-oss expert biases": without("layer.feed_forward", biased=False),
+    "gpt-oss gate": without("layer.feed_forward.expert", gate="silu"),
+    "gpt-oss YaRN": without("layer.mixer.rope", scaling="linear"),
+    "gpt-oss window's last token": in_mixers(True, lambda mixer, _: replace(mixer, window_tokens=74)),
 }
 
 
@@ -140,6 +160,8 @@ def test_weights_larger_than_memory_are_left_to_llama_cpp(reference, monkeypatch
         ("tiny-gemma3", {}, {"attention.sliding_window": 0}),
         ("tiny-phi", {}, {"attention.sliding_window": 20}),  # which llama.cpp ignores
         ("tiny-mixtral", {"qkv_bias": True, "long_rope": True}, {"rope.scaling.type": "longrope"}),
+        ("tiny-gemma4", {"storing_layers": 0}, {"rope.freq_base_swa": 300.0, "final_logit_softcapping": 0.0}),
+        ("tiny-gpt-oss", {"layers": 3}, {"rope.freq_base_swa": 300.0, "attention.sliding_window_pattern": 3}),
     ],
 )
 def test_rarer_settings_agree_too(tmp_path, shape, changes, settings):
@@ -161,7 +183,7 @@ UNREAD_SETTINGS = {
 @pytest.mark.parametrize("name", FAMILY_SHAPES)
 def test_keys_that_llama_cpp_ignores_for_a_family_are_ignored(tmp_path, name):
     unread = UNREAD_SETTINGS | (GRANITE if name != "tiny-granite" else {})
-    unread |= {"final_logit_softcapping": 2.0} if name != "tiny-gemma3" else {}
+    unread |= {"final_logit_softcapping": 2.0} if "gemma" not in name else {}
     shape = replace(SHAPES[name], keys=SHAPES[name].keys | unread)
     path = write_random_model(tmp_path / "model.gguf", shape, "F16")
     assert divergence(path, llama_cpp_logits(path, TOKENS[:140])) < MOST_DIVERGENCE["F16"]
@@ -201,6 +223,27 @@ def test_a_window_layer_needs_nothing_before_its_window(reference):
         assert np.array_equal(runner.run([Span(0, 363, TOKENS[363:], range(13), 37)]).logits, expected[363:])
 
 
+def test_layers_that_share_kv_may_keep_their_own_k_and_v_in_the_file(tmp_path, monkeypatch):
+    shapes = SHAPES["tiny-gemma4"].weight_shapes()
+    shapes |= {name.replace("blk.0", "blk.2"): shapes[name] for name in shapes if re.match("blk.0.attn_[kv]", name)}
+    monkeypatch.setattr(Gemma4Shape, "weight_shapes", lambda _: shapes)
+    path = write_random_model(tmp_path / "model.gguf", "tiny-gemma4", "F16")
+    assert "blk.2.attn_k_norm.weight" in GgufFile(path).tensors
+    assert divergence(path, llama_cpp_logits(path, TOKENS[:40])) < MOST_DIVERGENCE["F16"]
+
+
+def test_layers_that_share_kv_run_only_for_the_rows_that_are_wanted(reference):
+    path = reference("tiny-gemma4")[0]
+    with open_runner(path, workers=2, pass_tokens=50) as runner:
+        expected = alone(runner, TOKENS)
+        trace = Trace(GgufFile(path), runner.model, NativeSettings(), runner.library.isa, 1)
+        plan = [Span(0, 0, TOKENS[:300], range(10), 45), Span(1, 0, TOKENS[:70], range(10, 13))]
+        plan.append(Span(2, 0, TOKENS[:97], range(13, 17), 1))
+        assert np.array_equal(runner.run(plan).logits, expected[[*range(255, 300), 96]])
+    for_all_rows = Counter(matmul.name for matmul in trace.matmuls.elements() if not matmul.outputs_only)
+    assert (for_all_rows["q+k+v"], for_all_rows["q"], for_all_rows["down"]) == (2, 0, 1)
+
+
 def test_nan_reaches_no_neighbour_through_the_experts(reference):
     with open_runner(reference("tiny-qwen3moe")[0]) as runner:
         expected = alone(runner, TOKENS[:9])
@@ -220,6 +263,10 @@ def test_nan_reaches_no_neighbour_through_the_experts(reference):
         ("tiny-granite", "granite.expert_count", 8, "expert_count"),
         ("tiny-qwen3moe", "qwen3moe.expert_group_count", 4, "expert_group_count"),
         ("tiny-qwen3moe", "qwen3moe.expert_used_count", 21, "chooses 21 of 20"),
+        ("tiny-gemma4", "gemma4.attention.shared_kv_layers", 1, "layers of different kinds"),
+        ("tiny-gemma4", "gemma4.attention.shared_kv_layers", 9, "layers of different kinds"),
+        ("tiny-gemma4", "gemma4.attention.value_length_swa", 128, "value_length_swa"),
+        ("tiny-gemma4", "gemma4.embedding_length_per_layer_input", 48, "widths"),
         ("tiny-qwen2", "qwen2.attention.value_length", 32, "different sizes"),
         ("tiny-qwen2", "prism.hadamard.version", 1, "hadamard"),
     ],

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 import pytest
@@ -32,6 +33,15 @@ GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
 }
+GEMMA4 = {"head_dim": 256, "num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+GEMMA4 |= {"sliding_window": 70, "final_logit_softcapping": 4.0, "hidden_size_per_layer_input": 0}
+SMALL_GEMMA4 = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+SMALL_GEMMA4 |= {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 512}
+LARGE_GEMMA4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 12, "top_k_experts": 3, "moe_intermediate_size": 96}
+# llama.cpp rounds YaRN's ramp whatever the checkpoint says.
+GPT_OSS = {"head_dim": 64, "num_local_experts": 6, "num_experts_per_tok": 2, "hidden_size": 288, "sliding_window": 70}
+GPT_OSS |= {"rope_parameters": YARN | {"truncate": True}, "vocab_size": 49152}
 CONFIGS = {
     "qwen2": {},
     "qwen3": {"head_dim": 80, "rope_parameters": YARN},
@@ -42,22 +52,44 @@ CONFIGS = {
     "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 128},
     "granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.07, "residual_multiplier": 0.4}
     | {"logits_scaling": 2.0},
+    "gemma4_text e2b": GEMMA4 | SMALL_GEMMA4,
+    "gemma4_text e2b fused": GEMMA4 | SMALL_GEMMA4,
+    "gemma4_text 26b": GEMMA4 | LARGE_GEMMA4 | GEMMA4_EXPERTS,
+    "gemma4_text 31b": GEMMA4 | LARGE_GEMMA4,
+    "gpt_oss": GPT_OSS,
+    "gpt_oss fused": GPT_OSS,
 }
 
 
-@pytest.mark.parametrize("model_type", CONFIGS)
-def test_all_three_agree(tmp_path, model_type):
+def write_byte_fallback_bpe(folder):
+    """This is Gemma 4's kind of vocabulary, with 512 tokens."""
+    pairs = [[first, second] for first in ascii_lowercase for second in ascii_lowercase][:225]
+    tokens = ["<pad>", "<bos>", "<eos>", "<unk>", "\n", *(f"<0x{byte:02X}>" for byte in range(256)), *ascii_lowercase]
+    vocabulary = {token: number for number, token in enumerate([*tokens, *map("".join, pairs)])}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": pairs, "byte_fallback": True, "unk_token": "<unk>"}
+    decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": model, "decoder": decoder, "added_tokens": []}))
+    special = {f"{name}_token": f"<{name}>" for name in ("pad", "bos", "eos", "unk")}
+    (folder / "tokenizer_config.json").write_text(json.dumps(special | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+
+
+@pytest.mark.parametrize("case", CONFIGS)
+def test_all_three_agree(tmp_path, case):
+    model_type, flags = case.split()[0], ["--fuse-qkv"] if "fused" in case else []
     python, path = os.environ.get("LLAMA_CONVERTER_PYTHON", sys.executable), tmp_path / "model.gguf"
     (folder := tmp_path / "random").mkdir()
-    order = {"model_type": model_type, "config": SIZES | CONFIGS[model_type], "tokens": TOKENS}
+    order = {"model_type": model_type, "config": SIZES | CONFIGS[case], "tokens": TOKENS}
     script = Path(__file__).parents[2] / "support" / "transformers_model.py"
     subprocess.run([python, "-P", script, folder, json.dumps(order)], check=True)
-    if model_type == "qwen3_moe":  # the converter wants a byte-level vocabulary that it knows
+    if model_type in ("qwen3_moe", "gpt_oss"):  # the converter wants a byte-level vocabulary that it knows
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(hf_hub_download(SMOLLM_REPO, name), folder / name)
+    elif model_type == "gemma4_text":
+        write_byte_fallback_bpe(folder)
     else:
         write_sentencepiece(folder)
-    subprocess.run([python, os.environ["LLAMA_CONVERTER"], folder, "--outtype", "f16", "--outfile", path], check=True)
+    flags += ["--outtype", "f16", "--outfile", path]
+    subprocess.run([python, os.environ["LLAMA_CONVERTER"], folder, *flags], check=True)
     with open_runner(path) as runner:
         ours = alone(runner, TOKENS)
     assert ours.std() > 0.3

@@ -1,6 +1,7 @@
 """A toy family whose layers differ gives the bits of a llama model that computes the same thing."""
 
 import sys
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -77,7 +78,8 @@ def test_layers_have_their_own_heads_and_may_read_anothers_kv(toy_and_expected):
 def test_a_plan_sees_each_layers_own_work(toy_and_expected):
     with open_runner(toy_and_expected[0]) as runner:
         trace = Trace(GgufFile(toy_and_expected[0]), runner.model, NativeSettings(), runner.library.isa, 1)
-    layers = {(work.layout.head_size, work.window_tokens): count for work, count in trace.attention.items()}
+    layers = Counter((work.layout.head_size, work.window_tokens) for work in trace.attention.elements())
     assert layers == {(64, 0): 2, (128, 9): 1}
-    assert {matmul.name for matmul in trace.matmuls if matmul.outputs_only} == {"output", "gate+up", "down", "logits"}
+    for_all_rows = Counter(matmul.name for matmul in trace.matmuls.elements() if not matmul.outputs_only)
+    assert for_all_rows == {"q+k+v": 2, "output": 1, "gate+up": 1, "down": 1}  # the last layer stores nothing
     assert {matmul.name for matmul in trace.matmuls if matmul.experts == 3} == {"gate_exps+up_exps", "down_exps"}
