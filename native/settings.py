@@ -15,6 +15,7 @@ class NativeSettings:
     pool_tokens: int = 0  # 0 sizes the pool from memory
     slots: int = 128
     sequence_tokens: int = 0  # the most that one request may hold; 0 is the trained context
+    snapshot_bytes: int = 8 << 30  # lowered to what fits
     pass_tokens: int = 512
     threads: int = -1
     cpus: frozenset[int] | None = None

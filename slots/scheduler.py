@@ -205,7 +205,9 @@ class Scheduler:
     def _ask_for_snapshot(self, slot: Slot, pages: int) -> None:
         """Two prompts part after so many pages, so more are likely to."""
         if self.snapshots and pages > len(slot.shared):
-            slot.holdings.marks[pages * PAGE_TOKENS] = True
+            marks, tokens = slot.holdings.marks, pages * PAGE_TOKENS
+            # A chat's own next turn may miss by one page, if its template rewrites the end of the earlier prompt.
+            marks[tokens] = marks.get(tokens, False) or pages > len(slot.shared) + 1
 
     def _start(self, slot: Slot, hit: list[SharedPage]) -> bool:
         if not self._fits(slot, hit):

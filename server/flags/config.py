@@ -103,6 +103,11 @@ class CapacityFlags:
         env="KV_UNIFIED", off="-no-kvu --no-kv-unified")
     slot_tokens: int | None = flag("--kv-unified-per-slot", integer(2, _MOST), None,
         "Most tokens of one request. Without -c, the pool is -np times this.", env="KV_UNIFIED_PER_SLOT")
+    cache_mib: int = flag("-cram --cache-ram", integer(-1, _MOST), 8192,
+        "Most MiB of snapshots, from which a model with windows or recurrent layers reuses a prefix. Lowered to what "
+        "fits; -1 is all that fits.", env="CACHE_RAM")
+    checkpoints: int = flag("-ctxcp --ctx-checkpoints --swa-checkpoints", integer(0, _MOST), 32,
+        "Most snapshots that one request leaves.", env="CTX_CHECKPOINTS SWA_CHECKPOINTS")
     batch_tokens: int = flag("-b --batch-size", integer(1, _MOST), 2048,
         "Most tokens in one step, over all requests.", env="BATCH")
     pass_tokens: int = flag("-ub --ubatch-size", integer(1, _MOST), 512,
@@ -129,6 +134,10 @@ class CapacityFlags:
     @property
     def slots(self) -> int:
         return self.parallel if self.parallel > 0 else DEFAULT_SLOTS
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return (_MOST if self.cache_mib < 0 else self.cache_mib) << 20 if self.checkpoints else 0
 
     @property
     def drafts(self) -> bool:

@@ -46,8 +46,8 @@ GROUPS: Final = (
     Group(
         Treatment.WARN,
         "all requests share one pool of pages (-c), which is also the prompt cache",
-        """--cache-reuse=@CACHE_REUSE -cram|--cache-ram=@CACHE_RAM --cache-idle-slots@CACHE_IDLE_SLOTS
-        --no-cache-idle-slots -sps|--slot-prompt-similarity= -ctxcp|--ctx-checkpoints|--swa-checkpoints=@*_CHECKPOINTS
+        """--cache-reuse=@CACHE_REUSE --cache-idle-slots@CACHE_IDLE_SLOTS
+        --no-cache-idle-slots -sps|--slot-prompt-similarity=
         -cpent|--checkpoint-every-n-tokens=@CHECKPOINT_EVERY_NT -dkvc|--dump-kv-cache
         -cms|--checkpoint-min-step=@CHECKPOINT_MIN_SPACING_NT --swa-full@SWA_FULL -dt|--defrag-thold=@DEFRAG_THOLD
         -fitc|--fit-ctx=@FIT_CTX""",

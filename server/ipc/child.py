@@ -20,6 +20,7 @@ from manyslot.server.model.backend import Backend, engine_settings
 from manyslot.slots.engine import Engine
 from manyslot.slots.events import Failed
 from manyslot.slots.request import Request
+from manyslot.slots.runner import Runner
 
 
 class Link:
@@ -58,6 +59,14 @@ def _warm_up(engine: Engine) -> None:
                 raise StartupError(f"The model failed its first pass. {event.message}")
 
 
+def _cache_bytes(runner: Runner) -> int:
+    """Returns what the runner's pools take once they are full."""
+    windows, states = runner.windows, runner.states
+    window_bytes = windows.pages * windows.page_bytes if windows else 0
+    state_bytes = states.count * states.layers * states.layer_bytes if states else 0
+    return runner.pool_pages * runner.page_bytes + window_bytes + state_bytes
+
+
 def _start(link: Link, lifeline: Lifeline) -> Engine:
     config, backend_name = link.receive()
     configure_logging(config, sys.stderr)
@@ -73,7 +82,7 @@ def _start(link: Link, lifeline: Lifeline) -> Engine:
     engine = Engine(backend.runner, backend.sampler, settings)
     gc.freeze()  # or each full collection would walk the libraries' objects in mid-step
     pool_pages = backend.runner.pool_pages
-    spare_bytes = read_host().available_bytes - pool_pages * backend.runner.page_bytes
+    spare_bytes = read_host().available_bytes - _cache_bytes(backend.runner)
     slots = settings.running_slots
     link.send(Ready(settings.context_tokens, pool_pages, backend.description, settings.drafts, slots, spare_bytes))
     return engine

@@ -42,6 +42,8 @@ def engine_settings(config: Config, backend: Backend) -> EngineSettings:
         step_budget_ms=config.step_budget_ms or EngineSettings.step_budget_ms,
         most_running=backend.most_running,
         drafts=config.drafts and backend.checks_drafts,
+        snapshot_bytes=config.snapshot_bytes,
+        snapshots_per_request=config.checkpoints,
     )
 
 

@@ -24,7 +24,8 @@ def load(file: GgufFile, config: Config) -> Backend:
     runner = NativeRunner(file, settings, host)
     sampler = NativeSampler(runner.workers, vocabulary.result())
     sizes = vocabulary.result().size, runner.model.trained_context
-    return Backend(runner, sampler, *sizes, checks_drafts=True, pulse=runner.workers.pulse)
+    most_running = runner.states.count if runner.states else None
+    return Backend(runner, sampler, *sizes, most_running, checks_drafts=True, pulse=runner.workers.pulse)
 
 
 def native_settings(config: Config) -> NativeSettings:
@@ -33,6 +34,7 @@ def native_settings(config: Config) -> NativeSettings:
         pool_tokens=config.pool_tokens,
         slots=config.slots,
         sequence_tokens=min(config.request_limits(config.pool_tokens), default=0),
+        snapshot_bytes=config.snapshot_bytes,
         pass_tokens=config.pass_tokens,
         isa=config.isa,
         key_type=native_cache_type(config.key_type),

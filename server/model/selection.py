@@ -149,6 +149,9 @@ def _unheeded_by_llama_cpp(config: Config, devices: Sequence[Device]) -> Iterato
         yield "--numa distribute spreads llama.cpp's threads over the nodes, but not its memory."
     if config.drafts and _is_set(config, "spec_types"):
         yield "--spec-type is ignored: llama.cpp's engine drafts no tokens."
+    for field in ("cache_mib", "checkpoints"):
+        if _is_set(config, field):
+            yield f"{_name(field)} is ignored: llama.cpp's engine keeps as many snapshots as -np leaves room for."
     yield from _unheeded_with_gpus(config, len(devices)) if devices else _unheeded_without_gpus(config)
 
 

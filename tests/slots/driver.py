@@ -5,11 +5,21 @@ from dataclasses import dataclass, field
 from itertools import count
 from random import Random
 
+from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.engine import Engine, EngineSettings
 from manyslot.slots.events import Embedded, Failed, Finished, SlotDone, Started, Token
 from manyslot.slots.request import Request, SlotAction, SlotCommand
 from manyslot.slots.runner import PAGE_TOKENS
-from tests.slots.fakes import POISON, VOCABULARY, FakeSampler, PagedRunner, answer_alone
+from tests.slots.fakes import (
+    POISON,
+    VOCABULARY,
+    FakeSampler,
+    FakeStates,
+    FakeWindows,
+    PagedRunner,
+    SnapshotRunner,
+    answer_alone,
+)
 
 
 def text(seed, tokens, vocabulary=POISON):
@@ -90,6 +100,13 @@ class Driver:
     @classmethod
     def paged(cls, pool_tokens=4096, machine=None, **settings):
         return cls(PagedRunner(pool_tokens // PAGE_TOKENS, machine), **settings)
+
+    @classmethod
+    def with_snapshots(cls, kind, pool_tokens=4096, sequences=64, window_tokens=128, **settings):
+        """There are window pages or states for so many sequences."""
+        windows = FakeWindows(1 + sequences * (pages_for(window_tokens) + 1), window_tokens)
+        layers = {"windowed": {"windows": windows}, "recurrent": {"states": FakeStates(sequences)}}
+        return cls(SnapshotRunner(pool_tokens // PAGE_TOKENS, **layers[kind]), **settings)
 
     def send(self, tokens, max_new_tokens=4, **fields):
         request = Request(next(self._ids), tuple(tokens), max_new_tokens=max_new_tokens, **fields)

@@ -51,6 +51,41 @@ def test_a_stored_file_of_version_1_still_opens():
     assert [next_turn_hit(driver, cache_salt=salt) for salt in ("", "tenant é")] == [0, 128]
 
 
+@pytest.mark.parametrize("kind", ["windowed", "recurrent"])
+@pytest.mark.parametrize("reply_tokens", [29, 41, 300])
+def test_a_restored_chat_has_its_snapshots_at_the_ends_of_its_reply_and_its_prompt(tmp_path, kind, reply_tokens):
+    driver, prompt = Driver.with_snapshots(kind), text(1, 260)
+    history = driver.ask(prompt, reply_tokens, slot=0).conversation
+    driver.act("save", 0, tmp_path / "chat")
+    driver = Driver.with_snapshots(kind)
+    driver.ask(text("other", 70))  # so that everything lands elsewhere
+    stored, tail = divmod(driver.act("restore", 0, tmp_path / "chat").tokens, 32)
+    assert driver.prompt_tokens - 70 == tail
+    driver.act("save", 0, tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == (tmp_path / "chat").read_bytes()
+    for start, hit in [(history, 32 * stored), (prompt[:254], 224)]:
+        client = driver.ask(start + text(2, 9))
+        assert (client.started.cached_tokens, client.tokens) == (hit, driver.alone(client))
+
+
+@pytest.mark.parametrize("kind", ["windowed", "recurrent"])
+def test_pages_without_a_snapshot_are_computed_again(kind):
+    driver = Driver.with_snapshots(kind)
+    assert driver.act("restore", 0, Path(__file__).with_name("version1.slot")).tokens == driver.prompt_tokens == 140
+    assert next_turn_hit(driver, cache_salt="tenant é") == 128
+
+
+@pytest.mark.parametrize("kind", ["windowed", "recurrent"])
+def test_damage_to_a_snapshot_is_refused_and_poisons_nothing(tmp_path, kind):
+    save(Driver.with_snapshots(kind), path := tmp_path / "chat")
+    sound = path.read_bytes()
+    for at in [*range(68, 96), *range(len(sound) - 640, len(sound), 17)]:
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ 0x41]) + sound[at + 1 :])
+        driver = Driver.with_snapshots(kind, 256, sequences=4)
+        assert driver.act("restore", 0, path).fault is Fault.BAD_REQUEST
+        assert next_turn_hit(driver) < 128
+
+
 def test_kv_from_other_arithmetic_is_computed_again_from_the_tokens(saved, monkeypatch):
     driver = Driver.paged()
     driver.runner.fingerprint = "another CPU"
