@@ -45,20 +45,26 @@ class ModelCosts:
     head_weights: int
     weight_bytes: int
     kv_bytes_per_token: int
+    state_bytes: int = 0  # of one sequence's recurrent layers
 
     @classmethod
     def read(cls, path: Path) -> "ModelCosts":
         file = GgufFile(path)
         embeddings = file.tensors["token_embd.weight"]
         head = file.tensors.get("output.weight", embeddings)
-        matrices = [
-            tensor for name, tensor in file.tensors.items() if name.startswith("blk.") and len(tensor.shape) > 1
-        ]
+
+        def count(key: str, default: int = 0) -> int:
+            return int(file.metadata.get(file.own_key(key), default))
+
+        layers = tuple(f"blk.{layer}." for layer in range(count("block_count") - count("nextn_predict_layers")))
+        matrices = [t for name, t in file.tensors.items() if name.startswith(layers) and len(t.shape) > 1]
+        recurrent = tuple(layer for layer in layers if f"{layer}ssm_conv1d.weight" in file.tensors)
         # Only what one token reads: more tokens may choose the same experts.
-        chosen = int(file.metadata.get(file.own_key("expert_used_count"), 1))
+        chosen = count("expert_used_count", 1)
         matrices = [part for t in matrices for part in (map(t.slice, range(chosen)) if len(t.shape) > 2 else [t])]
+        attention = [t for t in matrices if not t.name.startswith(recurrent)]
         rows = {
-            name: sum(t.shape[0] for t in matrices if t.name.endswith(f"attn_{name}.weight"))
+            name: sum(t.shape[0] for t in attention if t.name.endswith(f"attn_{name}.weight"))
             for name in ("k", "v", "qkv")
         }
         query_values = sum(t.shape[1] for t in matrices if t.name.endswith("attn_output.weight"))
@@ -72,6 +78,7 @@ class ModelCosts:
             head_weights=int(math.prod(head.shape)),
             weight_bytes=sum(int(tensor.nbytes) for tensor in [*matrices, head]),
             kv_bytes_per_token=int(kv_values) * KV_BYTES_PER_VALUE,
+            state_bytes=4 * len(recurrent) * count("ssm.inner_size") * count("ssm.state_size"),
         )
 
     def rates(self, work: LeastWork, seconds: float, kv_scale: float = 1.0) -> Rates:
@@ -80,7 +87,7 @@ class ModelCosts:
             return Rates()
         operations = 2 * (self.layer_weights * work.tokens + self.head_weights * work.sampled_tokens)
         read_bytes = self.weight_bytes * work.steps + self.kv_bytes_per_token * kv_scale * work.kv_reads
-        return Rates(operations / seconds, read_bytes / seconds)
+        return Rates(operations / seconds, (read_bytes + self.state_bytes * work.sampled_tokens) / seconds)
 
 
 def read_layer_windows(path: Path) -> tuple[int, ...]:

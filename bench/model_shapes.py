@@ -91,6 +91,40 @@ class Gemma4Shape(FamilyShape):
         return header
 
 
+@dataclass(frozen=True)
+class DeltaNetShape(FamilyShape):
+    """RoPE turns a quarter of a head, and one layer in every `period` has attention."""
+
+    family: str = "qwen35"
+    norm_epsilon: float = 1e-6
+    period: int = 4
+    key_heads: int = 16
+    value_heads: int = 32
+    state_size: int = 128
+    fused: tuple[str, ...] = ("attn_qkv_gate", "ssm_beta_alpha")  # the tensors that stand for several
+
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.described_shapes(*(f"blk.{n}.{name}.weight" for n in range(self.layers) for name in self.fused))
+
+    def header(self, name: str) -> GGUFWriter:
+        header, pairs = super().header(name), self.head_size // 8
+        del header.kv_data[0][f"{self.family}.rope.dimension_count"]
+        header.add_rope_dimension_count(2 * pairs)
+        if self.family != "qwen3next":
+            header.add_rope_dimension_sections([*(len(range(turn, pairs, 3)) for turn in range(3)), 0])
+        header.add_full_attention_interval(self.period)
+        header.add_ssm_conv_kernel(4)
+        header.add_ssm_state_size(self.state_size)
+        header.add_ssm_group_count(self.key_heads)
+        header.add_ssm_time_step_rank(self.value_heads)
+        header.add_ssm_inner_size(self.value_heads * self.state_size)
+        return header
+
+
+def with_shared(count: int, chosen: int, width: int) -> dict[str, int]:
+    return experts(count, chosen, width) | {"expert_shared_feed_forward_length": width}
+
+
 def experts(count: int, chosen: int, width: int = 0) -> dict[str, int]:
     sizes = {"expert_count": count, "expert_used_count": chosen}
     return sizes | {"expert_feed_forward_length": width, "feed_forward_length": width * chosen} if width else sizes
@@ -115,6 +149,10 @@ GPT_OSS: Final = stretched("yarn", 32.0) | {
     "rope.scaling.original_context_length": 4096,
     "attention.sliding_window": 128,
 }
+
+QWEN35_SIZES: Final = (256, 248320, 262144, 1e7)
+TINY_DELTA_NET: Final[dict[str, Any]] = {"period": 2, "key_heads": 2, "value_heads": 4, "state_size": 64}
+TINY_SHARED: Final[dict[str, Any]] = TINY_DELTA_NET | {"keys": with_shared(20, 4, 256)}
 
 SHAPES: Final[Mapping[str, LlamaShape]] = {
     # layers, width, feed-forward width, heads, KV heads, head size, vocabulary, context, RoPE base, tied output
@@ -161,6 +199,25 @@ SHAPES: Final[Mapping[str, LlamaShape]] = {
         *(2, 256, 256, 4, 2, 64, 1024, 4096, 1.5e5),
         family="gpt-oss",
         keys=GPT_OSS | SHORT_CONTEXT | experts(20, 4, 256) | {"attention.sliding_window": 75},
+    ),
+    "tiny-qwen35": DeltaNetShape(3, 256, 512, 4, 2, 64, 1024, 8192, 1e4, True, **TINY_DELTA_NET),
+    "tiny-qwen35moe": DeltaNetShape(
+        2, 256, 256, 4, 2, 64, 1024, 8192, family="qwen35moe", fused=("ffn_gate_up_exps",), **TINY_SHARED
+    ),
+    "tiny-qwen3next": DeltaNetShape(2, 256, 256, 4, 2, 64, 1024, 8192, family="qwen3next", fused=(), **TINY_SHARED),
+    "qwen3.5-0.8b": DeltaNetShape(24, 1024, 3584, 8, 2, *QWEN35_SIZES, True, value_heads=16),
+    "qwen3.5-2b": DeltaNetShape(24, 2048, 6144, 8, 2, *QWEN35_SIZES, True, value_heads=16),
+    "qwen3.5-4b": DeltaNetShape(32, 2560, 9216, 16, 4, *QWEN35_SIZES, True),
+    "qwen3.5-9b": DeltaNetShape(32, 4096, 12288, 16, 4, *QWEN35_SIZES),
+    "qwen3.6-27b": DeltaNetShape(64, 5120, 17408, 24, 4, *QWEN35_SIZES, value_heads=48),
+    "qwen3.6-35b-a3b": DeltaNetShape(
+        40, 2048, 512, 16, 2, *QWEN35_SIZES, family="qwen35moe", keys=with_shared(256, 8, 512)
+    ),
+    "qwen3.5-122b-a10b": DeltaNetShape(
+        48, 3072, 1024, 32, 2, *QWEN35_SIZES, family="qwen35moe", keys=with_shared(256, 8, 1024), value_heads=64
+    ),
+    "qwen3-next-80b-a3b": DeltaNetShape(
+        48, 2048, 512, 16, 2, 256, 151936, 262144, 1e7, family="qwen3next", keys=with_shared(512, 10, 512), fused=()
     ),
     "qwen3-4b": FamilyShape(36, 2560, 9728, 32, 8, 128, 151936, 40960, 1e6, True, family="qwen3"),
     "qwen3-30b-a3b": FamilyShape(

@@ -15,7 +15,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
-from manyslot.bench.model_shapes import SHAPES
+from manyslot.bench.model_shapes import SHAPES, DeltaNetShape
 from manyslot.native.convert.llama_shape import LlamaShape
 from manyslot.native.files.atomic import appearing_whole
 from manyslot.native.files.gguf_file import BLOCK_SIZES, AnyKind, NewerKind
@@ -97,7 +97,7 @@ def file_type(quant: str) -> int:
 
 
 def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> AnyKind:
-    if name.endswith("ffn_gate_inp.weight"):
+    if name.endswith(("ffn_gate_inp.weight", "ssm_conv1d.weight")):
         return Kind.F32
     if quant == "MXFP4_MOE":
         return Kind.MXFP4 if name.endswith("_exps.weight") else Kind.Q8_0
@@ -107,7 +107,8 @@ def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> A
     heads = ("token_embd.weight", "per_layer_token_embd.weight") if shape.tied_output else ("output.weight",)
     if quant in ("Q4_K_M", "Q4_0") and name in heads:
         kind = Kind.Q6_K
-    if quant == "Q4_K_M" and name.endswith(("attn_v.weight", "ffn_down.weight", "ffn_down_exps.weight")):
+    has_values = ".attn_v." in name or (".attn_qkv" in name and isinstance(shape, DeltaNetShape))
+    if quant == "Q4_K_M" and (has_values or ".ffn_down" in name):
         middle = range(shape.layers // 8, 7 * shape.layers // 8)
         layer = int(name.split(".")[1])
         if layer not in middle or layer in middle[2::3]:
@@ -139,6 +140,10 @@ def vector_weights(name: str, width: int, shape: LlamaShape, random: np.random.G
         weights *= SCORE_DEVIATION * math.sqrt(width)
     if name.endswith("attn_sinks.weight"):
         weights *= 2 * SCORE_DEVIATION
+    if name.endswith("ssm_a"):  # some heads forget within a few tokens, and others remember hundreds
+        weights *= np.resize([-0.5, -0.1, -0.02, -0.004], width)
+    if name.endswith("ffn_gate_inp_shexp.weight"):
+        weights *= random.choice([-1, 1], width) / math.sqrt(width)
     if name == "output_norm.weight":
         # Without the signs, a tied output would always predict the token that it has just read.
         weights *= random.choice([-1, 1], width) * LOGIT_DEVIATION / math.sqrt(width) / embedding_deviation(shape)

@@ -18,10 +18,11 @@ from manyslot.native.layers.forward import Forward
 from manyslot.native.loader import read_model
 from manyslot.native.runtime.kv_pool import KvPool
 from manyslot.native.runtime.pass_inputs import PassInputs, passes
+from manyslot.native.runtime.state_pool import StatePool
 from manyslot.native.runtime.weights import Weights, loaded_bytes
 from manyslot.native.runtime.workers import Workers
 from manyslot.native.settings import NativeSettings
-from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Outputs, StatePool, WindowPool
+from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Outputs, WindowPool
 
 log = logging.getLogger(__name__)
 HEAD_TARGET = MatmulArguments._fields.index("target")
@@ -31,7 +32,6 @@ class NativeRunner:
     """A paged `Runner`. The thread that makes it becomes worker 0, and should be the one that runs it."""
 
     windows: WindowPool | None = None
-    states: StatePool | None = None
 
     def __init__(self, file: GgufFile, settings: NativeSettings, host: Host | None = None) -> None:
         host = host or read_host()
@@ -43,8 +43,12 @@ class NativeRunner:
         self.weights = Weights(file, self.library, self.workers)
         self.pool = KvPool(model.kv_layouts(settings), self.pool_pages, self.workers)
         self.page_bytes = self.pool.page_bytes
+        self.states: StatePool | None = None
+        if model.state_layouts:
+            sizes = 2 * settings.slots, settings.most_pass_tokens
+            self.states = StatePool(model.state_layouts, *sizes, self.library, self.workers)
         self._inputs = PassInputs(settings.most_pass_tokens, self.workers.count, model.vocabulary)
-        self._graph = Forward(self.library, self.weights, self._inputs, [self.pool], model.norm_epsilon)
+        self._graph = Forward(self.library, self.weights, self._inputs, [self.pool], self.states, model.norm_epsilon)
         self._head = model.forward(self._graph)
         self._logits, self._logits_at = np.empty((0, 0), np.float32), 0
         if settings.lock_memory:
@@ -60,6 +64,8 @@ class NativeRunner:
         logits_at = self._logits_at
         for spans in passes(plan, self._inputs.most_tokens):
             logit_rows, hidden_rows = self._inputs.write(spans)
+            if self.states:
+                self.states.begin_pass(spans)
             self._head.arguments[HEAD_TARGET] = logits_at
             self._head.runs.set(logit_rows > 0)
             self.workers.run(self._graph.table)

@@ -8,19 +8,20 @@ from manyslot.bench.predict.machine import Machine
 from manyslot.bench.predict.trace import MatmulSize, Trace
 from manyslot.native.files.gguf_file import AnyKind
 from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS
+from manyslot.native.kernels.delta_net import StateLayout
 from manyslot.native.kernels.matmul.description import Floating
 from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.runtime.pass_inputs import AttentionWork, passes
 from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Span
 
 # Fractions of the peak bandwidth.
-WEIGHT_READS, KV_READS = 0.9, 0.7
+WEIGHT_READS, KV_READS, STATE_TRAFFIC = 0.9, 0.7, 0.9
 # Fractions of the peak int8 rate. Floats have a quarter of the lanes. Other formats are assumed to be like Q4_K.
 FLOAT_MATMULS = 0.9 / 4
 MATMULS: dict[AnyKind, float] = {Kind.Q4_0: 0.73, Kind.Q4_K: 0.62, Kind.Q6_K: 0.55}
 MATMULS |= {kind: FLOAT_MATMULS for kind, weights in FORMATS.items() if isinstance(weights, Floating)}
 MATMULS_WITH_AVX2 = MATMULS | {Kind.Q4_0: 0.6}
-ATTENTION = 0.17
+ATTENTION, DELTA_RULE = 0.17, 0.2
 # Norms, activations, RoPE and sampling, beside the matmuls and attention.
 OTHER_KERNELS = 0.10
 PYTHON_SECONDS_PER_STEP, PYTHON_SECONDS_PER_USER = 0.5e-3, 13e-6
@@ -42,7 +43,8 @@ def pass_seconds(spans: BatchPlan, trace: Trace, machine: Machine) -> float:
         layers * attention_seconds(wanted if work.queries is trace.inputs.output_queries else spans, work, machine)
         for work, layers in trace.attention.items()
     )
-    return (matmuls + attention) * (1 + OTHER_KERNELS) + trace.operations * machine.wait_seconds
+    states = sum(layers * delta_rule_seconds(spans, layout, machine) for layout, layers in trace.delta_rules.items())
+    return (matmuls + attention + states) * (1 + OTHER_KERNELS) + trace.operations * machine.wait_seconds
 
 
 def output_span(span: Span) -> Span:
@@ -73,6 +75,13 @@ def attention_seconds(spans: BatchPlan, work: AttentionWork, machine: Machine) -
     read_bytes = read_positions * layout.heads * (layout.key_bytes + layout.value_bytes)
     operations = 4 * pairs * layout.heads * layout.group * layout.head_size  # a multiply and an add, for K and for V
     return operation_seconds(read_bytes / KV_READS, operations / ATTENTION, tiles, machine)
+
+
+def delta_rule_seconds(spans: BatchPlan, layout: StateLayout, machine: Machine) -> float:
+    """One layer takes this long. A span reads and writes its state once. A token takes four products a cell."""
+    traffic_bytes, tokens = 2 * len(spans) * layout.state_bytes, sum(len(span.tokens) for span in spans)
+    operations = 8 * tokens * layout.value_heads * layout.head_size**2
+    return operation_seconds(traffic_bytes / STATE_TRAFFIC, operations / DELTA_RULE, len(spans) * layout.slabs, machine)
 
 
 def operation_seconds(read_bytes: float, operations: float, tiles: int, machine: Machine) -> float:

@@ -46,6 +46,11 @@ def phases(trace: Trace, seats: Sequence[Seat], users: int, context_tokens: int)
         yield Phase("norm or activation", repeats, [1] * (users * each))
     for heads, repeats in trace.by_tiles(Label.KV_STORE).items():
         yield by_head("KV store", repeats, heads, [1] * users)
+    for heads, repeats in trace.by_tiles(Label.FILTER).items():
+        yield Phase("filter", repeats, [1] * (users * heads))
+    for layout, repeats in trace.delta_rules.items():
+        homes = [node for node, own in zip(nodes, node_tiles(layout.slabs, seats), strict=True) for _ in own]
+        yield Phase("delta rule", repeats, [1] * (users * layout.slabs), [node for node in homes for _ in range(users)])
     last = context_tokens - 1
     chunk = QueryChunk(0, 1, last, 0, 0, last // SEGMENT_TOKENS + 1, FOLDS_ITS_OWN)
     for work, repeats in trace.attention.items():

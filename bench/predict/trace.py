@@ -12,11 +12,13 @@ from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.library import Kernel
 from manyslot.native.files.gguf_file import AnyKind, GgufFile, Tensor
 from manyslot.native.host.shares import Seat
+from manyslot.native.kernels.delta_net import StateLayout
 from manyslot.native.layers.forward import Forward
 from manyslot.native.layers.graph import Reads, Rows
 from manyslot.native.layers.model import Model
 from manyslot.native.runtime.kv_pool import KvPool
 from manyslot.native.runtime.pass_inputs import AttentionWork, PassInputs
+from manyslot.native.runtime.state_pool import StatePool
 from manyslot.native.runtime.table import Count, Label
 from manyslot.native.runtime.weights import ExpertMatrices, Matrix, Weights, repacked_bytes
 from manyslot.native.settings import NativeSettings
@@ -59,17 +61,19 @@ class Trace(Forward):
     def __init__(self, file: GgufFile, model: Model, settings: NativeSettings, isa: Isa, workers: int) -> None:
         self.matmuls: Counter[MatmulSize] = Counter()
         self.attention: Counter[AttentionWork] = Counter()
+        self.delta_rules: Counter[StateLayout] = Counter()
         self.others: Counter[tuple[Label, int]] = Counter()  # by label and tiles per token
         no_compiler: Any = SimpleNamespace(isa=isa, address=lambda kernel: 0)
         no_workers: Any = SimpleNamespace(seats=[Seat()])
         inputs = PassInputs(1, workers, model.vocabulary)
         pools = [KvPool(model.kv_layouts(settings) | model.window_layouts(settings), 1, no_workers)]
-        super().__init__(no_compiler, UnreadWeights(file, isa), inputs, pools, model.norm_epsilon)
+        states = StatePool(model.state_layouts, 1, 1, no_compiler, no_workers) if model.state_layouts else None
+        super().__init__(no_compiler, UnreadWeights(file, isa), inputs, pools, states, model.norm_epsilon)
         model.forward(self)
 
     @property
     def operations(self) -> int:
-        return self.matmuls.total() + self.attention.total() + self.others.total()
+        return self.matmuls.total() + self.attention.total() + self.delta_rules.total() + self.others.total()
 
     def by_tiles(self, *labels: Label) -> Counter[int]:
         """How many of the other operations with these labels have each number of tiles per token."""
@@ -87,6 +91,8 @@ class Trace(Forward):
         match reads:
             case AttentionWork() as work, _:
                 self.attention[work] += 1
+            case StateLayout() as layout, _:
+                self.delta_rules[layout] += 1
             case Matrix() as matrix, rows:
                 self._note_matmul([matrix], rows)
             case ExpertMatrices() as experts, rows:

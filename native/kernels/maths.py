@@ -48,6 +48,16 @@ def times_sigmoid(isa: Isa, x: Value, of: Value) -> Value:
     return x / (exp(isa, (-of).at_most(80.0)) + 1)
 
 
+def softplus(isa: Isa, x: Value) -> Value:
+    """This is ln(1 + e^x). With y = e^-|x|, ln(1 + y) is twice the series of atanh(y / (2 + y))."""
+    small = exp(isa, (-x).at_most(x))
+    ratio = small / (small + 2)
+    series = ratio.like(2 / 15)
+    for power in range(13, 0, -2):
+        series = isa.fma(series, ratio * ratio, 2 / power)
+    return isa.fma(series, ratio, x.at_least(0))
+
+
 def float_of(argument: Value) -> Value:
     """Arguments are integers, so a float travels as its bits."""
     return argument.to(I32).view(F32)

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I32, Value
-from manyslot.native.kernels.maths import exp
+from manyslot.native.kernels.maths import exp, times_sigmoid
 from manyslot.native.kernels.matmul.encode import RUN, RUN_VALUES
 from manyslot.native.kernels.matmul.finish import add_biases
 from manyslot.native.kernels.matmul.matmul import MatmulArguments
@@ -176,3 +176,26 @@ class MixExperts:
             output, weight = a.outputs + e.load(route + ROW_AT) * a.output_stride, e.load(route + WEIGHT_AT, F32)
             with e.loop(0, a.width * 4, 4 * RUN_VALUES) as at:
                 e.store(residual + at, isa.fma(e.load(output + at, RUN), weight, e.load(residual + at, RUN)))
+
+
+class SharedArguments(NamedTuple, Generic[T]):
+    scores: T
+    score_stride: T
+    outputs: T
+    output_stride: T
+    residual: T
+    residual_stride: T
+    width: T
+
+
+@dataclass(frozen=True)
+class AddSharedExpert:
+    """A tile is a token. It adds the shared expert's output to the residual, weighted by the sigmoid of its score."""
+
+    def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
+        a: SharedArguments[Value] = e.fields(arguments, SharedArguments)
+        output, residual = a.outputs + tile * a.output_stride, a.residual + tile * a.residual_stride
+        score = e.load(a.scores + tile * a.score_stride, F32).splat(4)
+        weight = times_sigmoid(isa, score.like(1), score).lane(0)
+        with e.loop(0, a.width * 4, 4 * RUN_VALUES) as at:
+            e.store(residual + at, isa.fma(e.load(output + at, RUN), weight, e.load(residual + at, RUN)))

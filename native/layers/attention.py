@@ -39,6 +39,7 @@ class Attention:
     v_from_k: bool = False  # V is K before its norm and RoPE
     output_biased: bool = False
     sinks: bool = False  # each head has one more score, for no value
+    gated: bool = False  # a head of gates follows each head of queries, and their sigmoids multiply its result
 
     @classmethod
     def read(
@@ -70,8 +71,10 @@ class Attention:
         qkv = g.project("qkv", normed, g.matrices(*self._qkv))
         work = g.inputs.attention(layout, self.window_tokens, pool, qkv.count)
         self._rotate_and_store(g, qkv, work, portions)
-        attended, output = g.still_wanted(self._attend(g, qkv, work, portions)), g.matrices("attn_output")
-        return Projection(attended, g.with_biases(output) if self.output_biased else output)
+        attended, output = self._attend(g, qkv, work, portions), g.matrices("attn_output")
+        if self.gated:
+            g.gate_heads(attended, qkv, [4 * self.head_size * (2 * head + 1) for head in range(self.heads)])
+        return Projection(g.still_wanted(attended), g.with_biases(output) if self.output_biased else output)
 
     def tensors(self) -> Shapes:
         normed = "qk" if self.kv_layer is None else "q"
@@ -79,16 +82,17 @@ class Attention:
         vectors |= {f"{name}.bias": shape[:1] for name, shape in self._qkv.items() if self.biased}
         vectors |= {"attn_output.bias": (self.width,)} if self.output_biased else {}
         vectors |= {"attn_sinks": (self.heads,)} if self.sinks else {}
-        return vectors | self._qkv | {"attn_output": (self.width, self._rows["q"])}
+        return vectors | self._qkv | {"attn_output": (self.width, self.heads * self.head_size)}
 
     def limits(self) -> dict[str, bool]:
         (size, kv_heads, heads), rotated = self._sizes, self.rope.dimensions
         largest_group = min(LARGEST_GROUP, MOST_GROUP_VALUES // size)
         return {
+            "has biases in gated attention": not (self.gated and self.biased),
             f"has a head size of {size}": size % CHUNK_VALUES == 0 and size <= LARGEST_HEAD,
             f"rotates {rotated} of a head's {size} dimensions": rotated <= size and rotated % 2 == 0,
             f"has {heads} heads over {kv_heads} KV heads": heads % kv_heads == 0 and heads // kv_heads <= largest_group,
-        } | width_limit(self.width, *self._rows.values())
+        } | width_limit(self.width, heads * size, *self._rows.values())
 
     def buffer_floats(self, widest_row: int) -> int:
         return sum(self._rows.values()) + 2 * self._rows["q"]
@@ -108,7 +112,8 @@ class Attention:
     @property
     def _rows(self) -> dict[str, int]:
         stored = "kv" if self.fused else "" if self.kv_layer is not None else "k" if self.v_from_k else "kv"
-        return {"q": self.heads * self.head_size} | dict.fromkeys(stored, self.kv_heads * self.head_size)
+        queries = self.heads * self.head_size * (1 + self.gated)
+        return {"q": queries} | dict.fromkeys(stored, self.kv_heads * self.head_size)
 
     @property
     def _qkv(self) -> Shapes:
@@ -139,13 +144,14 @@ class Attention:
             key_norm=vectors.get("attn_k_norm", 0),
             epsilon_bits=float_bits(g.epsilon),
             scale_bits=float_bits(self.scale or 1 / math.sqrt(self.head_size)),
+            query_spacing=1 + self.gated,
         )
         partner_distance = self.rope.dimensions // 2 if self.rope.neox else 1
         kernel = StoreKv(work.layout, partner_distance, self.biased, self.qk_norm, self.kv_layer is None, self.v_norm)
         g.run(Label.KV_STORE, kernel, arguments, qkv.count, self.kv_heads)
 
     def _attend(self, g: Forward, qkv: Rows, work: AttentionWork, portions: int) -> Rows:
-        attended, layout = g.rows("attended", self._rows["q"], qkv.count), work.layout
+        attended, layout = g.rows("attended", self.heads * self.head_size, qkv.count), work.layout
         for kernel, chunks, reads in (
             (paged.Attention(layout, self.window_tokens > 0, self.sinks), work.chunks, (work, qkv)),
             (paged.FoldSegments(layout, self.sinks), work.folds, None),
@@ -162,6 +168,7 @@ class Attention:
                 target_stride=attended.stride,
                 window_tokens=self.window_tokens,
                 sinks=g.vector("attn_sinks").ctypes.data if self.sinks else 0,
+                query_spacing=1 + self.gated,
             )
             g.run(Label.ATTENTION, kernel, arguments, chunks.count, layout.heads, reads)
         return attended

@@ -1,19 +1,20 @@
 """The gated feed-forwards: a dense one, and a mixture of experts (MoE)."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from manyslot.native.files.keys import Keys
+from manyslot.native.files.keys import Keys, Unsupported
 from manyslot.native.kernels import moe
 from manyslot.native.kernels.matmul.matmul import Matmul
-from manyslot.native.layers.forward import Forward, Projection, Shapes
+from manyslot.native.layers.forward import Forward, Projection, Shapes, tensor_name
 from manyslot.native.layers.graph import Graph, Rows, width_limit
 from manyslot.native.runtime.table import Count, Label, Numbers
 from manyslot.native.runtime.weights import ExpertMatrices
 
 Gate = Literal["silu", "gelu", "clamped"]
 MOST_EXPERTS = 1024
+SHARED_ROUTER = "ffn_gate_inp_shexp"
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,10 @@ class Experts:
             keys.require("expert_group_count", 1)
         return cls(Dense(keys.width, hidden), keys.count("expert_count"), keys.count("expert_used_count"))
 
-    def __call__(self, g: Forward, normed: Rows, routed: Rows | None = None) -> "Mixture":
-        """The router reads `routed`, if its input is not the experts'."""
+    def __call__(self, g: Forward, normed: Rows, routed: Rows | None = None, *more_routers: str) -> "Mixture":
+        """The router reads `routed`, if its input is not the experts'. The scores of `more_routers` follow its own."""
         first, *middle, last = self._matrices
-        router, gate_and_up, down = g.matrices(first), g.experts(*middle), g.experts(last)
+        router, gate_and_up, down = g.matrices(first, *more_routers), g.experts(*middle), g.experts(last)
         if self.biased:
             router, gate_and_up, down = g.with_biases(router), g.with_biases(gate_and_up), g.with_biases(down)
         return Mixture(self, normed, g.project("scores", routed or normed, router), gate_and_up, down)
@@ -134,6 +135,65 @@ class Mixture:
         gated = g.encoded_for([part.matrices[0] for part in self.down], hidden.gated(self.experts.expert.gate))
         grouped_matmul(g, gated, self.down, outputs, groups)
         g.run(Label.OTHER, moe.MixExperts(chosen, adds), routing, tokens)
+
+
+@dataclass(frozen=True)
+class ExpertsWithShared:
+    """Every token also takes one shared expert, which is weighted by the sigmoid of a score of its own."""
+
+    routed: Experts
+    shared: Dense
+    router_shape: tuple[int, ...]  # the converter writes a matrix of one row, and the quantiser a vector
+
+    @classmethod
+    def read(cls, keys: Keys, layer: int) -> Self:
+        hidden, shared = (keys.count(f"expert_{kind}feed_forward_length", 0) for kind in ("", "shared_"))
+        if not (hidden and shared):
+            raise Unsupported("does not give its experts' width")
+        routed, row = Experts.read(keys, hidden), (1, keys.width)
+        expert = replace(routed.expert, fused=tensor_name("ffn_gate_up_exps", layer) in keys.tensors)
+        router_shape = row if keys.tensors.get(tensor_name(SHARED_ROUTER, layer)) == row else row[1:]
+        return cls(replace(routed, expert=expert), Dense(keys.width, shared), router_shape)
+
+    def __call__(self, g: Forward, normed: Rows) -> "MixtureWithShared":
+        *gate_and_up, down = self._shared_matrices
+        mixture = self.routed(g, normed, None, SHARED_ROUTER)
+        hidden = g.project("gate and up", normed, g.matrices(*gate_and_up)).gated(self.shared.gate)
+        return MixtureWithShared(mixture, g.project("shared output", hidden, g.matrices(down)))
+
+    def tensors(self) -> Shapes:
+        return self.routed.tensors() | {SHARED_ROUTER: self.router_shape} | self._shared_matrices
+
+    def limits(self) -> dict[str, bool]:
+        return self.routed.limits() | self.shared.limits()
+
+    def buffer_floats(self, widest_row: int) -> int:
+        return self.routed.buffer_floats(widest_row) + self.shared.buffer_floats(widest_row) + self.shared.width
+
+    @property
+    def _shared_matrices(self) -> Shapes:
+        return {f"{name}_shexp": shape for name, shape in self.shared.tensors().items()}
+
+
+@dataclass(frozen=True)
+class MixtureWithShared:
+    """The `Branch` of `ExpertsWithShared`. The shared expert's score begins the last tile of the router's."""
+
+    mixture: Mixture
+    shared: Rows
+
+    @property
+    def count(self) -> Count:
+        return self.mixture.count
+
+    def add_to(self, g: Graph, residual: Rows) -> None:
+        self.mixture.add_to(g, residual)
+        scores = self.mixture.scores
+        arguments = moe.SharedArguments(
+            *(scores.address + 4 * (scores.width - g.library.isa.tile_rows), scores.stride),
+            *(self.shared.address, self.shared.stride, residual.address, residual.stride, residual.width),
+        )
+        g.run(Label.OTHER, moe.AddSharedExpert(), arguments, self.count)
 
 
 def grouped_matmul(

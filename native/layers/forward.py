@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.native.compiler.library import Library
+from manyslot.native.kernels.head_gates import GateArguments, GateHeads
 from manyslot.native.kernels.matmul.encode import Encoding
-from manyslot.native.layers.graph import Graph, Rows, row_stride
+from manyslot.native.layers.graph import Graph, Rows, float_bits, row_stride
 from manyslot.native.layers.rope import Rope, Rotations
 from manyslot.native.runtime.kv_pool import KvPool
 from manyslot.native.runtime.pass_inputs import PassInputs
-from manyslot.native.runtime.table import Count
+from manyslot.native.runtime.state_pool import StatePool
+from manyslot.native.runtime.table import Count, Label
 from manyslot.native.runtime.weights import ExpertMatrices, Matrix, Weights
 from manyslot.slots.runner import PAGE_TOKENS
 
@@ -23,7 +25,7 @@ Shapes = dict[str, tuple[int, ...]]  # of tensors by name, with rows first
 
 
 def tensor_name(name: str, layer: int | None = None) -> str:
-    whole = name if name.endswith((".bias", ".scale")) else f"{name}.weight"
+    whole = name if name.endswith((".bias", ".scale", "ssm_a")) else f"{name}.weight"
     return whole if layer is None else f"blk.{layer}.{whole}"
 
 
@@ -40,11 +42,18 @@ class Forward(Graph):
     """A graph that knows the model's weights and the pass's inputs. Within a layer, tensors go by their short names."""
 
     def __init__(
-        self, library: Library, weights: Weights, inputs: PassInputs, pools: Sequence[KvPool], epsilon: float
+        self,
+        library: Library,
+        weights: Weights,
+        inputs: PassInputs,
+        pools: Sequence[KvPool],
+        states: StatePool | None,
+        epsilon: float,
     ) -> None:
         """The first of `pools` has the layers that keep all their KV."""
         super().__init__(library, inputs.most_tokens, weights.widest_row, inputs.workers)
         self.inputs, self.pools, self.epsilon, self._weights = inputs, pools, epsilon, weights
+        self.states = states
         self.rope_tables: dict[tuple[Rope, int], Rotations] = {}
         self.layer: int | None = None
         self._stores_last = False
@@ -89,6 +98,15 @@ class Forward(Graph):
         if isinstance(x, Projection):
             x = self.project("branch", x.rows, x.matrices)
         return (x.rows if isinstance(x, Residual) else x).normed(self.vector(weights), self.epsilon)
+
+    def gate_heads(self, mixed: Rows, gates: Rows, places: list[int], norm: str | None = None) -> None:
+        """`places` says where a row of `gates` has each head's, in bytes. `GateHeads` has the formula."""
+        arguments = GateArguments(
+            *(mixed.address, mixed.stride, gates.address, gates.stride),
+            *(len(places), self.table.keep(np.array(places, np.int64)).ctypes.data),
+            *(self.vector(norm).ctypes.data if norm else 0, float_bits(self.epsilon)),
+        )
+        self.run(Label.ACTIVATION, GateHeads(mixed.width // len(places), bool(norm)), arguments, mixed.count)
 
     def still_wanted(self, rows: Rows) -> Rows:
         """A mixer calls this once its state is stored. After the last to store any, only wanted rows go on."""

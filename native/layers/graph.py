@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES
 from manyslot.native.compiler.library import Kernel, Library
 from manyslot.native.host.memory import reserve
+from manyslot.native.kernels.delta_net import StateLayout
 from manyslot.native.kernels.matmul.encode import RUN_VALUES, Encode, EncodeArguments, Encoding, Source
 from manyslot.native.kernels.matmul.finish import Finish, FinishedMatmul
 from manyslot.native.kernels.matmul.matmul import Matmul, MatmulArguments
@@ -58,7 +59,7 @@ class Rows:
         g.encode(self, Encoding(), residual, adds=True)
 
 
-Reads = tuple[Matrix | ExpertMatrices | AttentionWork, Rows]
+Reads = tuple[Matrix | ExpertMatrices | AttentionWork | StateLayout, Rows]
 
 
 class Graph:

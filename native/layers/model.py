@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeVar
+from typing import ClassVar, Protocol, Self, TypeVar
 
 from manyslot.native.files.keys import Keys
 from manyslot.native.kernels.attention.kv_layout import KvLayout
+from manyslot.native.kernels.delta_net import StateLayout
 from manyslot.native.layers.attention import Attention
+from manyslot.native.layers.delta_net import DeltaNet
 from manyslot.native.layers.forward import Branch, Forward, Head, Residual, Shapes, tensor_name
 from manyslot.native.layers.graph import Rows
 from manyslot.native.layers.rope import trained_context
@@ -37,13 +39,14 @@ class Layer:
 
     mixer: Sublayer[Branch]
     feed_forward: Sublayer[Branch]
+    second_norm: ClassVar[str] = "ffn_norm"
 
     def __call__(self, g: Forward, x: Residual) -> None:
         x += self.mixer(g, g.norm(x, "attn_norm"))
-        x += self.feed_forward(g, g.norm(x, "ffn_norm"))
+        x += self.feed_forward(g, g.norm(x, self.second_norm))
 
     def own_tensors(self, width: int) -> Shapes:
-        return dict.fromkeys(("attn_norm", "ffn_norm"), (width,))
+        return dict.fromkeys(("attn_norm", self.second_norm), (width,))
 
 
 @dataclass(frozen=True)
@@ -61,13 +64,17 @@ class Model:
 
     @classmethod
     def read(cls, keys: Keys, layers: Iterable[Layer], embedding_scale: float = 1.0, logit_scale: float = 1.0) -> Self:
+        """The file's blocks past `layers` must be its MTP head, which is left unloaded."""
+        layers = tuple(layers)
         keys.require("attention.causal", True)
-        keys.require("nextn_predict_layers", 0)
+        keys.require("nextn_predict_layers", keys.layers - len(layers))
+        unloaded = tuple(f"blk.{block}." for block in range(len(layers), keys.layers))
         if keys.count("embedding_length_out", 0):
             keys.require("embedding_length_out", keys.width)
         vocabulary = keys.tensors[tensor_name(EMBEDDING)][0]
         sizes = keys.width, vocabulary, trained_context(keys), keys.real("attention.layer_norm_rms_epsilon")
-        return cls(tuple(layers), *sizes, tensor_name(OUTPUT) not in keys.tensors, embedding_scale, logit_scale)
+        is_tied, spare = tensor_name(OUTPUT) not in keys.tensors, [n for n in keys.tensors if n.startswith(unloaded)]
+        return cls(layers, *sizes, is_tied, embedding_scale, logit_scale, spare_tensors=tuple(spare))
 
     def forward(self, g: Forward) -> Head:
         x = Residual(g, g.embed(g.matrices(EMBEDDING), g.inputs.tokens, self.embedding_scale))
@@ -106,6 +113,11 @@ class Model:
     def attention(self) -> dict[int, Attention]:
         """The mixers that are attention, by the number of their layer."""
         return {number: layer.mixer for number, layer in enumerate(self.layers) if isinstance(layer.mixer, Attention)}
+
+    @property
+    def state_layouts(self) -> dict[int, StateLayout]:
+        """Those of the recurrent layers, by their numbers."""
+        return {n: layer.mixer.layout for n, layer in enumerate(self.layers) if isinstance(layer.mixer, DeltaNet)}
 
     @property
     def window_tokens(self) -> int:

@@ -5,18 +5,13 @@ from dataclasses import dataclass, replace
 from manyslot.native.files.keys import Keys
 from manyslot.native.layers.attention import Attention, read_windows
 from manyslot.native.layers.feed_forward import Experts
-from manyslot.native.layers.forward import Forward, Residual, Shapes, tensor_name
+from manyslot.native.layers.forward import tensor_name
 from manyslot.native.layers.model import Layer, Model
 
 
 @dataclass(frozen=True)
 class GptOssLayer(Layer):
-    def __call__(self, g: Forward, x: Residual) -> None:
-        x += self.mixer(g, g.norm(x, "attn_norm"))
-        x += self.feed_forward(g, g.norm(x, "post_attention_norm"))
-
-    def own_tensors(self, width: int) -> Shapes:
-        return dict.fromkeys(("attn_norm", "post_attention_norm"), (width,))
+    second_norm = "post_attention_norm"
 
 
 def describe(keys: Keys) -> Model:

@@ -141,12 +141,14 @@ def passes(plan: BatchPlan, most_tokens: int) -> Iterator[BatchPlan]:
         while len(span.tokens) > room:
             later = len(span.tokens) - room
             if room:
-                current.append(span._replace(tokens=span.tokens[:room], logit_rows=max(0, span.logit_rows - later)))
+                rows, tentative = max(0, span.logit_rows - later), max(0, span.tentative_tokens - later)
+                current.append(span._replace(tokens=span.tokens[:room], logit_rows=rows, tentative_tokens=tentative))
             yield current
             span = span._replace(
                 first_position=span.first_position + room,
                 tokens=span.tokens[room:],
                 logit_rows=min(span.logit_rows, later),
+                tentative_tokens=min(span.tentative_tokens, later),
             )
             current, room = [], size
         current.append(span)

@@ -23,6 +23,8 @@ class Label(IntEnum):
     NORM = 3
     ACTIVATION = 4
     KV_STORE = 5
+    FILTER = 6
+    DELTA_RULE = 7
 
 
 class Count:

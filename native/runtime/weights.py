@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
@@ -65,7 +65,9 @@ def scale_name(name: str) -> str:
 
 
 def runs_of_one_format(file: GgufFile, names: Iterable[str]) -> list[list[Tensor]]:
-    return [list(run) for _, run in groupby((file.tensors[name] for name in names), lambda tensor: tensor.kind)]
+    """A vector counts as a matrix of one row."""
+    tensors = (t if len(t.shape) > 1 else replace(t, shape=(1, *t.shape)) for t in (file.tensors[n] for n in names))
+    return [list(run) for _, run in groupby(tensors, lambda tensor: tensor.kind)]
 
 
 class Weights:
@@ -74,8 +76,8 @@ class Weights:
     def __init__(self, file: GgufFile, library: Library, workers: Workers) -> None:
         self._file, self._library, self._workers = file, library, workers
         self._tile_rows = library.isa.tile_rows
-        tensors = [tensor for tensor in file.tensors.values() if len(tensor.shape) > 1]
-        self.widest_row = max(tensor.shape[-1] for tensor in tensors)
+        tensors = file.tensors.values()
+        self.widest_row = max(tensor.shape[-1] for tensor in tensors if len(tensor.shape) > 1)
         self._total_bytes, self._read_bytes, self._reported_at = sum(map(repacked_bytes, tensors)), 0, time.monotonic()
         # Padding and rounding each add at most a tile to a node's share of a tensor. What is unused costs nothing.
         spare_bytes = sum(math.prod(t.shape[:-2]) * (2 * self._tile_bytes(t) + CACHE_LINE_BYTES) for t in tensors)

@@ -10,7 +10,7 @@ from manyslot.bench.random_model import LOGIT_DEVIATION, QUANTS, main, matrix_ki
 from manyslot.native.convert.quantiser import quantise
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.tokeniser.vocabulary import Vocabulary
-from tests.support.models import random_tokens
+from tests.support.models import RECURRENT_SHAPES, random_tokens
 from tests.support.references import float_logits, kl_divergence, llama_cpp_logits
 
 TOKENS = random_tokens(48, 1000)
@@ -40,7 +40,15 @@ def test_rope_freqs_matter(tmp_path):
     assert kl_divergence(float_logits(scaled, tokens), float_logits(plain, tokens)) > 0.1
 
 
-@pytest.mark.parametrize(("name", "quant"), [("tiny", "Q4_K_M"), ("tiny-smollm2", "Q4_K_M"), ("tiny-smollm2", "Q4_0")])
+@pytest.mark.parametrize(
+    ("name", "quant"),
+    [
+        ("tiny", "Q4_K_M"),
+        ("tiny-smollm2", "Q4_K_M"),
+        ("tiny-smollm2", "Q4_0"),
+        *((name, "Q4_K_M") for name in RECURRENT_SHAPES),
+    ],
+)
 def test_formats_are_mixed_as_the_quantiser_mixes_them(tmp_path, name, quant):
     shape = replace(SHAPES[name], layers=12, feed_forward_width=256)
     quantise(write_random_model(tmp_path / "floats.gguf", shape, "F16"), tmp_path / "real.gguf", quant)

@@ -1,5 +1,6 @@
 """A request's logits are the same bits, whatever else is going on."""
 
+from itertools import product
 from random import Random
 
 import numpy as np
@@ -24,6 +25,8 @@ def models(tmp_path_factory):
 def fill_pool_with_nan(runner):
     for page in range(runner.pool_pages):
         runner.write_page(page, b"\xff" * runner.page_bytes)
+    for state, layer in product(range(len(LENGTHS)), range(runner.states.layers if runner.states else 0)):
+        runner.states.write(state, layer, b"\xff" * runner.states.layer_bytes)
 
 
 def in_a_crowd(runner, prompts, random):
@@ -36,7 +39,7 @@ def in_a_crowd(runner, prompts, random):
         for index in random.sample(unfinished, random.randint(1, len(unfinished))):
             done = len(logits[index])
             tokens = prompts[index][done : done + random.choice([1, 1, 1, 2, 3, 7, 40])]
-            plan.append(Span(index, done, tokens, pages[index], len(tokens)))
+            plan.append(Span(index, done, tokens, pages[index], len(tokens), state=index))
         rows = iter(runner.run(plan).logits.copy())
         for span in plan:
             logits[span.sequence] += [next(rows) for _ in span.tokens]

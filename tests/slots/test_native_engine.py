@@ -49,7 +49,9 @@ class FastMachine(Machine):
 def native_driver(model, batch_tokens=2048, drafts=False, **settings):
     with closing(NativeRunner(GgufFile(model), replace(ROOMY, **settings))) as runner:
         sampler = RecordingSampler(runner.workers, model)
-        yield Driver(runner, sampler, batch_tokens=batch_tokens, drafts=drafts, machine=FastMachine())
+        yield Driver(
+            runner, sampler, vocabulary_size=1024, batch_tokens=batch_tokens, drafts=drafts, machine=FastMachine()
+        )
 
 
 def outcome(driver, client):
@@ -104,6 +106,24 @@ def test_drafts_and_a_cached_prefix_change_no_logit_in_any_family(tmp_path, shap
     assert clients[0].started.cached_tokens == 192  # past Gemma's window
     tokens = [token for client in clients for token in client.heard(Token)]
     assert sum(token.drafted_tokens for token in tokens) > sum(token.was_drafted for token in tokens) > 10
+
+
+def test_a_recurrent_model_changes_no_logit_when_preempted_or_restored(tmp_path):
+    path = write_random_model(tmp_path / "model.gguf", "tiny-qwen35")
+    requests = list(zip(PROMPTS, SAMPLINGS, strict=True))[5:9]
+    with native_driver(path) as driver:
+        expected = [outcome(driver, driver.ask(p, NEW_TOKENS, sampling=s, cache_prompt=False)) for p, s in requests]
+        next_turn = driver.ask(PROMPTS[11], 40, slot=0).conversation + text("next", 9)
+        driver.act("save", 0, tmp_path / "chat")
+        cold = outcome(driver, driver.ask(next_turn, cache_prompt=False))
+    with native_driver(path, 50, pool_tokens=448, pass_tokens=19, threads=2) as driver:
+        clients = [driver.send(prompt, NEW_TOKENS, sampling=sampling) for prompt, sampling in requests]
+        driver.run()
+        assert driver.preempted and [outcome(driver, client) for client in clients] == expected
+        before = driver.prompt_tokens
+        assert driver.act("restore", 0, tmp_path / "chat").tokens == 300
+        assert outcome(driver, driver.ask(next_turn)) == cold
+        assert driver.prompt_tokens - before < 64
 
 
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])

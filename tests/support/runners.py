@@ -15,4 +15,4 @@ def open_runner(path, workers=1, groups=1, nodes=1, available_bytes=1 << 34, poo
 
 
 def alone(runner, tokens):
-    return runner.run([Span(0, 0, tokens, range(runner.pool_pages), len(tokens))]).logits.copy()
+    return runner.run([Span(0, 0, tokens, range(runner.pool_pages), len(tokens), state=0)]).logits.copy()

@@ -33,6 +33,7 @@ class StoreArguments(NamedTuple, Generic[T]):
     key_norm: T
     epsilon_bits: T
     scale_bits: T
+    query_spacing: T  # 2 if a head of gates follows each head of queries, or else 1
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class StoreKv:
             self._rotate(e, isa, vector_at, rotation, scale)
 
         with e.loop(head_at * layout.group, (head_at + vector_bytes) * layout.group, vector_bytes) as query_at:
-            ready(a.queries + row + query_at, a.query_bias + query_at, a.query_norm, float_of(a.scale_bits))
+            query = a.queries + row + query_at * a.query_spacing
+            ready(query, a.query_bias + query_at, a.query_norm, float_of(a.scale_bits))
         if not self.has_kv:
             return
         page = first_page + e.load(a.pages + token * 8) * page_stride

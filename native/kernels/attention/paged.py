@@ -52,6 +52,7 @@ class AttentionArguments(NamedTuple, Generic[T]):
     target_stride: T
     window_tokens: T
     sinks: T
+    query_spacing: T  # 2 if a head of gates follows each head of queries, or else 1
 
 
 class Tile:
@@ -68,9 +69,9 @@ class Tile:
     def query_head(self, row: Value) -> Value:
         return self.kv.head * self.layout.group + row % self.layout.group
 
-    def place(self, row: Value, buffer: Value, stride: Value) -> Value:
+    def place(self, row: Value, buffer: Value, stride: Value, spacing: Value | int = 1) -> Value:
         token: Value = self.chunk.first_row + row // self.layout.group
-        return buffer + token * stride + self.query_head(row) * (4 * self.layout.head_size)
+        return buffer + token * stride + self.query_head(row) * spacing * (4 * self.layout.head_size)
 
     def waiting_result(self, row: Value, segment: Value) -> Value:
         first_token = self.chunk.first_result + (segment - self.chunk.first_segment) * self.chunk.tokens
@@ -143,7 +144,7 @@ class Attention:
                     visible = t.chunk.first_position + row // layout.group + 1 - segment * SEGMENT_TOKENS
                     result = (results + index * size).where(folds, t.waiting_result(row, segment))
                     passed = (visible - t.a.window_tokens).at_least(0).at_most(SEGMENT_TOKENS)
-                    query = t.place(row, t.a.queries, t.a.query_stride)
+                    query = t.place(row, t.a.queries, t.a.query_stride, t.a.query_spacing)
                     e.store_fields(
                         rows + index * QUERY_ROW_BYTES, QueryRow(query, passed, visible.at_most(SEGMENT_TOKENS), result)
                     )

@@ -8,6 +8,7 @@ from manyslot.bench.limits import ModelCosts, Rates, read_layer_windows
 from manyslot.bench.load.measures import LeastWork, Spread, measure
 from manyslot.bench.load.replies import Reply
 from manyslot.bench.load.workload import Workload
+from manyslot.bench.model_shapes import SHAPES
 from manyslot.bench.modes.sweep import kv_scale
 from manyslot.bench.random_model import write_random_model
 from tests.gpu_offload.models import write_family
@@ -78,6 +79,13 @@ def test_a_models_cost_comes_from_its_tensors(tmp_path, shape, layer_weights, he
     assert model.rates(LeastWork(tokens=10, sampled_tokens=3, steps=2, kv_reads=50), 2) == Rates(
         10 * layer_weights + 3 * head_weights, weight_bytes + 25 * kv_bytes
     )
+
+
+@pytest.mark.parametrize("shape", ["tiny-qwen35", "tiny-qwen3next"])
+def test_a_recurrent_layer_costs_its_state_and_no_kv(tmp_path, shape):
+    model = ModelCosts.read(write_random_model(tmp_path / "model.gguf", replace(SHAPES[shape], layers=3)))
+    assert model.kv_bytes_per_token == 2 * 128 * 2
+    assert model.rates(LeastWork(sampled_tokens=3), 1).bytes_per_second == 3 * 2 * (4 * 64 * 64) * 4
 
 
 def test_a_smaller_kv_type_reads_fewer_bytes():

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from manyslot.bench.predict.burst import Stopwatch, predict_burst
+from manyslot.bench.predict.costs import delta_rule_seconds
 from manyslot.bench.predict.machine import SHIPPED, described_machine
 from manyslot.bench.predict.tiles import Phase, phases, simulate
 from manyslot.bench.predict.trace import Trace
@@ -16,6 +17,7 @@ from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import place_workers
 from manyslot.native.host.shares import Seat, l3_workers
+from manyslot.native.loader import read_model
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import NativeSettings
 from manyslot.slots.engine import EngineSettings
@@ -92,6 +94,17 @@ def test_tiles_are_counted_as_the_runner_makes_them(tmp_path, users, context_tok
         assert sorted(matmul.tiles for matmul in trace.matmuls.elements()) == sorted(
             matrix.tiles for matrix in runner.weights.matrices
         )
+
+
+def test_a_recurrent_models_states_are_counted_and_priced(tmp_path):
+    file = GgufFile(write_random_model(tmp_path / "model.gguf", "tiny-qwen35"))
+    machine = described_machine("genoa-48-nps1", settings := NativeSettings())
+    trace = Trace(file, read_model(file), settings, machine.isa, len(machine.seats))
+    counted = {phase.name: (phase.repeats, len(phase.costs)) for phase in phases(trace, machine.seats, 3, 100)}
+    assert (counted["filter"], counted["delta rule"]) == ((2, 3 * (2 + 2 + 4)), (2, 3 * 4 * 64 // 32))
+    (layout,) = trace.delta_rules
+    seconds = delta_rule_seconds([Span(user, 0, [1], [user]) for user in range(48)], layout, machine)
+    assert seconds > 48 * 2 * (4 * 64 * 64 * 4) / machine.peaks.bytes_per_second
 
 
 def test_a_burst_waits_for_slots():

@@ -7,7 +7,7 @@ import pytest
 
 from manyslot.native.compiler.library import Library
 from manyslot.native.compiler.value import F32, I16, vector
-from manyslot.native.kernels.maths import exp, silu
+from manyslot.native.kernels.maths import exp, silu, softplus
 from manyslot.native.runtime.workers import KERNEL
 from tests.support.instruction_sets import ISAS
 
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.parametrize("isa", ISAS)
 FUNCTIONS = {
     "exp": exp,
     "silu": silu,
+    "softplus": softplus,
     "from_half": lambda isa, x: isa.from_half(x),
     "to_half": lambda isa, x: isa.to_half(x),
 }
@@ -59,3 +60,8 @@ def test_half_precision_both_ways(apply):
     ties = (finite + np.roll(finite, 1)) / 2
     floats = np.concatenate([finite, ties, np.nextafter(ties, 0), np.full(16, np.nan, np.float32)])
     np.testing.assert_array_equal(apply("to_half", floats, np.float16), floats.astype(np.float16))
+
+
+def test_softplus(apply):
+    x = np.linspace(-59, 200, 1 << 16, dtype=np.float32)
+    np.testing.assert_allclose(apply("softplus", x), np.logaddexp(x.astype(np.float64), 0), rtol=1e-6)

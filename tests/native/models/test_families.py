@@ -17,6 +17,7 @@ from manyslot.native.budget import OVERHEAD_BYTES, pass_bytes
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.topology import Host
+from manyslot.native.layers.delta_net import DeltaNet
 from manyslot.native.layers.model import Layer
 from manyslot.native.layers.rope import LONG_DIVISORS, SHORT_DIVISORS
 from manyslot.native.loader import families, read_model
@@ -81,6 +82,13 @@ def in_mixers(has_window, change):
     return in_layers(changed)
 
 
+def in_delta_nets(**changes):
+    def changed(layer, _):
+        return replace(layer, mixer=replace(layer.mixer, **changes)) if isinstance(layer.mixer, DeltaNet) else layer
+
+    return in_layers(changed)
+
+
 FEATURES = {
     "qwen2 bias": without("layer.mixer", biased=False),
     "qwen2 halves": without("layer.mixer.rope", neox=False),
@@ -106,6 +114,11 @@ FEATURES = {
     "phi halves": without("layer.mixer.rope", neox=False),
     "phi long factors": without("layer.mixer.rope", divisors=SHORT_DIVISORS),
     "phi magnitude": without("layer.mixer.rope", magnitude=1.0),
+    "qwen35 key heads in turn": in_delta_nets(grouped=True),
+    "qwen35moe key heads in turn": in_delta_nets(grouped=True),
+    "qwen35moe last choice": without("layer.feed_forward.routed", chosen=3),
+    "qwen35moe shared expert": in_layers(lambda layer, _: replace(layer, feed_forward=layer.feed_forward.routed)),
+    "qwen3next grouped heads": in_delta_nets(grouped=False),
     "granite embedding scale": without(embedding_scale=1.0),
     "granite attention scale": without("layer.mixer", scale=0.0),
     "granite residual scale": without("layer", residual_scale=1.0),
@@ -158,6 +171,8 @@ def test_weights_larger_than_memory_are_left_to_llama_cpp(reference, monkeypatch
         ("tiny-gemma3", {"layers": 7}, {"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 300.0}),
         ("tiny-gemma3", {}, stretched("yarn", 4.0) | {"attention.sliding_window": 3}),
         ("tiny-gemma3", {}, {"attention.sliding_window": 0}),
+        ("tiny-qwen35", {"fused": ("attn_qkv",), "value_heads": 6}, {}),
+        ("tiny-qwen3next", {"fused": ("ssm_in",)}, {}),  # as its first files are
         ("tiny-phi", {}, {"attention.sliding_window": 20}),  # which llama.cpp ignores
         ("tiny-mixtral", {"qkv_bias": True, "long_rope": True}, {"rope.scaling.type": "longrope"}),
         ("tiny-gemma4", {"storing_layers": 0}, {"rope.freq_base_swa": 300.0, "final_logit_softcapping": 0.0}),
@@ -169,6 +184,13 @@ def test_rarer_settings_agree_too(tmp_path, shape, changes, settings):
     path = write_random_model(tmp_path / "model.gguf", shape, "F16")
     tokens = TOKENS[: 40 if shape.layers > 7 else 200]
     assert divergence(path, llama_cpp_logits(path, tokens)) < 10 * MOST_DIVERGENCE["F16"]
+
+
+def test_an_mtp_block_is_left_unloaded(tmp_path):
+    path = write_random_model(tmp_path / "model.gguf", replace(SHAPES["tiny-qwen35"], layers=4), "F16")
+    shorter = write_random_model(tmp_path / "shorter.gguf", "tiny-qwen35", "F16")
+    (file := GgufFile(path)).metadata["qwen35.nextn_predict_layers"] = 1
+    assert read_model(file).layers == read_model(GgufFile(shorter)).layers
 
 
 UNREAD_SETTINGS = {
@@ -267,6 +289,13 @@ def test_nan_reaches_no_neighbour_through_the_experts(reference):
         ("tiny-gemma4", "gemma4.attention.shared_kv_layers", 9, "layers of different kinds"),
         ("tiny-gemma4", "gemma4.attention.value_length_swa", 128, "value_length_swa"),
         ("tiny-gemma4", "gemma4.embedding_length_per_layer_input", 48, "widths"),
+        ("tiny-qwen35", "qwen35.rope.dimension_sections", np.array([4, 2, 2, 0]), "unturned"),
+        ("tiny-qwen35", "qwen35.attention.recurrent_layers", np.array([True] * 3), "no layer of attention"),
+        ("tiny-qwen35", "qwen35.attention.recurrent_layers", np.array([True]), "does not match its layers"),
+        ("tiny-qwen35", "qwen35.ssm.group_count", 3, "4 value heads over 3 key heads"),
+        ("tiny-qwen35", "qwen35.ssm.inner_size", 512, "inner_size"),
+        ("tiny-qwen35", "qwen35.nextn_predict_layers", 3, "no layer of attention"),
+        ("tiny-qwen2", "qwen2.nextn_predict_layers", 1, "nextn_predict_layers"),
         ("tiny-qwen2", "qwen2.attention.value_length", 32, "different sizes"),
         ("tiny-qwen2", "prism.hadamard.version", 1, "hadamard"),
     ],

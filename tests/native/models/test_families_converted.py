@@ -14,6 +14,7 @@ from string import ascii_lowercase
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file, save_file
 
 from tests.support.checkpoints import write_sentencepiece
 from tests.support.models import SMOLLM_REPO, random_tokens
@@ -42,6 +43,10 @@ GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 12, "top_k_experts": 
 # llama.cpp rounds YaRN's ramp whatever the checkpoint says.
 GPT_OSS = {"head_dim": 64, "num_local_experts": 6, "num_experts_per_tok": 2, "hidden_size": 288, "sliding_window": 70}
 GPT_OSS |= {"rope_parameters": YARN | {"truncate": True}, "vocab_size": 49152}
+DELTA_NET = {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 6, "vocab_size": 49152}
+DELTA_NET |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+SHARED_EXPERT = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+SHARED_EXPERT |= {"shared_expert_intermediate_size": 96}
 CONFIGS = {
     "qwen2": {},
     "qwen3": {"head_dim": 80, "rope_parameters": YARN},
@@ -52,6 +57,11 @@ CONFIGS = {
     "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 128},
     "granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.07, "residual_multiplier": 0.4}
     | {"logits_scaling": 2.0},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_text mtp fused": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
+    "qwen3_5_moe_text mtp fused": DELTA_NET | SHARED_EXPERT,
+    "qwen3_next": DELTA_NET | SHARED_EXPERT,
     "gemma4_text e2b": GEMMA4 | SMALL_GEMMA4,
     "gemma4_text e2b fused": GEMMA4 | SMALL_GEMMA4,
     "gemma4_text 26b": GEMMA4 | LARGE_GEMMA4 | GEMMA4_EXPERTS,
@@ -73,15 +83,30 @@ def write_byte_fallback_bpe(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(special | {"tokenizer_class": "PreTrainedTokenizerFast"}))
 
 
+def add_mtp_head(folder):
+    """transformers makes none. This one repeats the last layer."""
+    tensors, width = load_file(folder / "model.safetensors"), SIZES["hidden_size"]
+    tensors |= {f"mtp.layers.0.{name.split('.2.', 1)[1]}": tensors[name] for name in tensors if "layers.2." in name}
+    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    tensors |= {f"mtp.{name}.weight": np.ones(width, np.float32) for name in norms}
+    save_file(tensors | {"mtp.fc.weight": np.ones((width, 2 * width), np.float32)}, folder / "model.safetensors")
+
+
 @pytest.mark.parametrize("case", CONFIGS)
 def test_all_three_agree(tmp_path, case):
-    model_type, flags = case.split()[0], ["--fuse-qkv"] if "fused" in case else []
+    model_type, flags = case.split()[0], ["--fuse-qkv", "--fuse-gate-up-exps"] if "fused" in case else []
     python, path = os.environ.get("LLAMA_CONVERTER_PYTHON", sys.executable), tmp_path / "model.gguf"
     (folder := tmp_path / "random").mkdir()
     order = {"model_type": model_type, "config": SIZES | CONFIGS[case], "tokens": TOKENS}
     script = Path(__file__).parents[2] / "support" / "transformers_model.py"
     subprocess.run([python, "-P", script, folder, json.dumps(order)], check=True)
-    if model_type in ("qwen3_moe", "gpt_oss"):  # the converter wants a byte-level vocabulary that it knows
+    config = folder / "config.json"  # under this one name, transformers would replace the vocabulary's own split
+    config.write_text(config.read_text().replace('"qwen3_5_moe_text"', '"qwen3_5_text"'))
+    if "mtp" in case:
+        add_mtp_head(folder)
+    elif "linear_num_key_heads" in CONFIGS[case]:
+        flags.append("--no-mtp")
+    if CONFIGS[case].get("vocab_size") == 49152:  # the converter wants a byte-level vocabulary that it knows
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(hf_hub_download(SMOLLM_REPO, name), folder / name)
     elif model_type == "gemma4_text":

@@ -10,14 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from manyslot.bench.model_shapes import SHAPES, FamilyShape, experts
+from manyslot.bench.model_shapes import SHAPES, DeltaNetShape, FamilyShape, experts
 from manyslot.bench.random_model import write_random_model
 from manyslot.native.compiler.library import Library
 from manyslot.native.host.shares import Seat
 from manyslot.native.runtime.workers import Workers
 from manyslot.native.sampling.sampler import NativeSampler
+from manyslot.slots.drafts import MOST_DRAFT_TOKENS
 from manyslot.slots.request import Request, Sampling
-from manyslot.slots.runner import PAGE_TOKENS, Span
+from manyslot.slots.runner import NO_STATE, PAGE_TOKENS, Span
 from tests.support.guard_pages import guard_buffers, guarded_copy
 from tests.support.instruction_sets import ISAS_OF_FAMILIES
 from tests.support.models import FAMILY_SHAPES, random_tokens
@@ -28,24 +29,30 @@ ODD_SHAPES = [
     FamilyShape(1, 96, 160, 6, 2, 48, 1001, 512, family="qwen3", qkv_bias=True),
     FamilyShape(1, 96, 32, 1, 1, 32, 261, 512, tied_output=True, keys=experts(3, 3)),
     replace(SHAPES["tiny-gemma3"], layers=1, vocabulary_size=263, keys={"attention.sliding_window": 1}),
+    DeltaNetShape(3, 96, 32, 2, 1, 32, 261, 512, period=2, key_heads=1, value_heads=3, state_size=32, fused=()),
 ]
 sides = pytest.mark.parametrize("side", ["start", "end"])
 
 
 @sides
 @pytest.mark.parametrize("isa", ISAS_OF_FAMILIES)
-@pytest.mark.parametrize("shape", [*FAMILY_SHAPES, *ODD_SHAPES], ids=[*FAMILY_SHAPES, "widths", "experts", "window"])
+@pytest.mark.parametrize(
+    "shape", [*FAMILY_SHAPES, *ODD_SHAPES], ids=[*FAMILY_SHAPES, "widths", "experts", "window", "states"]
+)
 def test_a_model_with_every_buffer_full(tmp_path, monkeypatch, shape, isa, side):
     guard_buffers(monkeypatch, side)
     path = write_random_model(tmp_path / "model.gguf", shape)
     with open_runner(path, 3, nodes=2, pool_tokens=POOL_TOKENS, pass_tokens=32, isa=isa) as runner:
         last_token = runner.model.vocabulary - 1
         tokens, pages = [last_token, *random_tokens(POOL_TOKENS - 2, last_token), 0], range(runner.pool_pages)
-        runner.run([Span(0, 0, tokens[:160], pages, 1)])
+        state = runner.states.count - 1 if runner.states else NO_STATE
+        runner.run([Span(0, 0, tokens[:160], pages, 1, state=state, snapshots=[(160, 0)])])
         # 128 rows fill the buffer of logits, in four whole passes, up to the pool's last position.
-        logits = runner.run([Span(0, 160, tokens[160:], pages, 128, wants_hidden=True)]).logits.copy()
+        span = Span(0, 160, tokens[160:], pages, 128, True, state=state, tentative_tokens=MOST_DRAFT_TOKENS)
+        logits = runner.run([span]).logits.copy()
         assert np.isfinite(logits).all()
-        assert np.array_equal(runner.run([Span(0, POOL_TOKENS - 1, tokens[-1:], pages, 1)]).logits, logits[-1:])
+        last = Span(0, POOL_TOKENS - 1, tokens[-1:], pages, 1, state=state)
+        assert np.array_equal(runner.run([last]).logits, logits[-1:])
 
 
 @sides
