@@ -61,21 +61,14 @@ class Emitter:
     def constants(self, numbers: Sequence[int], element: Type) -> Value:
         return Value(self.builder, ir.Constant(vector(element, len(numbers)), list(numbers)))
 
-    def table_entries(self, name: str, table: Sequence[int], indices: Value) -> Value:
-        """Looks up 32-bit words in a constant table, of which the module keeps one copy for each name."""
+    def table_entry(self, name: str, table: Sequence[int], index: Value) -> Value:
+        """Looks up a 32-bit word in a constant table, of which the module keeps one copy for each name."""
         module = self.builder.module
         if name not in module.globals:
             words = ir.GlobalVariable(module, ir.ArrayType(I32, len(table)), name)
             words.initializer, words.global_constant, words.linkage = words.value_type(list(table)), True, "internal"
         start = Value(self.builder, self.builder.ptrtoint(module.globals[name], I64))
-        if indices.lanes == 1:
-            return self.load(start + indices.to(I64, signed=False) * 4, I32)
-        # A gather instruction is slower than this on AMD's CPUs, and far slower on Intel's with the Downfall fix.
-        found, pairs = indices.like(0), indices.view(I64)
-        for lane in range(indices.lanes):
-            index = pairs.lane(lane // 2) >> lane % 2 * 32 & 0xFFFFFFFF
-            found = found.with_lane(lane, self.load(start + index * 4, I32))
-        return found
+        return self.load(start + index.to(I64, signed=False) * 4, I32)
 
     def variable(self, initial: Value | int) -> Variable:
         return Variable(self.builder, initial if isinstance(initial, Value) else self.constant(initial))

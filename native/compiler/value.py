@@ -12,6 +12,10 @@ F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 
+def integer(size_bytes: int) -> Type:
+    return ir.IntType(8 * size_bytes)
+
+
 def vector(element: Type, count: int) -> Type:
     return ir.VectorType(element, count)
 

@@ -7,7 +7,7 @@ from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I8, I32, Value
 from manyslot.native.files.gguf_file import BLOCK_SIZES
-from manyslot.native.kernels.matmul.description import FileBlock, Floating, Format, Quantised, byte
+from manyslot.native.kernels.matmul.description import BitReader, Floating, Format, Quantised, byte
 from manyslot.native.kernels.matmul.encode import RUN, RUN_VALUES
 from manyslot.native.kernels.matmul.stripes import Block, tile_place
 
@@ -47,7 +47,7 @@ class Repack:
             place = target.moved(block_at // size)
             with e.loop(0, isa.tile_rows) as row:
                 source = a.source + (tile * isa.tile_rows + row).at_most(a.rows - 1) * a.row_bytes + block_at
-                for name, index, element in self.weights.elements(isa, FileBlock(e, source)):
+                for name, index, element in self.weights.elements(isa, BitReader(e, source)):
                     e.store(Block(e, isa, place, row)[name].address(index), element)
 
 

@@ -14,8 +14,8 @@ from gguf import GGMLQuantizationType as Kind
 from gguf import quants
 
 from manyslot.native.compiler.emitter import Emitter
-from manyslot.native.compiler.value import I32, Value
-from manyslot.native.kernels.matmul.description import HALF, Elements, FileBlock, Quantised, Words, joined, look_up
+from manyslot.native.compiler.value import Value, integer
+from manyslot.native.kernels.matmul.description import HALF, BitReader, Elements, Quantised, Words, joined, look_up
 from manyslot.native.kernels.matmul.stripes import EVERY_BYTE, Block, Field, byte_bits, fields
 
 OCTETS = range(32)  # of a block
@@ -34,63 +34,62 @@ def codebook(kind: Kind) -> tuple[int, ...]:
     return tuple((nibbles << NIBBLE_AT[: grid.shape[1]]).sum(axis=1).tolist())
 
 
-def entries(e: Emitter, kind: Kind, indices: Value) -> Value:
-    return e.table_entries(kind.name, codebook(kind), indices)
+def entry(e: Emitter, kind: Kind, index: Value) -> Value:
+    return e.table_entry(kind.name, codebook(kind), index)
 
 
-def sign_nibbles(f: FileBlock, at: int, first: int = 0, count: int = 8) -> Value:
+def sign_nibbles(f: BitReader, at: int, first: int = 0, count: int = 8) -> Value:
     """Reads an octet's signs, as a 1 in each negative weight's nibble. Seven are followed by their parity."""
     octets = (signs if count == 8 else signs | signs.bit_count() % 2 << 7 for signs in range(1 << count))
     table = [sum((signs >> weight & 1) << bit for weight, bit in enumerate(NIBBLE_AT)) for signs in octets]
-    return f.e.table_entries(f"signs of {count}", table, f.bits(at, first, count))
+    return f.e.table_entry(f"signs of {count}", table, f.bits(at, first, count))
 
 
 def recoded(
-    f: FileBlock, factors: list[Value], indices: Sequence[Value] = (), signs: Sequence[Value] = (), high_bits: int = 0
+    f: BitReader, factors: list[Value], indices: Sequence[Value] = (), signs: Sequence[Value] = (), index_bits: int = 8
 ) -> Elements:
-    """A word of signs serves four octets, and an element of the indices' high bits serves a lap."""
+    """An element of the indices serves a lap, and a word of signs serves four octets."""
     return {
         "scale": [f.bits(0, count=16)],
         "factors": joined(factors, 4),
-        "indices": joined([index & 255 for index in indices], 8),
-        "high_bits": joined([index >> 8 for index in indices], high_bits, 8 * high_bits) if high_bits else [],
+        "indices": joined([index.to(integer(index_bits)) for index in indices], index_bits, 8 * index_bits),
         "signs": joined(signs, 1, 4),
     }
 
 
-def recode_iq1_s(f: FileBlock) -> Elements:
+def recode_iq1_s(f: BitReader) -> Elements:
     high = [f.bits(34 + n // 4 * 2, n % 4 * 3, 3) | f.bits(34 + n // 4 * 2, 15, 1) << 3 for n in OCTETS]
     factors = [f.bits(34 + 2 * group, 12, 3) for group in range(8)]
-    return recoded(f, factors, [f.bits(2 + n) | high[n] << 8 for n in OCTETS], high_bits=4)
+    return recoded(f, factors, [f.bits(2 + n) | high[n] << 8 for n in OCTETS], index_bits=12)
 
 
-def recode_iq1_m(f: FileBlock) -> Elements:
+def recode_iq1_m(f: BitReader) -> Elements:
     factors = [f.bits(48 + group // 4 * 2, group % 4 * 3, 3) for group in range(16)]
-    elements = recoded(f, factors, [f.bits(n) | f.bits(32, 4 * n, 4) << 8 for n in OCTETS], high_bits=4)
+    elements = recoded(f, factors, [f.bits(n) | f.bits(32, 4 * n, 4) << 8 for n in OCTETS], index_bits=12)
     return {**elements, "scale": joined([f.bits(at, 12, 4) for at in range(48, 56, 2)], 4)}
 
 
-def recode_iq2_xxs(f: FileBlock) -> Elements:
+def recode_iq2_xxs(f: BitReader) -> Elements:
     factors = [f.bits(6 + 8 * group, 28, 4) for group in range(8)]
     signs = [sign_nibbles(f, 6 + n // 4 * 8, n % 4 * 7, 7) for n in OCTETS]
     return recoded(f, factors, [f.bits(2 + n // 4 * 8 + n % 4) for n in OCTETS], signs)
 
 
-def recode_iq2_xs(f: FileBlock) -> Elements:
+def recode_iq2_xs(f: BitReader) -> Elements:
     factors, signs = [f.bits(66, 4 * g, 4) for g in range(16)], [sign_nibbles(f, 2 + 2 * n, 9, 7) for n in OCTETS]
-    return recoded(f, factors, [f.bits(2 + 2 * n, 0, 9) for n in OCTETS], signs, high_bits=1)
+    return recoded(f, factors, [f.bits(2 + 2 * n, 0, 9) for n in OCTETS], signs, index_bits=9)
 
 
-def recode_iq2_s(f: FileBlock) -> Elements:
+def recode_iq2_s(f: BitReader) -> Elements:
     factors, signs = [f.bits(74, 4 * g, 4) for g in range(16)], [sign_nibbles(f, 34 + n) for n in OCTETS]
-    return recoded(f, factors, [f.bits(2 + n) | f.bits(66, 2 * n, 2) << 8 for n in OCTETS], signs, high_bits=2)
+    return recoded(f, factors, [f.bits(2 + n) | f.bits(66, 2 * n, 2) << 8 for n in OCTETS], signs, index_bits=10)
 
 
-def recode_iq3_xxs(f: FileBlock) -> Elements:
+def recode_iq3_xxs(f: BitReader) -> Elements:
     """There is room to spell out half of the quads: the second of each octet."""
     signs = [sign_nibbles(f, 66 + n // 4 * 4, n % 4 * 7, 7) for n in OCTETS]
     factors = [f.bits(66 + 4 * group, 28, 4) for group in range(8)]
-    second_quads = [entries(f.e, Kind.IQ3_XXS, f.bits(3 + 2 * n)) | signs[n] >> 1 & 8 * EVERY_BYTE for n in OCTETS]
+    second_quads = [entry(f.e, Kind.IQ3_XXS, f.bits(3 + 2 * n)) | signs[n] >> 1 & 8 * EVERY_BYTE for n in OCTETS]
     return {
         **recoded(f, factors, [f.bits(2 + 2 * n) for n in OCTETS]),
         "signs": joined([octet & EVERY_BYTE for octet in signs], 1, 8),
@@ -98,20 +97,21 @@ def recode_iq3_xxs(f: FileBlock) -> Elements:
     }
 
 
-def recode_iq3_s(f: FileBlock) -> Elements:
+def recode_iq3_s(f: BitReader) -> Elements:
     """Its weights are the odd numbers from -15 to 15, and become plain nibbles."""
-    quads = [entries(f.e, Kind.IQ3_S, f.bits(2 + quad) | f.bits(66, quad, 1) << 8) for quad in range(64)]
+    quads = [entry(f.e, Kind.IQ3_S, f.bits(2 + quad) | f.bits(66, quad, 1) << 8) for quad in range(64)]
     nibbles = [(octet | SIGN_BITS) ^ sign_nibbles(f, 74 + n) * 15 for n, octet in enumerate(joined(quads, 4, 8))]
     return {**recoded(f, [f.bits(106, 4 * group, 4) for group in range(8)]), "nibbles": nibbles}
 
 
 def magnitudes(kind: Kind, b: Block, lap: Value, octet: int) -> Value:
-    indices = b["indices"].after(lap * 8).load(octet // 4) >> octet % 4 * 8 & 255
-    if high := b.place.striping.fields.get("high_bits"):
-        bits = b["high_bits"].after(lap * high.width).load().to(I32, signed=False)
-        left = 8 - octet * high.width
-        indices |= (bits << left if left > 0 else bits >> -left) & ((1 << high.width) - 1) << 8
-    return entries(b.e, kind, indices)
+    """Scalar loads leave the vector units free. A gather instruction is slower on AMD, and on Intel since Downfall."""
+    bits = b["indices"].field.width  # eight indices take as many bytes as one has bits
+    first_row, found = b["indices"].after(lap * bits).address(), b.e.constant(0, b.isa.integers)
+    for lane in range(b.isa.lanes):
+        index = BitReader(b.e, first_row).bits(lane * bits, octet * bits, bits)
+        found = found.with_lane(lane, entry(b.e, kind, index))
+    return found
 
 
 def iq1_codes(b: Block, lap: Value, quad: int) -> Value:
@@ -153,25 +153,25 @@ Iq1 = partial(Indexed, code_bits=5, offset=9, largest=9, codes=iq1_codes)  # -1,
 Iq2 = partial(Indexed, code_bits=8, largest=max(quants.IQ2_S.grid_map))
 # fmt: off
 CODEBOOK_FORMATS = (
-    Iq1(Kind.IQ1_S, fields(scale=HALF, factors=Words(1), indices=Words(8), high_bits=Words(4)), recode=recode_iq1_s),
+    Iq1(Kind.IQ1_S, fields(scale=HALF, factors=Words(1), indices=Field(12, 4)), recode=recode_iq1_s),
     Iq1(
-        Kind.IQ1_M, fields(scale=HALF, factors=Words(2), indices=Words(8), high_bits=Words(4)),
+        Kind.IQ1_M, fields(scale=HALF, factors=Words(2), indices=Field(12, 4)),
         recode=recode_iq1_m, group_values=16,
     ),
     Iq2(
-        Kind.IQ2_XXS, fields(factors=Words(1), indices=Words(8), signs=Words(8), scale=HALF),
+        Kind.IQ2_XXS, fields(scale=HALF, factors=Words(1), indices=Field(8, 4), signs=Words(8)),
         recode=recode_iq2_xxs, codes=partial(iq2_codes, Kind.IQ2_XXS),
     ),
     Iq2(
-        Kind.IQ2_XS, fields(factors=Words(2), indices=Words(8), signs=Words(8), scale=HALF, high_bits=Field(1, 4)),
+        Kind.IQ2_XS, fields(scale=HALF, factors=Words(2), indices=Field(9, 4), signs=Words(8)),
         recode=recode_iq2_xs, codes=partial(iq2_codes, Kind.IQ2_XS), group_values=16,
     ),
     Iq2(
-        Kind.IQ2_S, fields(factors=Words(2), indices=Words(8), signs=Words(8), scale=HALF, high_bits=Field(2, 4)),
+        Kind.IQ2_S, fields(scale=HALF, factors=Words(2), indices=Field(10, 4), signs=Words(8)),
         recode=recode_iq2_s, codes=partial(iq2_codes, Kind.IQ2_S), group_values=16,
     ),
     Indexed(
-        Kind.IQ3_XXS, fields(scale=HALF, factors=Words(1), indices=Words(8), signs=Words(4), nibbles=Words(16)),
+        Kind.IQ3_XXS, fields(scale=HALF, factors=Words(1), indices=Field(8, 4), signs=Words(4), nibbles=Words(16)),
         recode=recode_iq3_xxs, scale=lambda b: b["scale"].half() * 0.25,
         code_bits=8, largest=max(quants.IQ3_XXS.grid_map), codes=iq3_xxs_codes,
     ),

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
-from manyslot.native.compiler.value import I32, Value
+from manyslot.native.compiler.value import I32, Value, integer
 from manyslot.native.files.gguf_file import BLOCK_SIZES, AnyKind
-from manyslot.native.kernels.matmul.stripes import ALL_STRIPES_BYTES, ELEMENTS, WORD_BYTES, Block, Field, Striping
+from manyslot.native.kernels.matmul.stripes import ALL_STRIPES_BYTES, WORD_BYTES, Block, Field, Striping
 
 # A larger block is read in laps of one loop: fully unrolled, its code would overflow the micro-op cache.
 LAP_VALUES = 64
@@ -18,15 +18,15 @@ HALF, Words = Field(width=2), partial(Field, WORD_BYTES)
 Elements = Mapping[str, Sequence[Value]]  # of each field
 
 
-class FileBlock(NamedTuple):
-    """Reads one block of one row, as the file has it."""
+class BitReader(NamedTuple):
+    """Reads one row's numbers as scalars, such as those of a block as the file has it."""
 
     e: Emitter
     address: Value
 
     def bits(self, at: int, first: int = 0, count: int = 8) -> Value:
         """Takes `count` bits, from bit `first` of the little-endian number at byte `at`."""
-        covering = self.e.load(self.address + (at + first // 8), ELEMENTS[-(-(first % 8 + count) // 8)])
+        covering = self.e.load(self.address + (at + first // 8), integer(-(-(first % 8 + count) // 8)))
         return covering.to(I32, signed=False) >> first % 8 & (1 << count) - 1
 
 
@@ -35,14 +35,15 @@ class Format:
     kind: AnyKind
     fields: Mapping[str, Field]
     _: KW_ONLY
-    recode: Callable[[FileBlock], Elements] | None = None  # makes the fields, losslessly, if the file has others
+    recode: Callable[[BitReader], Elements] | None = None  # makes the fields, losslessly, if the file has others
     striped: bool = True  # a lap must then cover a multiple of four words in each field that it moves through
 
     def __post_init__(self) -> None:
         widths, sizes = [field.width for field in self.fields.values()], BLOCK_SIZES[self.kind]
         assert self.recode or self.block_bytes == sizes[1], f"fields must fill a {self} block"
         assert self.block_bytes <= 1.25 * sizes[1], f"{self} must stay near its size in the file"
-        assert widths in (sorted(widths), sorted(widths, reverse=True)), f"{self} must have its words at one end"
+        in_order = widths in (sorted(widths), sorted(widths, reverse=True))
+        assert in_order or not self.striped, f"{self} must have its words at one end"
 
     @property
     def block_values(self) -> int:
@@ -53,12 +54,12 @@ class Format:
         """It is the size in memory."""
         return max(field.end for field in self.fields.values())
 
-    def elements(self, isa: Isa, source: FileBlock) -> Iterator[tuple[str, int, Value]]:
+    def elements(self, isa: Isa, source: BitReader) -> Iterator[tuple[str, int, Value]]:
         """Yields what repacking stores for a block: a field's name, an index in it, and the element."""
         recoded = self.recode(source) if self.recode else {}
         for name, field in self.fields.items():
             for index in range(field.length):
-                at, kind = field.at + index * field.width, ELEMENTS[field.width]
+                at, kind = field.at + index * field.width, integer(field.width)
                 element = recoded[name][index].to(kind) if recoded else source.e.load(source.address + at, kind)
                 yield name, index, field.prepare(isa, element) if field.prepare else element
 

@@ -11,8 +11,8 @@ from manyslot.native.files.gguf_file import AnyKind, NewerKind
 from manyslot.native.kernels.matmul.codebooks import CODEBOOK_FORMATS
 from manyslot.native.kernels.matmul.description import (
     HALF,
+    BitReader,
     Elements,
-    FileBlock,
     Floating,
     Format,
     Quantised,
@@ -41,7 +41,7 @@ def spread_two_bit_codes(b: Block, lap: Value, quad: int) -> Value:
     return b["codes"].after(lap * 16).bits(quad // 4, quad % 4 * 2, 2)
 
 
-def recode_tq1_0(f: FileBlock) -> Elements:
+def recode_tq1_0(f: BitReader) -> Elements:
     """A byte is a fraction with up to five ternary digits. Three runs of bytes each give their first digits first."""
     quads = [
         ((f.e.load(f.address + at, vector(I8, 4)) * 3**digit).to(I16, signed=False) * 3 >> 8).to(I8).view(I32)

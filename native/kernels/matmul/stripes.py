@@ -12,14 +12,13 @@ from typing import Final, NamedTuple
 
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
-from manyslot.native.compiler.value import I8, I16, I32, Value, vector
+from manyslot.native.compiler.value import I8, I32, Value, integer, vector
 from manyslot.native.kernels.portions import find_portion
 
 STRIPES: Final = 4
 WORD_BYTES: Final = 4
 ALL_STRIPES_BYTES: Final = STRIPES * WORD_BYTES  # a word for each
 EVERY_BYTE: Final = 0x01010101
-ELEMENTS: Final = {1: I8, 2: I16, 4: I32}  # by their width in bytes
 
 
 class Field(NamedTuple):
@@ -148,7 +147,7 @@ class FieldReader(NamedTuple):
         return self.place.field_address(self.field.at + element * width) + self.block.first_row * width
 
     def load(self, element: int = 0) -> Value:
-        return self.block.e.load(self.address(element), vector(ELEMENTS[self.field.width], self.block.isa.lanes))
+        return self.block.e.load(self.address(element), vector(integer(self.field.width), self.block.isa.lanes))
 
     def half(self) -> Value:
         return self.block.isa.from_half(self.load())
