@@ -38,6 +38,7 @@ class Trail(Generic[Kind]):
 
     snapshots: list[Kind] = field(default_factory=list)
     origin: Kind | None = None  # in the ended sequence that it continues, whose snapshots its own will outdate
+    anchor: Kind | None = None  # an earlier turn's, which stays as fresh as its own
     is_running: bool = True
     only_warms: bool = True  # it continues no chat and has run no reply, so it was sent for others to start from
 
@@ -86,3 +87,5 @@ class Retention(Generic[Kind]):
         for each in outdated:
             if each in self.order and not each.is_shared:
                 self.order.move_to_end(each, last=False)
+        if trail.anchor and trail.anchor in self.order:
+            self.order.move_to_end(trail.anchor)

@@ -122,8 +122,13 @@ class SnapshotCache:
         self._retention.order.move_to_end(origin)
         held.trail.start_from(origin)
         origin.is_shared |= origin.trail.is_running
-        if origin.tokens >= page_end(held.prompt_tokens - REWRITTEN_TOKENS):  # it is this prompt's last one too
-            origin.is_kept, held.trail.origin = True, None
+        if held.trail.origin and not origin.is_kept:
+            # Templates keep the thoughts between tool calls, then drop all since the user's last message.
+            prompt_ends = (each for each in reversed(origin.trail.snapshots) if each.is_kept)
+            held.trail.anchor = origin.trail.anchor or next(prompt_ends, None)
+        if origin.tokens >= (prompt_end := page_end(held.prompt_tokens - REWRITTEN_TOKENS)):
+            held.trail.origin = None  # it will leave no later one in its prompt, so the earlier ones stay of use
+            origin.is_kept |= origin.tokens == prompt_end
 
     def cover(self, held: Holdings, tokens: int) -> None:
         """Adds window pages up to so many tokens. The caller has seen that they are available."""

@@ -87,6 +87,17 @@ def test_a_template_that_strips_thoughts_starts_at_the_end_of_the_earlier_prompt
 
 
 @both_kinds
+def test_thoughts_that_are_stripped_after_several_tool_calls_cost_only_what_follows_the_users_message(kind):
+    driver, history = Driver.with_snapshots(kind, 16384, snapshot_bytes=8 * SNAPSHOT_BYTES[kind]), ()
+    for turn in range(3):
+        history += text(turn, 300)
+        computed, with_thoughts = computed_for(driver, history + text("opens the thoughts", 4), 100)
+        assert computed <= 304 + 40
+        for call in range(8):
+            with_thoughts = driver.ask(with_thoughts + text(call, 100), 100).conversation
+
+
+@both_kinds
 def test_another_question_about_a_document_starts_near_its_end(kind):
     driver, document = Driver.with_snapshots(kind), text("document", 2000)
     driver.ask(document + text(1, 150))
