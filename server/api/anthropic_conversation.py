@@ -3,7 +3,14 @@
 from collections.abc import Collection, Iterator
 from typing import Final
 
-from manyslot.server.api.chat import read_thinking, read_tool, read_turn, system_text, template_variables
+from manyslot.server.api.chat import (
+    nearest_effort,
+    read_thinking,
+    read_tool,
+    read_turn,
+    system_text,
+    template_variables,
+)
 from manyslot.server.api.constraints import read_grammar, read_schema
 from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolChoice
 from manyslot.server.http.fields import Fields
@@ -14,7 +21,6 @@ _CHOICES: Final = {
     "any": ToolChoice.REQUIRED,
     "tool": ToolChoice.REQUIRED,
 }
-_EFFORTS: Final = ("low", "medium", "high", "xhigh", "max")
 
 
 def with_extra_params(body: Fields) -> Fields:
@@ -30,7 +36,7 @@ def read_conversation(body: Fields, rejected_efforts: Collection[str] = ()) -> C
         raise choice.error("type", f"must be one of {', '.join(_CHOICES)}, but is '{kind}'.")
     answer = config.object("format") if "format" in config else body.object("output_format")
     messages = [message for turn in body.objects("messages") for message in _messages(turn)]
-    effort = _nearest_effort(config.string("effort", "") or fields.string("reasoning_effort", ""), rejected_efforts)
+    effort = nearest_effort(config.string("effort", "") or fields.string("reasoning_effort", ""), rejected_efforts)
     thinking, thinking_tokens = read_thinking(fields)
     conversation = Conversation(
         messages=(*_system(body, "system", ""), *messages) if messages else (),
@@ -49,14 +55,6 @@ def read_conversation(body: Fields, rejected_efforts: Collection[str] = ()) -> C
     if is_constrained and (read_grammar(fields) or read_schema(fields)):
         raise body.error("extra_params", "a grammar or schema cannot be combined with tools or an output format.")
     return conversation
-
-
-def _nearest_effort(wanted: str, rejected: Collection[str]) -> str:
-    """Claude Code names an effort with every request, and some templates refuse the levels that they lack."""
-    if wanted not in _EFFORTS:
-        return wanted
-    taken = (effort for effort in _EFFORTS if effort not in rejected)
-    return min(taken, key=lambda effort: abs(_EFFORTS.index(effort) - _EFFORTS.index(wanted)), default="")
 
 
 def _system(holder: Fields, name: str, separator: str) -> Iterator[Message]:

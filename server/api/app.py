@@ -6,13 +6,14 @@ from starlette.exceptions import HTTPException
 from manyslot.server.api import anthropic, models, monitoring, sglang, tgi
 from manyslot.server.api.llamacpp import completion, information, slots, tokens, unsupported
 from manyslot.server.api.openai import chat, completions
+from manyslot.server.api.openai.responses import routes as responses
 from manyslot.server.errors import ApiError, as_api_error, not_found
 from manyslot.server.flags.config import Config
 from manyslot.server.http.body import BodyReader, read_body
 from manyslot.server.http.responses import error_reply
 from manyslot.slots.errors import RequestError
 
-_LLAMACPP = (completion, information, slots, tokens, unsupported)
+_LLAMACPP = (completion, information, slots, tokens)
 
 
 async def _generate(http: Request) -> Response:
@@ -37,7 +38,7 @@ def create_app(config: Config) -> FastAPI:
     app.state.body_reader = BodyReader(config.timeout_s)
     for kind in (ApiError, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply_to_error)
-    for routes in (*_LLAMACPP, completions, chat, anthropic, tgi, models, monitoring):
+    for routes in (*_LLAMACPP, completions, chat, responses, anthropic, tgi, models, monitoring, unsupported):
         app.include_router(routes.router)
     app.post("/generate")(_generate)
     return app

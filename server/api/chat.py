@@ -5,7 +5,7 @@ Clients carry a history from one API to the other, so each dialect takes the con
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Final
@@ -27,6 +27,7 @@ _NOTE_KINDS: Final = ("container_upload", "tool_addition", "tool_removal")  # wh
 _MEDIA: Final = re.compile(r"(input_|output_)?(image|audio|video|file)(_url|_file|_embeds)?")
 _OPAQUE_KEYS: Final = ("encrypted_", "signature", "cache_control")
 _MAX_LABEL_CHARACTERS: Final = 256
+_EFFORTS: Final = ("minimal", "low", "medium", "high", "xhigh", "max")
 _BILLING_NAME: Final = "x-anthropic-billing-header:"
 # Proxies join blocks with nothing between them, so words may follow the header's `key=value;` fields on its line.
 _BILLING_HEADER: Final = re.compile(
@@ -94,13 +95,13 @@ def read_turn(turn: Fields, role: str) -> Iterator[Message]:
         yield _message(role, said)
 
 
-def result_text(result: Fields, separator: str) -> str:
+def result_text(result: Fields, separator: str, name: str = "content") -> str:
     """Tools give any JSON. `separator` joins plain text parts."""
-    content = result.raw("content")
+    content = result.raw(name)
     items = content if isinstance(content, list) else [content]
     if content is not None and not all(isinstance(item, str) or _is_block(item) for item in items):
         return json_text(content)
-    blocks = parts(result, "content")
+    blocks = parts(result, name)
     is_plain = all(_kind(block) in _TEXT_KINDS for block in blocks)
     return (separator if is_plain else "\n").join(map(_result_part_text, blocks))
 
@@ -110,7 +111,7 @@ def _result_part_text(block: Fields) -> str:
     with suppress(ApiError):
         if (text := _part_text(block, strict=False)) or "text" in block.values or "content" in block.values:
             return text
-    return json_text(_readable(block.values))
+    return json_text(readable(block.values))
 
 
 def json_text(value: Any) -> str:
@@ -158,7 +159,7 @@ def _part_text(part: Fields, *, strict: bool) -> str:
         return _media_note(part, f"'{kind}'", strict=strict)
     if strict and kind not in _NOTE_KINDS:
         raise part.error("type", f"'{kind}' is not supported here. Use 'text'.")
-    return json_text(_readable(part.values))
+    return json_text(readable(part.values))
 
 
 def _texts(holder: Fields, *, strict: bool) -> list[str]:
@@ -179,7 +180,7 @@ def _lines(*texts: str) -> str:
 def _media_note(part: Fields, what: str, *, strict: bool) -> str:
     if strict:
         raise part.error("type", f"{what} cannot be read: this server takes text only. Remove it from the message.")
-    labels = {key: value for key, value in _readable(part.values).items() if _is_label(value)}
+    labels = {key: value for key, value in readable(part.values).items() if _is_label(value)}
     return f"[This cannot be shown, since only text can: {json_text(labels)}]"
 
 
@@ -188,15 +189,15 @@ def _is_label(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _MAX_LABEL_CHARACTERS)
 
 
-def _readable(value: Any) -> Any:
+def readable(value: Any) -> Any:
     """Without ciphertext and encoded files, which would fill the context and tell the model nothing."""
     if isinstance(value, list):
-        return list(map(_readable, value))
+        return list(map(readable, value))
     if not isinstance(value, dict):
         return value
     is_encoded = value.get("type") == "base64" or "mimeType" in value  # Anthropic's form, or MCP's
     opaque = (*_OPAQUE_KEYS, "data", "blob") if is_encoded else _OPAQUE_KEYS
-    return {key: _readable(item) for key, item in value.items() if item is not None and not key.startswith(opaque)}
+    return {key: readable(item) for key, item in value.items() if item is not None and not key.startswith(opaque)}
 
 
 def read_tool(definition: Fields, schema_name: str) -> Tool:
@@ -212,6 +213,14 @@ def template_variables(body: Fields) -> dict[str, Any]:
     """`chat_template_kwargs`, with the fields that only a template can obey."""
     hints = {name: body.raw(name) for name in ("documents", "verbosity", "enable_thinking") if name in body}
     return {**hints, **body.object("chat_template_kwargs").values}
+
+
+def nearest_effort(wanted: str, rejected: Collection[str]) -> str:
+    """Agents name an effort with every request, and some templates refuse the levels that they lack."""
+    if wanted not in _EFFORTS:
+        return wanted
+    taken = (effort for effort in _EFFORTS if effort not in rejected)
+    return min(taken, key=lambda effort: abs(_EFFORTS.index(effort) - _EFFORTS.index(wanted)), default="")
 
 
 def read_thinking(body: Fields) -> tuple[bool | None, int | None]:

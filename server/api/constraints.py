@@ -37,9 +37,11 @@ def read_grammar(body: Fields) -> Constraint | None:
     return _only(body, list(_grammars(body)))
 
 
-def read_schema(body: Fields) -> Mapping[str, Any] | None:
-    """A wish for any object goes with every schema."""
-    given = list(_schemas(body))
+def read_schema(body: Fields, *formats: Fields) -> Mapping[str, Any] | None:
+    """`formats` are read like `response_format`. A wish for any object goes with every schema."""
+    _refuse_unoffered_outputs(body.object("structured_outputs"))
+    given = [pair for wanted in (body.object("response_format"), *formats) for pair in _format_schemas(wanted)]
+    given += _schemas(body)
     return _only(body, [pair for pair in given if pair[1]]) or ({"type": "object"} if given else None)
 
 
@@ -71,23 +73,26 @@ def _grammars(body: Fields) -> Iterator[tuple[str, Constraint]]:
             yield path, Constraint(GrammarKind.REGEX, "|".join(map(_literal_pattern, choices)))
 
 
-def _schemas(body: Fields) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    _refuse_what_is_not_offered(body)
-    wanted = body.object("response_format")
+def _format_schemas(wanted: Fields) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    if stray := wanted.values.keys() & _OF_A_SCHEMA:
+        raise wanted.error(min(stray), "belongs to a schema. Put the schema under 'json_schema': {'schema': ...}.")
     kind = wanted.string("type", "json_schema" if "schema" in wanted or "json_schema" in wanted else "text")
     if kind not in ("text", "json_object", "json_schema"):
         raise wanted.error("type", f"must be 'text', 'json_object' or 'json_schema', but is '{kind}'.")
     wrapper = wanted.object("json_schema")
     is_bare = "schema" not in wrapper and wrapper.values.keys() - _ABOUT_A_SCHEMA
     in_format = {
-        "response_format.json_schema": wrapper.values if is_bare else _schema(wrapper, "schema"),
-        "response_format.schema": _schema(wanted, "schema"),
-        "response_format.value": _schema(wanted, "value"),  # TGI's
+        f"{wanted.path}json_schema": wrapper.values if is_bare else _schema(wrapper, "schema"),
+        f"{wanted.path}schema": _schema(wanted, "schema"),
+        f"{wanted.path}value": _schema(wanted, "value"),  # TGI's
     }
     if kind != "text":
         yield from in_format.items()
     elif any(in_format.values()):
         raise wanted.error("type", "is 'text', but a schema is given. Make it 'json_schema', or drop the schema.")
+
+
+def _schemas(body: Fields) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for path, holder, key in [("json_schema", body, "json_schema"), *_in_vllm(body, "json")]:
         if key in holder:
             yield path, _schema(holder, key)
@@ -107,13 +112,10 @@ def _schema(holder: Fields, name: str) -> Mapping[str, Any]:
         raise holder.error(name, f"is not valid JSON: {error}") from None
 
 
-def _refuse_what_is_not_offered(body: Fields) -> None:
-    outputs, wanted = body.object("structured_outputs"), body.object("response_format")
+def _refuse_unoffered_outputs(outputs: Fields) -> None:
     for name in outputs.values:
         if outputs.raw(name) and name not in _VLLM_OUTPUTS | _VLLM_HINTS and not name.startswith("_"):
             raise outputs.error(name, f"is not offered. Use one of {', '.join(sorted(_VLLM_OUTPUTS))}.")
-    if stray := wanted.values.keys() & _OF_A_SCHEMA:
-        raise wanted.error(min(stray), "belongs to a schema. Put the schema under 'json_schema': {'schema': ...}.")
 
 
 def _literal_pattern(text: str) -> str:

@@ -34,7 +34,7 @@ class Fields:
     def __init__(self, values: Mapping[str, Any], path: str = "", *, size_bytes: int = 0) -> None:
         self.values = values
         self.size_bytes = size_bytes  # of a whole body: a bound on the work that reading it can be
-        self._path = path
+        self.path = path
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
@@ -45,10 +45,10 @@ class Fields:
 
     def without(self, *names: str) -> "Fields":
         kept = {name: value for name, value in self.values.items() if name not in names}
-        return Fields(kept, self._path, size_bytes=self.size_bytes)
+        return Fields(kept, self.path, size_bytes=self.size_bytes)
 
     def error(self, name: str, problem: str) -> ApiError:
-        return field_error(self._path + name, problem)
+        return field_error(self.path + name, problem)
 
     def raw(self, name: str) -> Any:
         return self.values.get(name)
@@ -82,7 +82,7 @@ class Fields:
 
     def object(self, name: str) -> "Fields":
         """A nested object, empty if absent."""
-        return Fields(self._typed(name, (dict,), "an object") or {}, f"{self._path}{name}.")
+        return Fields(self._typed(name, (dict,), "an object") or {}, f"{self.path}{name}.")
 
     def objects(self, name: str, items: list[Any] | None = None) -> "Iterator[Fields]":
         """A list of objects, each of which knows its place for error messages. `items` stands in for the list."""
@@ -90,7 +90,7 @@ class Fields:
             place = f"{name}[{index}]"
             if not isinstance(item, dict):
                 raise self.error(place, f"must be an object, but is {describe(item)}.")
-            yield Fields(item, f"{self._path}{place}.")
+            yield Fields(item, f"{self.path}{place}.")
 
     def strings(self, name: str, default: Default) -> tuple[str, ...] | Default:
         """One string, or a list of them."""
@@ -122,7 +122,7 @@ class Fields:
 
     def token(self, name: str, value: Any, vocabulary_size: int) -> int:
         """One of the token ids that the field holds."""
-        return token_id(self._path + name, value, vocabulary_size)
+        return token_id(self.path + name, value, vocabulary_size)
 
     def _in_range(self, name: str, value: float, low: float, high: float, clamp: bool) -> float:
         if clamp:

@@ -24,6 +24,8 @@ _STREAM_HEADERS: Final = (
     (b"x-accel-buffering", b"no"),
 )
 
+ErrorEvent = Callable[[ApiError], bytes]
+
 
 def sse(content: Any, event: str = "") -> bytes:
     """One server-sent event, with an `event:` line if one is named."""
@@ -35,24 +37,29 @@ def sse(content: Any, event: str = "") -> bytes:
 
 
 async def event_stream(
-    generation: Generation, events: AsyncIterator[bytes], error_event: Callable[[ApiError], bytes] | None = None
+    generation: Generation,
+    events: AsyncIterator[bytes],
+    error_event: ErrorEvent | None = None,
+    ping: Callable[[], bytes] = lambda: _PING,
 ) -> Response:
     """Waits for a slot or for the first ping to be due, so that an earlier error is a plain reply.
 
     `events` is read once there is a slot, and each of its items is one HTTP chunk. A later error ends the stream with
-    `error_event`: by default, `sse` of the request's error shape.
+    `error_event`: by default, `sse` of the request's error shape. `ping` gives what fills a silence.
     """
     interval_s = generation.choices[0].options.ping_interval_s
     until_ping_s = max(generation.arrived_at + interval_s - time.monotonic(), _SHORTEST_SILENCE_S)
     with suppress(TimeoutError):
         async with asyncio.timeout(until_ping_s if interval_s > 0 else None):
             await generation.started()
-            return _EventStream(events, error_event, interval_s)
-    return _EventStream(_once_started(generation, events), error_event, interval_s)
+            return _EventStream(events, error_event, ping, interval_s)
+    return _EventStream(_once_started(generation, events, ping), error_event, ping, interval_s)
 
 
-async def _once_started(generation: Generation, events: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    yield _PING
+async def _once_started(
+    generation: Generation, events: AsyncIterator[bytes], ping: Callable[[], bytes]
+) -> AsyncIterator[bytes]:
+    yield ping()
     await generation.started()
     async for event in events:
         yield event
@@ -60,13 +67,18 @@ async def _once_started(generation: Generation, events: AsyncIterator[bytes]) ->
 
 class _EventStream(Response):
     def __init__(
-        self, events: AsyncIterator[bytes], error_event: Callable[[ApiError], bytes] | None, ping_interval_s: float
+        self,
+        events: AsyncIterator[bytes],
+        error_event: ErrorEvent | None,
+        ping: Callable[[], bytes],
+        ping_interval_s: float,
     ) -> None:
         self.status_code = 200
         self.background = None
         self.raw_headers = list(_STREAM_HEADERS)
         self._events = events
         self._error_event = error_event
+        self._ping_event = ping
         self._ping_interval_s = ping_interval_s
         self._written_at = 0.0
 
@@ -94,5 +106,5 @@ class _EventStream(Response):
             if (wait_s := self._written_at + interval_s - now()) > 0.001:
                 await asyncio.sleep(wait_s)
             else:
-                await write({"type": "http.response.body", "body": _PING, "more_body": True})
+                await write({"type": "http.response.body", "body": self._ping_event(), "more_body": True})
                 self._written_at = now()

@@ -86,6 +86,29 @@ ANTHROPICS = [
     ANTHROPIC | {"tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "tool", "name": "f"}},
     ANTHROPIC | {"stream": True, "output_config": {"format": {"schema": SCHEMA}}, "extra_params": SAMPLING},
 ]
+FUNCTION = {"type": "function", "name": "f", "description": "g", "parameters": SCHEMA}
+CUSTOM = {"type": "custom", "name": "h", "format": {"type": "grammar", "syntax": "regex", "definition": "a+"}}
+RESPONSES = [
+    {
+        "input": [
+            {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "additional_tools", "tools": [CUSTOM]},
+            {"role": "user", "content": "b"},
+            {"type": "reasoning", "summary": [{"text": "c"}], "encrypted_content": "manyslot:Yw=="},
+            {"type": "function_call", "call_id": "c", "namespace": "n", "name": "f", "arguments": '{"a": [1]}'},
+            {"type": "custom_tool_call", "call_id": "d", "name": "h", "input": "a"},
+            {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_text", "text": "e"}]},
+            {"type": "tool_search_output", "call_id": "d", "tools": [FUNCTION]},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "description": "i", "tools": [FUNCTION]}, {"type": "web_search"}],
+        "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "h"}]},
+        **{"max_output_tokens": 4, "stream": True, "include": ["reasoning.encrypted_content"], "store": False},
+    },
+    {
+        **{"input": "a", "instructions": "b", "max_output_tokens": 4, "top_logprobs": 2, "metadata": {"c": "d"}},
+        **{"text": {"format": {"type": "json_schema", "schema": SCHEMA}}, "reasoning": {"effort": "low"}},
+    },
+]
 TGIS = [
     {"inputs": "a b", "parameters": SAMPLING | {"details": True, "top_n_tokens": 2, "truncate": 2}, "stream": False},
     {"inputs": "a", "parameters": {"max_new_tokens": 4, "grammar": {"type": "json", "value": SCHEMA}}},
@@ -99,6 +122,9 @@ VALID_BODIES = {
     **dict.fromkeys(("/completion", "/completions", "/v1/completions", "/v1/completions/render"), COMPLETIONS),
     **dict.fromkeys(("/chat/completions", "/v1/chat/completions", "/v1/chat/completions/render"), CHATS),
     **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), ANTHROPICS),
+    **dict.fromkeys(
+        ("/responses", "/responses/input_tokens", "/v1/responses", "/v1/responses/input_tokens"), RESPONSES
+    ),
     **dict.fromkeys(("/embedding", "/embeddings", "/v1/embeddings"), EMBEDDINGS),
     **dict.fromkeys(("/", "/generate_stream"), TGIS),
     "/generate": TGIS + SGLANGS,

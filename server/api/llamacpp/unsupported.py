@@ -8,13 +8,14 @@ from fastapi import APIRouter, Response
 from manyslot.server.errors import ApiError
 
 _ONE_MODEL: Final = "manyslot serves one model, chosen at start-up"
+_NOT_STORED: Final = "responses are not stored, so send the whole conversation with each POST /v1/responses"
 _REASONS: Final = {
     "manyslot serves text only": "/v1/audio/{rest:path} /audio/{rest:path} /tts /v1/realtime",
     "manyslot runs no agent tools and no proxy": "/tools /cors-proxy",
     _ONE_MODEL: "/models/load /models/unload /models/sse",
     "LoRA adapters are fixed at start-up, by --lora": "/lora-adapters",
     "reranking is not in this release": "/rerank /reranking /v1/rerank /v1/reranking",
-    "use /v1/chat/completions instead": "/responses /v1/responses /responses/{rest:path} /v1/responses/{rest:path}",
+    _NOT_STORED: "/responses/{rest:path} /v1/responses/{rest:path}",
     "it is not in this release": "/v1/chat/completions/control /v1/stream /v1/streams/lookup /v1/systemone",
 }
 

@@ -19,16 +19,21 @@ from manyslot.server.http.fields import Fields
 
 def read_conversation(body: Fields) -> Conversation:
     body.required("messages")
+    messages, tools = tuple(_messages(body)), _tools(body)
+    conversation = replace(read_settings(body), messages=messages, tools=tools, answer_schema=read_schema(body))
+    return refuse_second_constraint(_with_tool_choice(conversation, body), body)
+
+
+def read_settings(body: Fields) -> Conversation:
+    """An empty conversation, with the fields that the Responses API shares."""
     variables, reasoning = template_variables(body), body.object("reasoning")
     effort = body.string("reasoning_effort", "") or reasoning.string("effort", "")
     if effort not in ("", "none"):
         variables["reasoning_effort"] = effort
     thinking, thinking_tokens = read_thinking(body)
-    conversation = Conversation(
-        messages=tuple(_messages(body)),
-        tools=_tools(body),
+    return Conversation(
+        messages=(),
         parallel_calls=False if uses_functions(body) else body.boolean("parallel_tool_calls", None),
-        answer_schema=read_schema(body),
         add_generation_prompt=body.boolean("add_generation_prompt", True),
         continue_last=True if body.raw("continue_final_message") else None,
         variables=variables,
@@ -37,7 +42,9 @@ def read_conversation(body: Fields) -> Conversation:
         budget_message=body.string("reasoning_budget_message", None),
         reasoning_format=body.string("reasoning_format", None if body.boolean("separate_reasoning", True) else "none"),
     )
-    conversation = _with_tool_choice(conversation, body)
+
+
+def refuse_second_constraint(conversation: Conversation, body: Fields) -> Conversation:
     if read_grammar(body) and (conversation.callable_tools or conversation.answer_schema is not None):
         raise body.error("grammar", "cannot be combined with tools or a JSON schema. Send one of them.")
     return conversation
@@ -60,13 +67,17 @@ def _messages(body: Fields) -> Iterator[Message]:
     for index, message in enumerate(body.objects("messages")):
         if "function_call" in message:
             call_id = f"call{index:05}"
-        role = message.required_string("role")
-        if role not in ("assistant", "tool", "function") and "content" not in message.values:
-            raise message.error("content", "is required.")
-        if role not in ("system", "developer"):
-            yield from _turn(message, call_id)
-        elif (text := system_text(message, "content", "\n")) or not message.raw("content"):
-            yield Message(role, text, name=message.string("name", ""))
+        yield from read_message(message, call_id)
+
+
+def read_message(message: Fields, call_id: str = "") -> Iterator[Message]:
+    role = message.required_string("role")
+    if role not in ("assistant", "tool", "function") and "content" not in message.values:
+        raise message.error("content", "is required.")
+    if role not in ("system", "developer"):
+        yield from _turn(message, call_id)
+    elif (text := system_text(message, "content", "\n")) or not message.raw("content"):
+        yield Message(role, text, name=message.string("name", ""))
 
 
 def _turn(message: Fields, call_id: str) -> Iterator[Message]:
@@ -127,7 +138,7 @@ def _tool(tool: Fields) -> Tool:
 def _with_tool_choice(conversation: Conversation, body: Fields) -> Conversation:
     name = body.first("tool_choice", "function_call")
     if not isinstance(body.raw(name), dict):
-        return replace(conversation, tool_choice=_mode(body, name))
+        return replace(conversation, tool_choice=read_mode(body, name))
     choice = body.object(name)
     if (kind := choice.string("type", "function")) in tuple(ToolChoice):
         return replace(conversation, tool_choice=ToolChoice(kind))
@@ -138,10 +149,10 @@ def _with_tool_choice(conversation: Conversation, body: Fields) -> Conversation:
     names = frozenset(map(_tool_name, allowed.objects("tools")))
     if unknown := names - {tool.name for tool in conversation.tools}:
         raise allowed.error("tools", f"names {min(unknown)!r}, which is not among the request's 'tools'.")
-    return replace(conversation, tool_choice=_mode(allowed, "mode"), allowed_tools=names)
+    return replace(conversation, tool_choice=read_mode(allowed, "mode"), allowed_tools=names)
 
 
-def _mode(holder: Fields, name: str) -> ToolChoice:
+def read_mode(holder: Fields, name: str) -> ToolChoice:
     try:
         return ToolChoice(holder.string(name, "auto"))
     except ValueError:

@@ -247,7 +247,7 @@ def test_tokenize_and_detokenize(server):
         ("POST", "/embedding", "--embeddings"),
         ("POST", "/v1/audio/speech", "text only"),
         ("POST", "/lora-adapters", "LoRA"),
-        ("POST", "/v1/responses", "/v1/chat/completions"),
+        ("GET", "/v1/responses/resp_1", "not stored"),
     ],
 )
 def test_what_is_off_or_absent_says_so(server, method, path, words):
