@@ -1,8 +1,10 @@
-"""The memory budget: how many KV pages fit beside the weights and a pass's buffers."""
+"""The memory budget: how many pages and recurrent states fit beside the weights and a pass's buffers."""
 
 import logging
 from bisect import bisect_right
 from collections.abc import Callable
+from fractions import Fraction
+from typing import NamedTuple
 
 from manyslot.native.errors import StartupError
 from manyslot.native.layers.model import Model
@@ -19,6 +21,22 @@ REQUEST_BYTES = 64 << 20  # the least that the server lets open requests hold
 OVERHEAD_BYTES = PROCESS_BYTES + REQUEST_BYTES
 
 
+class Budget(NamedTuple):
+    pool_pages: int
+    window_pages: int  # 0 if the model has no use for any, as with states
+    states: int
+    most_running: int | None
+
+
+class Demand(NamedTuple):
+    """How many window pages or recurrent states are of use."""
+
+    item_bytes: int = 0
+    least: int = 0  # for one request
+    running: int = 0  # for every slot
+    wanted: int = 0  # for the snapshots too
+
+
 def weights_fit(weight_bytes: int, available_bytes: int) -> bool:
     return weight_bytes + OVERHEAD_BYTES < available_bytes
 
@@ -32,18 +50,72 @@ def pass_bytes(model: Model, settings: NativeSettings) -> int:
     return 4 * floats * settings.most_pass_tokens + sum(map(waiting_results_bytes, layouts))
 
 
-def pages_to_reserve(model: Model, settings: NativeSettings, weight_bytes: int, available_bytes: int) -> int:
+def plan_memory(model: Model, settings: NativeSettings, weight_bytes: int, available_bytes: int) -> Budget:
+    """Sizes the KV pool first. Windows and states get up to two thirds of what it leaves, and at least one each."""
     context_tokens = min(settings.sequence_tokens or model.trained_context, model.trained_context)
     page_bytes, buffer_bytes = page_stride(model.kv_layouts(settings).values()), pass_bytes(model, settings)
     ropes = {(mixer.rope, mixer.head_size) for mixer in model.attention.values()}
 
+    def demands(pages: int) -> tuple[Demand, Demand]:
+        return _window_demand(model, settings, pages, context_tokens), _state_demand(model, settings, pages)
+
     def working_bytes(pages: int) -> int:
         rotations = sum(table_bytes(head_size, min(pages * PAGE_TOKENS, context_tokens)) for _, head_size in ropes)
         logits = min(pages, settings.slots) * 4 * model.vocabulary  # a running request holds a page of its own
-        return buffer_bytes + rotations + logits
+        return buffer_bytes + rotations + logits + sum(each.least * each.item_bytes for each in demands(pages))
 
-    useful_tokens = settings.slots * context_tokens
-    return pool_pages(settings.pool_tokens, useful_tokens, page_bytes, weight_bytes, available_bytes, working_bytes)
+    def further_bytes(pages: int) -> int:
+        return sum((each.wanted - each.least) * each.item_bytes for each in demands(pages))
+
+    sizes = page_bytes, weight_bytes, available_bytes
+    pages = pool_pages(settings.pool_tokens, settings.slots * context_tokens, *sizes, working_bytes, further_bytes)
+    left_bytes = available_bytes - weight_bytes - OVERHEAD_BYTES - pages * page_bytes - working_bytes(pages)
+    granted = Fraction(min(further_bytes(pages), 2 * left_bytes // 3), further_bytes(pages) or 1)
+    windows, states = demands(pages)
+    window_pages, state_count = (each.least + int(granted * (each.wanted - each.least)) for each in (windows, states))
+    if window_pages:
+        _log_windows(window_pages, windows, settings)
+    return Budget(pages, window_pages, state_count, _share_states(state_count, states) if state_count else None)
+
+
+def _window_demand(model: Model, settings: NativeSettings, pool_pages: int, context_tokens: int) -> Demand:
+    if not model.window_tokens:
+        return Demand()
+    page_bytes = page_stride(model.window_layouts(settings).values())
+    one_window = min(pages_for(model.window_tokens) + 1, pages_for(context_tokens))
+    running = settings.slots * one_window + pages_for(settings.most_pass_tokens)
+    # Each has a twin in the KV pool, but for the dummy page.
+    counts = (one_window, running, running + settings.snapshot_bytes // page_bytes)
+    return Demand(page_bytes, *(1 + min(count, pool_pages) for count in counts))
+
+
+def _state_demand(model: Model, settings: NativeSettings, pool_pages: int) -> Demand:
+    if not (layouts := model.state_layouts.values()):
+        return Demand()
+    state_bytes, draft_bytes = sum(each.state_bytes for each in layouts), sum(each.draft_bytes for each in layouts)
+    # A running request has a page of its own, and so has a snapshot.
+    running, snapshots = min(settings.slots, pool_pages), min(settings.snapshot_bytes // state_bytes, pool_pages)
+    return Demand(state_bytes + draft_bytes, 1, running, running + snapshots)
+
+
+def _log_windows(pages: int, demand: Demand, settings: NativeSettings) -> None:
+    size = f"{(pages - 1) * PAGE_TOKENS:,} tokens, up to {pages * demand.item_bytes >> 20:,} MiB as pages are used"
+    if pages >= demand.running:
+        log.info("Window pool, for running requests and snapshots: %s.", size)
+    else:
+        whole = (pages - 1) // (demand.least - 1)
+        log.info("Window pool: %s. That is %d whole windows for %d slots; others wait.", size, whole, settings.slots)
+
+
+def _share_states(count: int, demand: Demand) -> int:
+    """Returns how many requests may run. If they took every state, each would compute its system prompt again."""
+    running = min(demand.running, count - min(demand.wanted - demand.running, count // 4))
+    log.info(
+        "Recurrent states: %s for running requests and %s for snapshots, up to %s MiB as they are used.%s",
+        *(f"{n:,}" for n in (running, count - running, count * demand.item_bytes >> 20)),
+        " Further requests wait; a smaller -c leaves room for more." if running < demand.running else "",
+    )
+    return running
 
 
 def pool_pages(
@@ -53,10 +125,12 @@ def pool_pages(
     weight_bytes: int,
     available_bytes: int,
     working_bytes: Callable[[int], int],
+    further_bytes: Callable[[int], int] = lambda pages: 0,
 ) -> int:
     """`asked_tokens` if it fits. If that is 0, what is useful, within half of the most that would fit.
 
-    `working_bytes` is all else that the runner may come to hold with a pool of so many pages.
+    `working_bytes` is all else that the runner needs with a pool of so many pages. `further_bytes` is what it could
+    use beyond that, for which the default pool gives up as much as half of its size.
     """
     spare_bytes = available_bytes - weight_bytes - OVERHEAD_BYTES
     sizes = range(1, spare_bytes // page_bytes + 1)
@@ -67,7 +141,8 @@ def pool_pages(
         raise StartupError(
             f"{needs}, but only {available_bytes >> 20:,} MiB is available. Use a smaller file, or allow more memory."
         )
-    pages = pages_for(asked_tokens) or min(pages_for(useful_tokens), fitting // 2)
+    given_up = min(further_bytes(fitting // 2) // page_bytes, fitting // 2)
+    pages = pages_for(asked_tokens) or min(pages_for(useful_tokens), max((fitting - given_up) // 2, 1))
     if pages > fitting:
         raise StartupError(
             f"-c {asked_tokens} needs {pages * page_bytes >> 20:,} MiB. {needs}, of {available_bytes >> 20:,} MiB "

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.native.budget import pages_to_reserve
+from manyslot.native.budget import plan_memory
 from manyslot.native.compiler.library import Library
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.memory import lock, reserve
@@ -22,7 +22,7 @@ from manyslot.native.runtime.state_pool import StatePool
 from manyslot.native.runtime.weights import Weights, loaded_bytes
 from manyslot.native.runtime.workers import Workers
 from manyslot.native.settings import NativeSettings
-from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Outputs, WindowPool
+from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Outputs
 
 log = logging.getLogger(__name__)
 HEAD_TARGET = MatmulArguments._fields.index("target")
@@ -31,24 +31,29 @@ HEAD_TARGET = MatmulArguments._fields.index("target")
 class NativeRunner:
     """A paged `Runner`. The thread that makes it becomes worker 0, and should be the one that runs it."""
 
-    windows: WindowPool | None = None
-
     def __init__(self, file: GgufFile, settings: NativeSettings, host: Host | None = None) -> None:
         host = host or read_host()
         self.model = model = read_model(file, settings)
-        self.pool_pages = pages_to_reserve(model, settings, loaded_bytes(file), host.available_bytes)
+        self.budget = budget = plan_memory(model, settings, loaded_bytes(file), host.available_bytes)
+        self.pool_pages = budget.pool_pages
         self.library = Library(settings.isa)
         self.workers = Workers(self.library, place_workers(host, settings))
         log.info("Kernels: %s, on %d workers.", self.library.isa.name, self.workers.count)
         self.weights = Weights(file, self.library, self.workers)
         self.pool = KvPool(model.kv_layouts(settings), self.pool_pages, self.workers)
         self.page_bytes = self.pool.page_bytes
+        self.windows: KvPool | None = None
         self.states: StatePool | None = None
-        if model.state_layouts:
-            sizes = 2 * settings.slots, settings.most_pass_tokens
+        if budget.window_pages:
+            self.windows = KvPool(
+                model.window_layouts(settings), budget.window_pages, self.workers, model.window_tokens
+            )
+        if budget.states:
+            sizes = budget.states, settings.most_pass_tokens
             self.states = StatePool(model.state_layouts, *sizes, self.library, self.workers)
+        pools = [self.pool, self.windows] if self.windows else [self.pool]
         self._inputs = PassInputs(settings.most_pass_tokens, self.workers.count, model.vocabulary)
-        self._graph = Forward(self.library, self.weights, self._inputs, [self.pool], self.states, model.norm_epsilon)
+        self._graph = Forward(self.library, self.weights, self._inputs, pools, self.states, model.norm_epsilon)
         self._head = model.forward(self._graph)
         self._logits, self._logits_at = np.empty((0, 0), np.float32), 0
         if settings.lock_memory:
@@ -84,7 +89,8 @@ class NativeRunner:
     @cached_property
     def fingerprint(self) -> str:
         """It covers every weight, the layers and the kernels' code. The first call reads all the weights."""
-        identity = f"{self.model} {self.pool.layouts} {self.library.cache.digest} {self.weights.digest()}"
+        layouts = [pool.layouts for pool in self._graph.pools]
+        identity = f"{self.model} {layouts} {self.library.cache.digest} {self.weights.digest()}"
         return hashlib.sha256(identity.encode()).hexdigest()
 
     def fork(self, sequence: int, source: int | None, tokens: int) -> int:

@@ -16,7 +16,7 @@ from manyslot.server.model import native_backend
 from manyslot.server.model.backend import Backend
 from manyslot.slots.runner import BatchPlan, Outputs, Span
 
-FIRST_TOKEN: Final = Span(sequence=0, first_position=0, tokens=[0], pages=[0], logit_rows=1, state=0)
+FIRST_TOKEN: Final = Span(sequence=0, first_position=0, tokens=[0], pages=[0], logit_rows=1, window_pages=[1], state=0)
 
 
 def free(path: Path, config: Config) -> Backend:

@@ -20,14 +20,29 @@ class Prediction(NamedTuple):
     last_first_token_seconds: float
 
 
+class CountedWindows(NamedTuple):
+    """A `WindowPool` without memory, so that users wait for its pages as they would for real ones."""
+
+    pages: int
+    window_tokens: int
+    page_bytes: int = 0
+
+    def read(self, page: int) -> bytes:
+        return b""
+
+    def write(self, page: int, content: bytes) -> None:
+        pass
+
+
 class Stopwatch:
     """A `Runner` and a `Sampler` that compute nothing, and add up the time that they would have taken."""
 
-    fingerprint, page_bytes = "", 0
-    windows = states = None
+    fingerprint, page_bytes, states = "", 0, None
 
-    def __init__(self, pool_pages: int, step_seconds: Callable[[BatchPlan], float]) -> None:
-        self.pool_pages, self.seconds, self._step_seconds = pool_pages, 0.0, step_seconds
+    def __init__(
+        self, pool_pages: int, step_seconds: Callable[[BatchPlan], float], windows: CountedWindows | None = None
+    ) -> None:
+        self.pool_pages, self.windows, self.seconds, self._step_seconds = pool_pages, windows, 0.0, step_seconds
 
     def run(self, plan: BatchPlan) -> Outputs:
         self.seconds += self._step_seconds(plan)

@@ -11,12 +11,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from manyslot.bench.predict.burst import Stopwatch, predict_burst
+from manyslot.bench.predict.burst import CountedWindows, Stopwatch, predict_burst
 from manyslot.bench.predict.costs import step_seconds
 from manyslot.bench.predict.machine import Machine, described_machine, shipped_names, this_machine
 from manyslot.bench.predict.tiles import SPEED_SPREAD, phases, simulate, uneven_speeds
 from manyslot.bench.predict.trace import Trace
-from manyslot.native.budget import pages_to_reserve
+from manyslot.native.budget import plan_memory
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.files.keys import Unsupported
@@ -94,13 +94,15 @@ def plan(arguments: Sequence[str]) -> None:
         f"Peaks: {peaks.int8_ops_per_second / 1e9:,.0f} int8 GOP/s with {machine.isa.name}, "
         f"{peaks.bytes_per_second / 1e9:,.1f} GB/s."
     )
-    pages = pages_to_reserve(model, settings, loaded_bytes(file), machine.host.available_bytes)
+    budget = plan_memory(model, settings, loaded_bytes(file), machine.host.available_bytes)
     pass_tokens = settings.most_pass_tokens
     costs = partial(step_seconds, trace=trace, machine=machine, pass_tokens=pass_tokens)
+    windows = CountedWindows(budget.window_pages, model.window_tokens) if budget.window_pages else None
     rows = []
     for users in options.users:
-        stopwatch = Stopwatch(pages, costs)
-        engine = engine_settings(config, Backend(stopwatch, stopwatch, model.vocabulary, model.trained_context))
+        stopwatch = Stopwatch(budget.pool_pages, costs, windows)
+        sizes = model.vocabulary, model.trained_context, budget.most_running
+        engine = engine_settings(config, Backend(stopwatch, stopwatch, *sizes))
         _check_room(options.prompt_tokens, options.new_tokens, engine.context_tokens, model.trained_context, config)
         total, each, first, last = predict_burst(users, options.prompt_tokens, options.new_tokens, engine, stopwatch)
         rows.append((str(users), f"{total:,.1f}", f"{each:,.1f}", f"{first:.3f}", f"{last:.3f}"))

@@ -122,7 +122,10 @@ class Model:
     @property
     def window_tokens(self) -> int:
         """What the window layers keep, in pages of their own. It is 0 if every layer keeps all its KV."""
-        return 0
+        windows = {mixer.window_tokens for mixer in self.attention.values() if mixer.kv_layer is None}
+        # The slot manager finds a cached prefix by the pages of layers that keep everything.
+        longest = max((mixer.window_tokens for mixer in self.attention.values()), default=0)
+        return longest if 0 in windows and len(windows) > 1 and longest < self.trained_context else 0
 
     def kv_layouts(self, settings: NativeSettings) -> dict[int, KvLayout]:
         """Those of the layers that store KV and keep all of it."""

@@ -24,8 +24,7 @@ def load(file: GgufFile, config: Config) -> Backend:
     runner = NativeRunner(file, settings, host)
     sampler = NativeSampler(runner.workers, vocabulary.result())
     sizes = vocabulary.result().size, runner.model.trained_context
-    most_running = runner.states.count if runner.states else None
-    return Backend(runner, sampler, *sizes, most_running, checks_drafts=True, pulse=runner.workers.pulse)
+    return Backend(runner, sampler, *sizes, runner.budget.most_running, checks_drafts=True, pulse=runner.workers.pulse)
 
 
 def native_settings(config: Config) -> NativeSettings:

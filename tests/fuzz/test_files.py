@@ -52,7 +52,7 @@ def serve(open_file):
     except StartupError:
         return False
     with closing(runner):
-        runner.run([Span(0, 0, [0, runner.model.vocabulary - 1] * 20, [1, 0], 1)])
+        runner.run([Span(0, 0, [0, runner.model.vocabulary - 1] * 20, [1, 0], 1, window_pages=[2, 1])])
     return True
 
 

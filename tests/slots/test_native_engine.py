@@ -95,7 +95,8 @@ def test_requests_that_need_three_times_the_pool_end_as_they_do_alone(tiny_model
 @pytest.mark.parametrize("shape", ["tiny", *FAMILY_SHAPES])
 def test_drafts_and_a_cached_prefix_change_no_logit_in_any_family(tmp_path, shape):
     path, few_tokens = write_random_model(tmp_path / "model.gguf", shape), ((300, 16.0), (301, 15.0))
-    requests = [(PROMPTS[user + 8], Sampling(seed=user, temperature=user, logit_bias=few_tokens)) for user in range(3)]
+    loose = Sampling(logit_bias=few_tokens, top_p=1, min_p=0)  # so that some drafts are wrong, whatever the weights
+    requests = [(PROMPTS[user + 8], replace(loose, seed=user, temperature=user)) for user in range(3)]
     with native_driver(path) as driver:
         expected = [outcome(driver, driver.ask(p, NEW_TOKENS, sampling=s, cache_prompt=False)) for p, s in requests]
     with native_driver(path, drafts=True, threads=2) as driver:

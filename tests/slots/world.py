@@ -40,7 +40,7 @@ class World:
         elif kind == "by-sequence":
             self.runner = SequenceRunner(pool_pages, *behaviour, shorten_rate=random.choice([0, 0.3]))
         else:
-            self.runner = SnapshotRunner(pool_pages, *behaviour, **self.draw_layers(kind))
+            self.runner = SnapshotRunner(pool_pages, *behaviour, **self.draw_layers(kind, pool_pages))
             limits["snapshot_bytes"] = random.choice([0, 8, 2 * PAGE_BYTES + 8, 9999, 9999, 9999])
             limits["snapshots_per_request"] = random.choice([0, 1, 2, *[32] * 7])
         self.runner.inspect = self.audit_plan
@@ -61,10 +61,11 @@ class World:
         self.plan_defects = []
         self.restorers = set()
 
-    def draw_layers(self, kind):
+    def draw_layers(self, kind, pool_pages):
         """Some recurrent models have windows too. The smallest pools are the least that a runner may offer."""
         random, window_tokens = self.random, self.random.choice([5, 32, 33, 34, 64, 70])
         window_pages = pages_for(window_tokens) + 2 + random.choice([0, 1, 3, 8, 30])
+        window_pages = min(window_pages, pool_pages + 1)
         has_windows = kind == "windowed" or random.random() < 0.25
         return {
             "windows": FakeWindows(window_pages, window_tokens) if has_windows else None,

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from manyslot.bench.predict.burst import Stopwatch, predict_burst
+from manyslot.bench.predict.burst import CountedWindows, Stopwatch, predict_burst
 from manyslot.bench.predict.costs import delta_rule_seconds
 from manyslot.bench.predict.machine import SHIPPED, described_machine
 from manyslot.bench.predict.tiles import Phase, phases, simulate
@@ -115,15 +115,31 @@ def test_a_burst_waits_for_slots():
     assert burst(slots=4).tokens_per_second > 3
 
 
-def test_a_plan_says_what_start_up_says(tiny_model):
-    def placement_and_budget(text):
-        return re.findall(r"Placement: .*|Node \d.*|HTTP and side.*|weights [\d,]+ MiB; KV pool.*", text)
+def test_a_burst_waits_for_windows():
+    def last_first_token(window_pages):
+        stopwatch = Stopwatch(64, lambda plan: 1.0, CountedWindows(window_pages, 64))
+        return predict_burst(4, 100, 20, EngineSettings(4, 128, 10), stopwatch).last_first_token_seconds
 
-    flags = ("-m", tiny_model, "-t", 1, "-np", 2, "-ctk", "q8_0")
+    assert last_first_token(64) < 20 < 3 * 20 < last_first_token(4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "line"),
+    [
+        ("tiny", "KV pool"),
+        pytest.param("tiny-gemma3", "Window pool", marks=pytest.mark.slow),
+        pytest.param("tiny-qwen35", "Recurrent states: 2 for running", marks=pytest.mark.slow),
+    ],
+)
+def test_a_plan_says_what_start_up_says(tmp_path, shape, line):
+    def placement_and_budget(text):
+        return re.findall(r"(?:Placement: |Node \d|HTTP and side|weights [\d,]+ MiB; KV|Window pool|Recurrent).*", text)
+
+    flags = ("-m", write_random_model(tmp_path / "model.gguf", shape), "-t", 1, "-np", 2, "-ctk", "q8_0")
     planned = plan(*flags)
     with running_server(*flags) as server:
         assert sorted(placement_and_budget(planned.stdout)) == sorted(placement_and_budget(server.log()))
-    assert "KV pool 16,384 tokens" in planned.stdout
+    assert "KV pool 16,384 tokens" in planned.stdout and line in planned.stdout
     assert re.findall(r"^\| +(\d+) \|", planned.stdout, re.MULTILINE) == ["1", "3", "10", "30", "100"]
 
 

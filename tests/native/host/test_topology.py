@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from manyslot.bench.random_model import write_random_model
-from manyslot.native.budget import OVERHEAD_BYTES, pages_to_reserve, pass_bytes, pool_pages
+from manyslot.native.budget import OVERHEAD_BYTES, pass_bytes, plan_memory, pool_pages
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import place_workers
@@ -71,9 +71,10 @@ def test_a_pool_that_cannot_fit_is_refused_with_the_largest_that_can():
 
 def test_the_largest_pool_leaves_room_for_ropes_tables_logits_and_requests(tmp_path):
     tiny = read_model(GgufFile(write_random_model(tmp_path / "model.gguf", "tiny-gemma3")))
-    gemma, available = replace(tiny, vocabulary=262144, trained_context=131072), 4096 * MIB
+    layers = tuple(replace(layer, mixer=replace(layer.mixer, window_tokens=0)) for layer in tiny.layers)
+    gemma, available = replace(tiny, layers=layers, vocabulary=262144, trained_context=131072), 4096 * MIB
     with pytest.raises(StartupError) as refusal:
-        pages_to_reserve(gemma, NativeSettings(10**8), 0, available)
+        plan_memory(gemma, NativeSettings(10**8), 0, available)
     largest = int(re.search(r"fits is -c (\d+)", str(refusal.value))[1])
     kv_bytes = largest * sum(layer.mixer.kv_heads * 2 * layer.mixer.head_size * 2 for layer in gemma.layers)
     tables, logits, processes, requests = 513 * MIB, 128 * MIB, 400 * MIB, 64 * MIB

@@ -28,7 +28,7 @@ from manyslot.server.model import selection
 from manyslot.slots.runner import PAGE_TOKENS, Span
 from tests.support.models import FAMILY_SHAPES, random_tokens
 from tests.support.references import kl_divergence, llama_cpp_logits
-from tests.support.runners import alone, open_runner
+from tests.support.runners import OnePoolRunner, alone, open_runner
 
 # Past the tiny models' windows (75) and original contexts (128), and into a second segment of attention.
 TOKENS = random_tokens(400, 1000)
@@ -235,16 +235,6 @@ def test_long_rope_does_not_follow_free_memory(reference):
         assert kl_divergence(expected[:60], alone(runner, TOKENS[:60])) < MOST_DIVERGENCE["F16"]
 
 
-def test_a_window_layer_needs_nothing_before_its_window(reference):
-    with open_runner(reference("tiny-gemma3")[0], workers=2) as runner:
-        expected = alone(runner, TOKENS)
-        for page in range((363 - 75 + 1) // PAGE_TOKENS):
-            layers = np.frombuffer(runner.read_page(page), np.uint8).reshape(3, -1).copy()
-            layers[[number for number, mixer in runner.model.attention.items() if mixer.window_tokens]] = 0xFF  # NaN
-            runner.write_page(page, layers.tobytes())
-        assert np.array_equal(runner.run([Span(0, 363, TOKENS[363:], range(13), 37)]).logits, expected[363:])
-
-
 def test_layers_that_share_kv_may_keep_their_own_k_and_v_in_the_file(tmp_path, monkeypatch):
     shapes = SHAPES["tiny-gemma4"].weight_shapes()
     shapes |= {name.replace("blk.0", "blk.2"): shapes[name] for name in shapes if re.match("blk.0.attn_[kv]", name)}
@@ -323,7 +313,7 @@ def test_an_override_changes_the_fingerprint_if_it_changes_kv(reference, key, va
     def fingerprint_and_page(overrides):
         file = GgufFile(reference("tiny-gemma3")[0])
         file.metadata.update(overrides)
-        with closing(runner_module.NativeRunner(file, NativeSettings(64, threads=1))) as runner:
+        with closing(OnePoolRunner(file, NativeSettings(64, threads=1))) as runner:
             alone(runner, TOKENS[:PAGE_TOKENS])
             return runner.fingerprint, runner.read_page(0)
 
