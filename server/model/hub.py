@@ -19,7 +19,7 @@ PREFERRED_QUANTS: Final = ("Q4_K_M", "Q8_0")
 SHARD: Final = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 # Projectors, importance matrices and draft heads. Case matters: `Qwen-MTP-Q8_0.gguf` is a whole model.
 COMPANIONS: Final = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")
-
+COMPANION_FOLDER: Final = re.compile(r"(^|/)(mmproj|mtp|dflash|eagle3|dspark)/", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -141,6 +141,7 @@ def gguf_models(listing: Iterable[str]) -> list[str]:
         for file in listing
         if file.endswith(".gguf")
         and not any(word in file.rpartition("/")[2] for word in COMPANIONS)
+        and not COMPANION_FOLDER.search(file)
         and shards_of(file)[0] == file
     ]
 

@@ -89,6 +89,15 @@ def test_the_file_is_the_one_that_llama_cpp_picks(files, quant, chosen):
     assert choose_gguf(gguf_models(files), quant) == chosen
 
 
+@pytest.mark.parametrize("quant", ["", "Q8_0", "BF16"])
+def test_a_folder_of_draft_heads_is_passed_over(quant):
+    """Unsloth's Gemma 4 repositories are laid out like this."""
+    heads = ["MTP/gemma-4-E2B-it-BF16-MTP.gguf", "MTP/gemma-4-E2B-it-Q8_0-MTP.gguf"]
+    models = ["gemma-4-E2B-it-BF16.gguf", "gemma-4-E2B-it-Q8_0.gguf"]
+    listing = [*heads, *models, "mmproj-BF16.gguf", "mtp-gemma-4-E2B-it.gguf"]
+    assert choose_gguf(gguf_models(listing), quant) == models[quant != "BF16"]
+
+
 def test_a_local_file_is_used_and_a_folder_converted(tmp_path, tiny_model, monkeypatch):
     monkeypatch.setenv("MANYSLOT_CACHE", str(tmp_path / "cache"))
     folder = write_checkpoint(tmp_path / "small")
