@@ -20,10 +20,12 @@ MOST_PADDING_BYTES = 16 << 10
 def page_stride(layouts: Collection[KvLayout]) -> int:
     """An odd number of units: at a power of two, one head's pages would all compete for the same cache sets."""
     unit = math.gcd(*(layout.head_bytes for layout in layouts))
+    size_bytes = sum(layout.heads * layout.head_bytes for layout in layouts)
+    if not size_bytes or size_bytes // unit % 2:
+        return size_bytes
     while unit > MOST_PADDING_BYTES and unit % 2 == 0:
         unit //= 2
-    size_bytes = sum(layout.heads * layout.head_bytes for layout in layouts)
-    return (size_bytes // unit | 1) * unit if size_bytes else 0
+    return size_bytes + unit
 
 
 class KvPool:
