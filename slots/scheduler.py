@@ -223,10 +223,10 @@ class Scheduler:
                 self._runner.truncate(sequence, len(hit) * PAGE_TOKENS)
         self.pool.hold(hit)
         slot.sequence, slot.shared, slot.computed = sequence, hit, len(hit) * PAGE_TOKENS
+        if self.snapshots:  # first, since a new page may evict the later snapshot that keeps the hit's window
+            self.snapshots.start(slot.holdings, hit)
         slot.pages = [shared.page for shared in hit]
         slot.pages += [self.pool.allocate() for _ in range(len(hit), pages_for(len(slot.tokens)))]
-        if self.snapshots:
-            self.snapshots.start(slot.holdings, hit)
         self._join_prefills(slot)
         return True
 

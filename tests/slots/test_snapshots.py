@@ -172,3 +172,10 @@ def test_after_a_failed_batch_a_state_comes_back_from_its_last_snapshot():
     driver.run()
     assert isinstance(poisoned.ending, Failed) and stream.tokens == driver.alone(stream)
     assert driver.prompt_tokens <= 500 + 2 * 10 + PAGE_TOKENS
+
+
+def test_a_hit_keeps_its_window_when_its_new_pages_evict_the_snapshot_that_held_it():
+    driver = Driver.with_snapshots("windowed", pool_tokens=128, window_tokens=70)
+    driver.ask(text(0, 110))
+    second = driver.ask(text(0, 32) + text(1, 80))
+    assert second.started.cached_tokens == 32 and second.tokens == driver.alone(second)
