@@ -145,7 +145,7 @@ def test_logprobs_cover_the_message_and_no_more(actor):
 
 
 def test_a_failure_in_a_stream_raises_in_the_sdk_and_fails_the_response(parrot):
-    with pytest.raises(openai.APIError, match="planted fault|failed"):
+    with pytest.raises(openai.APIError, match="planted fault"):
         list(sdk(parrot).responses.create(**saying("fail"), stream=True))
     events = stream_data(parrot.http.post("/responses", json={"input": "a", "cache_salt": "fail", "stream": True}))
     openai.types.responses.ResponseErrorEvent.model_validate(events[-2])
@@ -155,15 +155,15 @@ def test_a_failure_in_a_stream_raises_in_the_sdk_and_fails_the_response(parrot):
 
 
 def test_a_waiting_stream_hears_events_since_codex_ignores_comments(tiny_model, tmp_path):
-    with parrot_server(tiny_model, "-np", 1, "--sse-ping-interval", 0.05) as server:
-        with (
-            streaming(server, "a b", cache_salt=f"hold:{tmp_path}/go"),
-            sdk(server).responses.stream(model="any", input="Rain?") as stream,
-        ):
-            assert [next(stream).type for _ in range(4)] == ["response.created", *["response.in_progress"] * 3]
-            (tmp_path / "go").touch()
-            assert "response.created" not in [event.type for event in stream]
-            assert "Rain?" in stream.get_final_response().output_text
+    with (
+        parrot_server(tiny_model, "-np", 1, "--sse-ping-interval", 0.05) as server,
+        streaming(server, "a b", cache_salt=f"hold:{tmp_path}/go"),
+        sdk(server).responses.stream(model="any", input="Rain?") as stream,
+    ):
+        assert [next(stream).type for _ in range(4)] == ["response.created", *["response.in_progress"] * 3]
+        (tmp_path / "go").touch()
+        assert "response.created" not in [event.type for event in stream]
+        assert "Rain?" in stream.get_final_response().output_text
 
 
 def test_a_long_prompt_has_openais_code(parrot):
