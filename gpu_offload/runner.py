@@ -1,7 +1,7 @@
 """Runs batch plans on llama.cpp."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise, zip_longest
 
 import numpy as np
@@ -39,6 +39,8 @@ class LlamaCppRunner:
         pauses = self._sequences.pauses(span)
         if span.wants_hidden:
             pauses |= set(range(first, end, self._context.hidden_tokens)[1:])
+        if span.logit_rows > self._model.ids:
+            pauses |= set(range(end - span.logit_rows, end, self._model.ids)[1:])
         if not pauses:
             return [span]
         return [
@@ -59,6 +61,7 @@ class LlamaCppRunner:
         batches = [[piece for piece in pieces if piece] for pieces in zip_longest(*map(self._pieces, spans))]
         if not self._context.rewinds:
             batches = [sorted(batch, key=self._sequences.id_for) for batch in batches]
+        batches = [part for batch in batches for part in self._within_row_limit(batch)]
         if batches == [spans]:
             return self._run_batch(spans)
         rows: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
@@ -68,6 +71,16 @@ class LlamaCppRunner:
                 rows[piece.sequence].append(part)
         none = np.empty((0, self._model.vocabulary_size), np.float32)
         return np.concatenate([none, *(part for span in spans for part in rows[span.sequence])])
+
+    def _within_row_limit(self, pieces: list[Span]) -> Iterator[list[Span]]:
+        """llama.cpp has room for a row of logits per id, and aborts on more. Only scored prompts want more."""
+        start = rows = 0
+        for index, piece in enumerate(pieces):
+            if rows + piece.logit_rows > self._model.ids:
+                yield pieces[start:index]
+                start, rows = index, 0
+            rows += piece.logit_rows
+        yield pieces[start:]
 
     def _run_batch(self, pieces: list[Span]) -> NDArray[np.float32]:
         logits = self._context.logits([self._with_id(piece) for piece in pieces])

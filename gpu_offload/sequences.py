@@ -96,7 +96,7 @@ class Sequences:
         history.trail.only_warms &= history.is_prefilling
         if (tokens := page_end(entry.tokens)) > span.first_position and self._reaches(entry, tokens):
             self._take_snapshot(entry, history, tokens)
-        if span.logit_rows and history.is_prefilling:
+        if span.logit_rows == 1 and history.is_prefilling:  # more rows score a prompt, and do not tell its end
             # A template may rewrite the reply, as when it drops the thoughts. The next turn then starts here.
             history.is_prefilling = False
             snapshots = sorted(self._cached_of(span.sequence), key=attrgetter("tokens"))

@@ -20,6 +20,7 @@ class Batch:
     prefilling: list[Slot]
     plan: list[Span]
     drafted_tokens: int = 0
+    scored_tokens: int = 0  # the rows of logits of the chunks that score their prompts
 
     @property
     def slots(self) -> list[Slot]:
@@ -44,6 +45,7 @@ class Batch:
             decode_depth=sum([span.first_position for span in self.plan[: len(self.decoding)]]),
             prefill_tokens=self.prefill_tokens,
             prefill_depth=sum([depth_of(chunk.first_position, len(chunk.tokens)) for chunk in self.chunks]),
+            scored_tokens=self.scored_tokens,
         )
 
     def cost(self, seconds: float) -> StepCost:
@@ -59,8 +61,16 @@ class Batch:
 class Planner:
     """Sizes each batch from the times of those before it."""
 
-    def __init__(self, scheduler: Scheduler, sampler: Sampler, batch_tokens: int, budget_ms: float, drafts: bool):
-        self._scheduler, self._sampler = scheduler, sampler
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        sampler: Sampler,
+        batch_tokens: int,
+        budget_ms: float,
+        drafts: bool,
+        scored_rows: int,
+    ):
+        self._scheduler, self._sampler, self._scored_rows = scheduler, sampler, scored_rows
         self._batch_tokens, self._budget_ms, self._drafts = batch_tokens, budget_ms, drafts
         self._costs, self._draft_budget = CostModel(), DraftBudget()
 
@@ -74,8 +84,10 @@ class Planner:
         elif self._drafts and ready and self._draft_budget.may_pay(len(ready)):
             self._add_drafts(batch, room_tokens)
         if snapshots := self._scheduler.snapshots:
-            pairs = zip(batch.slots, batch.plan, strict=True)
-            batch.plan = [snapshots.complete(slot.holdings, span, max(span.logit_rows - 1, 0)) for slot, span in pairs]
+            batch.plan = [
+                snapshots.complete(slot.holdings, span, span.logit_rows - 1 if batch.drafted_tokens else 0)
+                for slot, span in zip(batch.slots, batch.plan, strict=True)
+            ]
         return batch
 
     def record(self, batch: Batch, seconds: float) -> None:
@@ -93,11 +105,16 @@ class Planner:
             wanted = self._scheduler.room_for_chunk(slot)
             if slot.samples and not self._sampler.is_ready(slot.request.id):
                 wanted = min(wanted, slot.pending_tokens - 1)
-            if not wanted or slot.computed < slot.stored_tokens:
+            plain = min(wanted, max(slot.unscored.start - slot.computed, 0)) if slot.unscored else wanted
+            scored = min(wanted - plain, self._scored_rows - batch.scored_tokens)
+            if not plain + scored or slot.computed < slot.stored_tokens:
                 continue
             if slot.arrival < newest_answered:
                 budget.hurry()  # a prompt that passed this one should not wait for a whole chunk of it after all
-            end = slot.computed + budget.take(slot.computed, wanted)
+            end = slot.computed + budget.take(slot.computed, plain)
+            scored = budget.take(end, scored, scored=True) if scored and end == slot.computed + plain else 0
+            end += scored
+            batch.scored_tokens += scored
             if end == slot.computed:
                 break
             self._scheduler.make_room(slot, end)
@@ -105,7 +122,7 @@ class Planner:
             if is_last:
                 newest_answered = max(newest_answered, slot.arrival)
             wants_hidden = slot.pooler is not None and slot.pooler.wants(end)
-            chunk, logit_rows = slot.tokens[slot.computed : end], int(is_last and slot.samples)
+            chunk, logit_rows = slot.tokens[slot.computed : end], scored or int(is_last and slot.samples)
             batch.plan.append(Span(slot.sequence, slot.computed, chunk, slot.pages, logit_rows, wants_hidden))
             batch.prefilling.append(slot)
 

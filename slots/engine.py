@@ -44,6 +44,7 @@ class EngineSettings:
     drafts: bool = False
     snapshot_bytes: int = 8 << 30  # of window pages and states that no running request holds
     snapshots_per_request: int = 32
+    scored_rows: int = 64  # of logits in one step, over all prompts that are scored
 
     @property
     def running_slots(self) -> int:
@@ -71,7 +72,9 @@ class Engine:
         self._queue = RequestQueue(settings.slots)
         snapshot_limits = settings.snapshot_bytes, settings.snapshots_per_request
         self.scheduler = scheduler = Scheduler(runner, settings.running_slots, *snapshot_limits)
-        self._planner = Planner(scheduler, sampler, settings.batch_tokens, settings.step_budget_ms, settings.drafts)
+        self._planner = Planner(
+            scheduler, sampler, settings.batch_tokens, settings.step_budget_ms, settings.drafts, settings.scored_rows
+        )
         self._processor = OutputProcessor(sampler, scheduler, self._context_tokens, clock)
         disk = disk or ThreadPoolExecutor(1, "slot files")
         self.store = SlotStore(runner, scheduler, disk, self._context_tokens, settings.vocabulary_size)

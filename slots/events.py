@@ -1,6 +1,6 @@
 """What the engine reports after each step.
 
-A request has a start, tokens, then exactly one `Finished` or `Failed`.
+A request has a start, perhaps scores, tokens, then exactly one `Finished` or `Failed`.
 Times are `time.monotonic()`, which both processes share.
 """
 
@@ -21,6 +21,15 @@ class Probabilities(NamedTuple):
 
     drawn: float
     top: tuple[tuple[int, float], ...]
+
+
+class Scores(NamedTuple):
+    """The log-probabilities of consecutive prompt tokens, with a row for each."""
+
+    logprobs: NDArray[np.float64]
+    ranks: NDArray[np.int64]  # the likeliest token has 1; of two equally likely, the lower id comes first
+    top_tokens: NDArray[np.int64]
+    top_logprobs: NDArray[np.float64]
 
 
 class Finish(Enum):
@@ -50,6 +59,13 @@ class Progress(NamedTuple):
     request: int
     computed_tokens: int  # cached ones included
     at: float
+
+
+class Scored(NamedTuple):
+    """Goes on where the request's last one ended. Every position is scored once, before the first `Token`."""
+
+    request: int
+    scores: Scores
 
 
 class Token(NamedTuple):
@@ -96,7 +112,7 @@ def failure(request: int, error: Exception) -> Failed:
 
 
 Ending = Finished | Failed | SlotDone
-Event = Started | Progress | Token | Embedded | Ending
+Event = Started | Progress | Scored | Token | Embedded | Ending
 
 
 class Load(NamedTuple):

@@ -1,4 +1,4 @@
-"""Turns what the runner computed for a batch into its requests' tokens, embeddings and endings."""
+"""Turns what the runner computed for a batch into its requests' tokens, scores, embeddings and endings."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -7,8 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.slots.batch import Batch
-from manyslot.slots.events import Embedded, Ending, Event, Failed, Fault, Finish, Finished, Progress, Token, failure
-from manyslot.slots.runner import Drawn, Outputs, Sampler
+from manyslot.slots.events import (
+    Embedded,
+    Ending,
+    Event,
+    Failed,
+    Fault,
+    Finish,
+    Finished,
+    Progress,
+    Scored,
+    Token,
+    failure,
+)
+from manyslot.slots.runner import Drawn, Outputs, Sampler, Scorer, Span
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Slot
 
@@ -27,15 +39,16 @@ class OutputProcessor:
         else:
             for slot in batch.decoding:
                 self._scheduler.advance_decode(slot)
-            slots = batch.decoding + self._take_chunks(batch, outputs.hidden)
-            draws, now = self._draw(slots, outputs.logits), self._clock()
-            for slot, drawn in zip(slots, draws, strict=True):
-                self._take_token(slot, drawn, now)
+            for first_row, slots in self._take_chunks(batch, outputs).items():
+                draws, now = self._draw(slots, outputs.logits[first_row : first_row + len(slots)]), self._clock()
+                for slot, drawn in zip(slots, draws, strict=True):
+                    self._take_token(slot, drawn, now)
         return self._events, self._endings
 
-    def _take_chunks(self, batch: Batch, hidden: NDArray[np.float32]) -> list[Slot]:
-        """Returns the slots whose prefill has ended in a row of logits."""
-        sampling, now = [], self._clock()
+    def _take_chunks(self, batch: Batch, outputs: Outputs) -> dict[int, list[Slot]]:
+        """Returns the slots that draw a token, in runs of adjacent rows under their first row, so no row is copied."""
+        runs, run_start, row = {0: list(batch.decoding)}, 0, len(batch.decoding)
+        hidden, now = outputs.hidden, self._clock()
         for slot, span in zip(batch.prefilling, batch.chunks, strict=True):
             request, tokens = slot.request, len(span.tokens)
             if slot.pooler and span.wants_hidden:
@@ -45,12 +58,34 @@ class OutputProcessor:
             if request.report_progress and slot.reported_tokens < slot.computed <= len(request.tokens):
                 slot.reported_tokens = slot.computed
                 self._events.append(Progress(request.id, slot.computed, now))
-            if span.logit_rows:
+            row += span.logit_rows
+            if slot.unscored and span.logit_rows:
+                run_start = row - (not slot.pending_tokens and slot.samples)
+                if not self._score(slot, span, outputs.logits[row - span.logit_rows : row]):
+                    run_start = row
+                    continue
+            if slot.pending_tokens or slot.is_silent:
+                continue
+            if slot.samples:
                 self._scheduler.start_decoding(slot)
-                sampling.append(slot)
-            elif not slot.pending_tokens and not slot.is_silent:
+                runs.setdefault(run_start, []).append(slot)
+            else:
                 self._endings.append(self._finish_without_tokens(slot, now))
-        return sampling
+        return runs
+
+    def _score(self, slot: Slot, span: Span, logits: NDArray[np.float32]) -> bool:
+        """Returns whether the request goes on. The prompt's last row, if it is among these, scores nothing."""
+        request, done = slot.request, slot.unscored[: span.logit_rows]
+        slot.unscored = slot.unscored[span.logit_rows :]
+        try:
+            assert isinstance(self._sampler, Scorer) and request.scoring
+            tokens = slot.tokens[done.start + 1 : done.stop + 1]
+            scores = self._sampler.score(logits[: len(done)], tokens, request.scoring.alternatives)
+        except Exception as error:
+            self._endings.append(failure(request.id, error))
+            return False
+        self._events.append(Scored(request.id, scores))
+        return True
 
     def _finish_without_tokens(self, slot: Slot, now: float) -> Ending:
         if slot.pooler:

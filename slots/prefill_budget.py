@@ -21,10 +21,13 @@ class StepWork(NamedTuple):
     decode_depth: float = 0.0
     prefill_tokens: float = 0.0
     prefill_depth: float = 0.0
+    scored_tokens: float = 0.0  # of the prefill's: each also goes through the output head and a softmax
 
 
 # Rough proportions on a CPU, in prefill tokens. They decide only what the measurements leave open.
-_USUAL_PRICES = np.array(StepWork(steps=6, decode_tokens=1.2, decode_depth=1e-3, prefill_tokens=1, prefill_depth=3e-4))
+_USUAL_PRICES = np.array(
+    StepWork(steps=6, decode_tokens=1.2, decode_depth=1e-3, prefill_tokens=1, prefill_depth=3e-4, scored_tokens=0.5)
+)
 _PRIOR_WEIGHT = 0.005
 _LEAST_FACTOR = 0.02
 
@@ -108,9 +111,10 @@ class PrefillBudget:
         """From here on, prompts get only the time that they are owed against decoding."""
         self._seconds = self._fair_seconds
 
-    def take(self, first_position: int, wanted_tokens: int) -> int:
+    def take(self, first_position: int, wanted_tokens: int, *, scored: bool = False) -> int:
         """Spends what fits of a prompt's next `wanted_tokens`."""
-        tokens = self._tokens_within(self._seconds - self._spent_seconds, first_position)
+        token_seconds = self._prices.prefill_tokens + scored * self._prices.scored_tokens
+        tokens = self._tokens_within(self._seconds - self._spent_seconds, first_position, token_seconds)
         if not self._spent_tokens:
             tokens = max(tokens, _SMALLEST_CHUNK_TOKENS)
         tokens = min(tokens, self._trusted_tokens - self._spent_tokens)
@@ -120,12 +124,12 @@ class PrefillBudget:
         self._tokens_left -= tokens
         self._spent_tokens += tokens
         depth = depth_of(first_position, tokens)
-        self._spent_seconds += self._prices.prefill_tokens * tokens + self._prices.prefill_depth * depth
+        self._spent_seconds += token_seconds * tokens + self._prices.prefill_depth * depth
         return tokens
 
-    def _tokens_within(self, seconds: float, first_position: int) -> int:
+    def _tokens_within(self, seconds: float, first_position: int, token_seconds: float) -> int:
         if seconds <= 0:
             return 0
         # Each token costs a little more than the one before, so this is the root of a quadratic.
-        first = self._prices.prefill_tokens + self._prices.prefill_depth * first_position
+        first = token_seconds + self._prices.prefill_depth * first_position
         return math.ceil(2 * seconds / (first + math.sqrt(first * first + 2 * self._prices.prefill_depth * seconds)))

@@ -88,6 +88,13 @@ class Pooling(StrEnum):
     LAST = "last"
 
 
+class Scoring(NamedTuple):
+    """Asks for the log-probabilities of the prompt's own tokens, and of the likeliest others at each position."""
+
+    alternatives: int = 0
+    first_position: int = 1  # at least 1: nothing predicts the first token
+
+
 @dataclass(frozen=True)
 class Request:
     """One prompt and one answer. Several choices are several requests, which share the prompt's pages."""
@@ -103,6 +110,7 @@ class Request:
     slot: int | None = None
     report_progress: bool = False
     pooling: Pooling | None = None  # asks for an embedding instead of tokens
+    scoring: Scoring | None = None
 
     @cached_property
     def cache_scope(self) -> bytes:

@@ -1,12 +1,12 @@
 """The slot manager's view of a model: a plan of integers goes in, logits come out, a sampler draws from them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.slots.events import Probabilities
+from manyslot.slots.events import Probabilities, Scores
 from manyslot.slots.request import Request
 
 PAGE_TOKENS = 32
@@ -142,3 +142,11 @@ class Sampler(Protocol):
         """Row i is `requests[i]`'s. Each drawn token joins its history; an exception fails that request alone."""
 
     def close(self, request: int) -> None: ...
+
+
+@runtime_checkable
+class Scorer(Protocol):
+    """A `Sampler` that is sent requests with `scoring` is also this."""
+
+    def score(self, logits: NDArray[np.float32], tokens: Sequence[int], alternatives: int) -> Scores:
+        """Row i predicts `tokens[i]`. The values are those that a draw of that token would report."""

@@ -28,6 +28,7 @@ class Slot:
 
     started: bool = False
     reported_tokens: int = 0
+    unscored: range = range(0)  # the positions whose logits have yet to score the prompt's next token
     runs_alone_until: int = 0  # a batch failed while it computed the tokens before this position
 
     # While it runs. Preemption takes these away.
@@ -44,6 +45,8 @@ class Slot:
 
     def __post_init__(self) -> None:
         self.tokens = array("I", self.request.tokens)
+        if scoring := self.request.scoring:
+            self.unscored = range(scoring.first_position - 1, len(self.tokens) - 1)
 
     @property
     def samples(self) -> bool:
@@ -55,10 +58,10 @@ class Slot:
 
     @property
     def reusable_tokens(self) -> int:
-        """The last token is always computed, for its logits; so is every token whose hidden state is wanted."""
+        """The last token is always computed, for its logits; so is any other whose logits or hidden state is wanted."""
         if not self.request.cache_prompt:
             return 0
-        last = len(self.tokens) - 1
+        last = self.unscored.start if self.unscored else len(self.tokens) - 1
         return min(last, self.pooler.next_position) if self.pooler else last
 
     @property

@@ -64,6 +64,8 @@ STATE = np.dtype(
         ("report_tokens", np.int64),  # address of int64s
         ("report_scores", np.int64),  # address of float64s: logarithms in a raw report, else probabilities
         ("drawn_score", np.float64),
+        ("wants_rank", np.int64),  # of a forced token, in a raw report
+        ("rank", np.int64),
     ],
     align=True,
 )

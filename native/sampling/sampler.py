@@ -14,6 +14,7 @@ from manyslot.native.sampling.side_threads import SideThreads
 from manyslot.native.sampling.state import RequestState
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.slots.errors import RequestError
+from manyslot.slots.events import Scores
 from manyslot.slots.request import Request
 from manyslot.slots.runner import Drawn
 
@@ -26,8 +27,12 @@ def _failure(result: int) -> Exception:
     return RequestError("No token is left to draw: logit_bias, ignore_eos and the grammar together ban them all.")
 
 
+def _row_addresses(rows: NDArray[np.generic]) -> NDArray[np.int64]:
+    return rows.ctypes.data + rows.strides[0] * np.arange(len(rows))
+
+
 class NativeSampler:
-    """This is a `Sampler`. Plain requests take one call of the kernel; the others have a `Guide` each."""
+    """A `Sampler` and `Scorer`. Plain requests take one call of the kernel; the others have a `Guide` each."""
 
     def __init__(self, workers: Workers, vocabulary: Vocabulary) -> None:
         self._workers, self._vocabulary = workers, vocabulary
@@ -61,6 +66,20 @@ class NativeSampler:
         if self._guides or self._reporting:
             return self._draw_guided_or_reporting(logits, requests, addresses)
         return [Drawn(token) if token >= 0 else _failure(token) for token in self._run(logits, addresses)]
+
+    def score(self, logits: NDArray[np.float32], tokens: Sequence[int], alternatives: int) -> Scores:
+        """Each row is a draw that is forced to its token, so its report is a generated token's, bit for bit."""
+        assert logits.dtype == np.float32 and logits.strides[1] == 4 and len(logits) == len(tokens)
+        assert min(tokens) >= 0 and max(tokens) < logits.shape[1] and alternatives >= 0
+        shape = len(tokens), min(alternatives, logits.shape[1])
+        top_tokens, top_logprobs = np.empty(shape, np.int64), np.empty(shape, np.float64)
+        states = np.zeros(len(tokens), layout.STATE)
+        states["forced_token"], states["proposed_token"] = tokens, layout.NO_TOKEN
+        states["report"], states["report_wanted"], states["wants_rank"] = layout.RAW_REPORT, shape[1], True
+        states["report_tokens"], states["report_scores"] = _row_addresses(top_tokens), _row_addresses(top_logprobs)
+        if (lowest := min(self._run(logits, _row_addresses(states).tolist()))) < 0:
+            raise _failure(lowest)
+        return Scores(states["drawn_score"].copy(), states["rank"].copy(), top_tokens, top_logprobs)
 
     def close(self, request: int) -> None:
         self._states.pop(request, None)

@@ -9,6 +9,7 @@ import select
 import socket
 import sys
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 from manyslot.native.errors import StartupError
@@ -16,7 +17,7 @@ from manyslot.native.host.topology import read_host
 from manyslot.server.ipc.frames import Ready, Unframer, frame
 from manyslot.server.ipc.lifeline import Lifeline
 from manyslot.server.logs import configure_logging
-from manyslot.server.model.backend import Backend, engine_settings
+from manyslot.server.model.backend import Backend, engine_settings, scored_rows
 from manyslot.slots.engine import Engine
 from manyslot.slots.events import Failed
 from manyslot.slots.request import Request
@@ -79,10 +80,11 @@ def _start(link: Link, lifeline: Lifeline) -> Engine:
     if config.warmup:
         # On an engine of its own: the first pass is slow, and must not count as the cost of a step.
         _warm_up(Engine(backend.runner, backend.sampler, settings))
+    spare_bytes = read_host().available_bytes - _cache_bytes(backend.runner)
+    settings = replace(settings, scored_rows=scored_rows(spare_bytes, backend.vocabulary_size))
     engine = Engine(backend.runner, backend.sampler, settings)
     gc.freeze()  # or each full collection would walk the libraries' objects in mid-step
     pool_pages = backend.runner.pool_pages
-    spare_bytes = read_host().available_bytes - _cache_bytes(backend.runner)
     slots = settings.running_slots
     link.send(Ready(settings.context_tokens, pool_pages, backend.description, settings.drafts, slots, spare_bytes))
     return engine

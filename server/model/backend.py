@@ -7,13 +7,16 @@ The server names a back end as `module:function`. Only the engine's process impo
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from manyslot.native.errors import StartupError
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.flags.config import Config
 from manyslot.slots.engine import EngineSettings
 from manyslot.slots.runner import PAGE_TOKENS, Runner, Sampler
+
+MOST_SCORED_LOGIT_BYTES: Final = 64 << 20
+LEAST_SCORED_ROWS: Final = 4
 
 
 class Backend(NamedTuple):
@@ -45,6 +48,11 @@ def engine_settings(config: Config, backend: Backend) -> EngineSettings:
         snapshot_bytes=config.snapshot_bytes,
         snapshots_per_request=config.checkpoints,
     )
+
+
+def scored_rows(spare_bytes: int, vocabulary_size: int) -> int:
+    """Open requests get half of the spare memory. Scoring's logits get a quarter, as llama.cpp's are copied twice."""
+    return max(min(spare_bytes // 4, MOST_SCORED_LOGIT_BYTES) // (4 * vocabulary_size), LEAST_SCORED_ROWS)
 
 
 def rope_overrides(config: Config) -> dict[str, Any]:

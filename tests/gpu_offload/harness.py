@@ -11,7 +11,7 @@ from manyslot.gpu_offload.model import Layout, Model
 from manyslot.gpu_offload.runner import LlamaCppRunner
 from manyslot.gpu_offload.settings import OffloadSettings
 from manyslot.native.host.shares import Seat
-from manyslot.slots.events import Failed
+from manyslot.slots.events import Failed, Scored, Scores
 from manyslot.slots.runner import Drawn
 from tests.slots.driver import Driver
 from tests.slots.fakes import POISON, Machine
@@ -37,6 +37,10 @@ class RecordingSampler:
             self.rows[request].append(row.copy())
         return [Drawn(self._random[request].randrange(POISON)) for request in requests]
 
+    def score(self, logits, tokens, alternatives):
+        """Each whole row stands for its token's alternatives."""
+        return Scores(np.zeros(len(tokens)), np.array(tokens), np.zeros(logits.shape), logits.copy())
+
     def close(self, request):
         del self._random[request]
 
@@ -53,7 +57,7 @@ def offload_driver(path, pool_tokens, slots=16, batch_tokens=2048, devices=(), l
     settings = OffloadSettings(slots=slots, batch_tokens=batch_tokens, **settings)
     model = Model(path, settings, Layout(devices, layers, pool_tokens))
     with closing(LlamaCppRunner(model, [Seat()])) as runner:
-        limits = {"batch_tokens": batch_tokens, "most_running": model.most_running}
+        limits = {"batch_tokens": batch_tokens, "most_running": model.most_running, "scored_rows": batch_tokens}
         driver = Driver(runner, RecordingSampler(), slots, machine=Ticking(), **limits)
         driver.layer_devices = model.layer_devices
         yield driver
@@ -68,6 +72,9 @@ def worst_error(path, driver):
             tokens = driver.clients[request].conversation[:-1]
             alone.reset()
             alone.eval(tokens)
+            rows = [
+                row for scored in driver.clients[request].heard(Scored) for row in scored.scores.top_logprobs
+            ] + rows
             expected = alone.scores[len(tokens) - len(rows) : len(tokens)]
             errors.append(np.abs(rows - expected).max() / expected.std())
     return np.max(errors)

@@ -9,7 +9,7 @@ import pytest
 
 from manyslot.native.tokeniser.llama_log import transcribed
 from manyslot.slots.cache.page_pool import pages_for
-from manyslot.slots.request import Cancel, Pooling
+from manyslot.slots.request import Cancel, Pooling, Scoring
 from manyslot.slots.runner import PAGE_TOKENS
 from tests.gpu_offload.harness import TOLERANCE, offload_driver, reference, worst_error
 from tests.gpu_offload.models import FAMILIES
@@ -34,6 +34,17 @@ def test_the_check_sees_one_wrong_token_a_page_back(models, family):
         client = driver.ask(text("right", 40))
     client.command = type(client.command)(client.id, (7, *client.command.tokens[1:]))
     assert worst_error(models[family], driver) > 2 * TOLERANCE
+
+
+@every_family
+def test_scored_prompts_get_more_rows_than_one_of_llama_cpps_batches_has(models, family):
+    with offload_driver(models[family], 2048, slots=4) as driver:
+        driver.ask(text("cached", 300))
+        driver.send(text("stream", 9), 20)
+        clients = [driver.send(text(name, 300), 2, scoring=Scoring()) for name in ("cached", "new")]
+        driver.run()
+    assert max(report.step.prompt_tokens for report in driver.reports) > 600
+    assert all(len(client.scores) == 299 for client in clients)
 
 
 @every_family

@@ -7,7 +7,7 @@ from random import Random
 
 from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.engine import Engine, EngineSettings
-from manyslot.slots.events import Embedded, Failed, Finished, SlotDone, Started, Token
+from manyslot.slots.events import Embedded, Failed, Finished, Scored, SlotDone, Started, Token
 from manyslot.slots.request import Request, SlotAction, SlotCommand
 from manyslot.slots.runner import PAGE_TOKENS
 from tests.slots.fakes import (
@@ -71,6 +71,12 @@ class Client:
     def started(self):
         (started,) = self.heard(Started)
         return started
+
+    @property
+    def scores(self):
+        """For each scored token: its log-probability, its rank, and the alternatives with theirs."""
+        rows = (zip(*(column.tolist() for column in event.scores), strict=True) for event in self.heard(Scored))
+        return [(logprob, rank, tuple(zip(*top, strict=True))) for chunk in rows for logprob, rank, *top in chunk]
 
     @property
     def embedding(self):

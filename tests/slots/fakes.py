@@ -7,6 +7,7 @@ from random import Random
 import numpy as np
 
 from manyslot.slots.errors import RequestError
+from manyslot.slots.events import Scores
 from manyslot.slots.runner import DUMMY_PAGE, PAGE_TOKENS, Drawn, Outputs
 
 VOCABULARY = 1000
@@ -50,6 +51,13 @@ def answer_alone(request, context_tokens):
     return answer
 
 
+def scores_alone(request):
+    """Each scored token, after the logit that predicts it."""
+    states = attend(0, request.tokens)[1]
+    positions = range(request.scoring.first_position, len(states)) if request.scoring else ()
+    return [(states[at - 1] & EXACT_IN_FLOAT32, request.tokens[at]) for at in positions]
+
+
 @dataclass
 class Machine:
     """A clock that moves only when a runner works. The defaults are like a 135M model on two cores."""
@@ -57,6 +65,7 @@ class Machine:
     floor_ms: float = 2.5
     token_ms: float = 0.3
     position_ms: float = 0.0002
+    row_ms: float = 0.0
     now: float = 0.0
 
     def __call__(self):
@@ -69,6 +78,7 @@ class Machine:
         tokens = sum(len(span.tokens) for span in plan)
         positions = sum(len(span.tokens) * (span.first_position + len(span.tokens) / 2) for span in plan)
         self.now += (max(self.floor_ms, self.token_ms * tokens) + self.position_ms * positions) / 1000
+        self.now += self.row_ms * sum(span.logit_rows for span in plan) / 1000
 
 
 class FakeRunner:
@@ -278,6 +288,7 @@ class FakeSampler:
     """Its tokens depend on how many it has drawn, so a draw repeated or lost changes the answer."""
 
     LOOPS = 11  # with this seed it mostly goes round a few tokens, which drafts can guess
+    UNSCORABLE = 998
 
     def __init__(self):
         self.states = {}
@@ -304,6 +315,12 @@ class FakeSampler:
             draws.append(FloatingPointError("not finite") if failing else Drawn(pick(logit, *state)))
             state[1] += 1
         return draws
+
+    def score(self, logits, tokens, alternatives):
+        """The logit stands for the log-probability, and the token for its rank."""
+        if self.UNSCORABLE in tokens:
+            raise FloatingPointError("not finite")
+        return Scores(logits[:, 0].copy(), np.array(tokens), *np.empty((2, len(tokens), 0)))
 
     def close(self, request):
         del self.states[request]

@@ -14,7 +14,7 @@ from manyslot.native.runner import NativeRunner
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.settings import NativeSettings
 from manyslot.slots.events import Finish, Token
-from manyslot.slots.request import Pooling, Sampling
+from manyslot.slots.request import Pooling, Sampling, Scoring
 from tests.slots.driver import Driver, text
 from tests.slots.fakes import Machine
 from tests.support.models import FAMILY_SHAPES
@@ -139,6 +139,24 @@ def test_a_restored_chat_goes_on_as_it_would_from_cold(tiny_model, tmp_path, cac
         restored, cold = driver.ask(next_turn), driver.ask(next_turn, cache_prompt=False)
         assert restored.started.cached_tokens == 288
         assert outcome(driver, restored) == outcome(driver, cold)
+
+
+@pytest.mark.parametrize("shape", ["tiny", *FAMILY_SHAPES])
+def test_scores_equal_the_generated_tokens_in_chunks_cached_and_preempted(tmp_path, shape):
+    path = write_random_model(tmp_path / "model.gguf", shape)
+    with native_driver(path) as driver:
+        generated = driver.ask([5], 270, sampling=Sampling(seed=1, temperature=2, top_k=0, min_p=0, n_probs=3))
+        prompt, expected = generated.conversation, [token.probabilities for token in generated.heard(Token)]
+        whole = driver.ask(prompt, 0, scoring=Scoring(3))
+        assert [(logprob, top) for logprob, _, top in whole.scores] == expected and len(expected) == 270
+        end = driver.ask(prompt, 0, scoring=Scoring(3, first_position=257))
+        assert end.scores == whole.scores[256:] and end.started.cached_tokens == 256
+        answer = outcome(driver, driver.ask(prompt))
+    with native_driver(path, batch_tokens=7, pass_tokens=3, pool_tokens=352, threads=2) as driver:
+        driver.send(text("neighbour", 30), 60)
+        crowded = driver.ask(prompt, scoring=Scoring(3))
+        assert crowded.id in driver.preempted
+        assert crowded.scores == whole.scores and outcome(driver, crowded) == answer
 
 
 def test_embeddings_are_the_same_in_chunks_beside_a_stream_and_preempted(tiny_model):

@@ -10,7 +10,7 @@ import pytest
 from manyslot.slots import slot_store
 from manyslot.slots.cache.page_pool import PagePool
 from manyslot.slots.cache.snapshots import SnapshotCache
-from manyslot.slots.events import SlotDone, Started, Token
+from manyslot.slots.events import Scored, SlotDone, Started, Token
 from manyslot.slots.outputs import OutputProcessor
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Pooler
@@ -36,6 +36,7 @@ def simulate(kind, seeds, folder):
         for client in driver.clients.values():
             seen["cache hits"] += any(started.cached_tokens for started in client.heard(Started))
             seen["accepted drafts"] += any(token.was_drafted for token in client.heard(Token))
+            seen["prompts scored in chunks"] += len(client.heard(Scored)) > 1
             seen["slot files"] += isinstance(client.ending, SlotDone) and client.ending.tokens > 0
     return seen
 
@@ -59,6 +60,7 @@ PLANTED_BUGS = {
     "the wrong page is published": ("paged", Scheduler.publish_full_pages, "slot.pages[index]", "slot.pages[-1]"),
     "a preempted request is forgotten": ("paged", Scheduler._preempt, "self.waiting", "[]"),
     "a chunk is pooled twice": ("paged", Pooler.add, "hidden[self.next_position - first_position :", "hidden[:"),
+    "a row is scored twice": ("paged", OutputProcessor._score, "[span.logit_rows :]", "[span.logit_rows - 1 :]"),
     "a shortened hit is ignored": ("by-sequence", Scheduler._start, "if granted < len(hit)", "if 0 > len(hit)"),
     "a fork has the wrong source": ("by-sequence", Scheduler._start, "hit[-1].sequence", "hit[0].sequence"),
     "an eviction is not passed on": ("by-sequence", PagePool._evict, "self._runner.truncate", "max"),

@@ -6,6 +6,7 @@ import pytest
 
 from manyslot.slots.events import Token
 from manyslot.slots.prefill_budget import CostModel, StepWork, depth_of
+from manyslot.slots.request import Scoring
 from tests.slots.driver import Driver, text
 from tests.slots.fakes import Machine
 
@@ -36,6 +37,18 @@ def test_steps_follow_the_budget_as_a_prompt_gets_deeper(budget_ms):
     steps = steps_with_prompts(driver)[1:-1]
     assert all(0.7 * budget_ms < step.seconds * 1000 < 1.3 * budget_ms for step in steps[1:])
     assert steps[-1].prompt_tokens < steps[1].prompt_tokens / 2
+
+
+def test_scored_prompts_keep_a_streams_gaps_near_the_budget_and_leave_plain_prompts_their_chunks():
+    driver = Driver.paged(16384, Machine(token_ms=0.1, row_ms=0.5), scored_rows=2048)
+    start_streams(driver, 1)
+    driver.ask(text("plain", 1000), 1)
+    driver.reports.clear()
+    driver.ask([1] * 2000, 1, scoring=Scoring())
+    assert all(0.035 < step.seconds < 0.065 for step in steps_with_prompts(driver)[3:-1])
+    driver.reports.clear()
+    driver.ask(text("next", 1000), 1)
+    assert steps_with_prompts(driver)[1].prompt_tokens > 200
 
 
 def test_the_first_step_after_a_deep_cache_hit_is_within_the_budget():

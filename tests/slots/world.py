@@ -7,7 +7,7 @@ import numpy as np
 
 from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.events import Failed, Fault, Finish, Finished, Progress, SlotDone, Started, Token
-from manyslot.slots.request import Cancel, Pooling, Request, Sampling, SlotCommand
+from manyslot.slots.request import Cancel, Pooling, Request, Sampling, Scoring, SlotCommand
 from manyslot.slots.runner import DUMMY_PAGE, PAGE_TOKENS
 from tests.slots.driver import Driver
 from tests.slots.fakes import (
@@ -22,6 +22,7 @@ from tests.slots.fakes import (
     SnapshotRunner,
     attend,
     hidden_rows,
+    scores_alone,
 )
 
 KINDS = ("paged", "by-sequence", "windowed", "recurrent")
@@ -51,6 +52,7 @@ class World:
             batch_tokens=random.choice([3, 17, 32, 50, 2048, 2048]),
             step_budget_ms=random.choice([1, 50]),
             drafts=random.random() < 0.7,
+            scored_rows=random.choice([1, 7, 40, 4096]),
             **limits,
         )
         self.driver.disk.is_slow = random.random() < 0.5
@@ -101,6 +103,8 @@ class World:
         if random.random() < 0.02:
             tokens = (*tokens[:-1], POISON)
         unlimited = None if driver.context_tokens - length < 50 else 5
+        scoring = Scoring(first_position=random.choice([1, 1, 33, 34, random.randint(1, length + 1)]))
+        extra = random.choices([{}, {"pooling": random.choice(list(Pooling))}, {"scoring": scoring}], [73, 12, 15])[0]
         client = driver.send(
             tokens,
             random.choice([10, 45] if self.outgrows_pool else [0, 1, 3, 10, 34, unlimited]),
@@ -111,7 +115,7 @@ class World:
             owner=random.choice([0, 0, 0, 0, 1]),
             slot=random.randrange(10) if random.random() < 0.1 else None,
             report_progress=random.random() < 0.3,
-            pooling=random.choice(list(Pooling)) if random.random() < 0.12 else None,
+            **extra,
         )
         self.texts.append(tokens + tuple(driver.alone(client)))
         if random.random() < 0.02:
@@ -182,6 +186,9 @@ class World:
             self.plan_defects.append("the batch is empty or over -b")
         if len({span.sequence for span in plan if span.tokens}) < len(plan):
             self.plan_defects.append("a span is empty or repeated")
+        scoring = {slot.sequence for slot in running if slot.unscored}
+        if sum(span.logit_rows for span in plan if span.sequence in scoring) > self.driver.settings.scored_rows:
+            self.plan_defects.append("too many rows are scored at once")
         for span in plan:
             last_index = (span.first_position + len(span.tokens) - 1) // PAGE_TOKENS
             written = span.pages[span.first_position // PAGE_TOKENS : last_index + 1]
@@ -264,6 +271,8 @@ class World:
             others = [other.command for other in self.driver.clients.values()]
             return client.command.action != "restore" and any(other.owner != client.command.owner for other in others)
         if fault is Fault.INTERNAL:
+            if FakeSampler.UNSCORABLE in [token for _, token in scores_alone(client.command)]:
+                return not client.tokens
             return self.driver.sampler.failing_at.get(client.id) == len(client.tokens)
         return client.id in self.driver.sampler.refusing or len(client.command.tokens) >= self.driver.context_tokens
 
@@ -273,6 +282,7 @@ class World:
             assert np.array_equal(client.embedding, embedding_alone(request)), "an embedding differs from its own alone"
             return
         assert client.tokens == self.driver.alone(client), "an answer differs from its own alone"
+        assert [row[:2] for row in client.scores] == scores_alone(request), "scores differ from their own alone"
         reason = Finish.TOKEN_LIMIT
         if request.stop_tokens.intersection(client.tokens):
             reason = Finish.STOP_TOKEN

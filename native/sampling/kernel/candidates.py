@@ -99,6 +99,17 @@ def weigh(work: Workspace, count: int, top: float) -> float:
 
 
 @compiled
+def rank_of(work: Workspace, token: int) -> int:
+    """The token's place in the whole row, from 1, as `sort` would order it."""
+    logit, rank = work.row[token], 1
+    for bucket in range(work.buckets):
+        if work.peaks[bucket] >= logit:
+            for other in range(bucket * BUCKET, (bucket + 1) * BUCKET):
+                rank += (work.row[other] > logit) | ((work.row[other] == logit) & (other < token))
+    return rank
+
+
+@compiled
 def _digit(entry: int, shift: int) -> int:
     """A byte of a key that rises as the logit falls."""
     return ((entry ^ (~(entry >> 63) & 0x7FFFFFFF00000000)) >> shift) & 255

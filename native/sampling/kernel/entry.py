@@ -11,6 +11,7 @@ from manyslot.native.sampling.kernel.candidates import (
     WHOLE_ROW,
     Workspace,
     keep_best,
+    rank_of,
     scan,
     set_logit,
     settled,
@@ -162,6 +163,8 @@ def _sample(work: Workspace, state: State, logits: Float32s) -> int:
         top = top_logit(work, WHOLE_ROW)
         log_total = log(weigh(work, WHOLE_ROW, top))
         _report_best(work, WHOLE_ROW, state, top, log_total)
+        if state.wants_rank:
+            state.rank = rank_of(work, state.forced_token)
     token = _choose(work, state)
     if token >= 0:
         state.proposed_token = token

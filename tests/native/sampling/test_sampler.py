@@ -57,6 +57,22 @@ def test_neighbours_and_workers_change_nothing(sampler):
     assert together == alone
 
 
+@pytest.mark.parametrize(("size", "alternatives"), [(3000, 0), (3072, 5), (70, 100)])
+def test_scores_are_the_log_softmax_and_ranks_follow_a_stable_sort(sampler, size, alternatives):
+    logits = np.array([random_logits(row, size).round(1) for row in range(20)])  # with many ties
+    order, exact = np.argsort(-logits, axis=1, kind="stable"), logits.astype(np.float64)
+    logprobs = exact - np.log(np.exp(exact).sum(axis=1, keepdims=True))
+    ranks = [1, 2, size, *range(3, 70, 4)]
+    tokens = order[range(20), np.array(ranks) - 1]
+    scores = sampler.score(logits, tokens.tolist(), alternatives)
+    assert scores.ranks.tolist() == ranks and np.array_equal(scores.top_tokens, order[:, :alternatives])
+    assert np.allclose(scores.logprobs, logprobs[range(20), tokens], rtol=0, atol=1e-5)
+    assert np.allclose(scores.top_logprobs, np.take_along_axis(logprobs, scores.top_tokens, 1), rtol=0, atol=1e-5)
+    logits[7, 9] = np.nan
+    with pytest.raises(FloatingPointError):
+        sampler.score(logits, tokens.tolist(), alternatives)
+
+
 def test_a_reply_continues_the_same_from_a_longer_prompt(sampler):
     settings, logits = {"seed": 9, "repeat_penalty": 1.2, "repeat_last_n": 4}, random_logits(0, 512, 1.0)
     first = open_request(sampler, (1, 2), **settings)
