@@ -10,6 +10,7 @@ FAMILY_SHAPES = [f"tiny-{name}" for name in ("mixtral", "qwen2", "qwen3", "qwen3
 RECURRENT_SHAPES = ["tiny-qwen35", "tiny-qwen35moe", "tiny-qwen3next"]
 FAMILY_SHAPES += RECURRENT_SHAPES
 FAMILY_SHAPES += ["tiny-gemma4", "tiny-gemma4moe", "tiny-gpt-oss"]
+SNAPSHOT_SHAPES = [*RECURRENT_SHAPES, "tiny-gemma3", "tiny-gemma4", "tiny-gemma4moe", "tiny-gpt-oss"]
 
 
 def english_text():
