@@ -104,6 +104,7 @@ class Request:
     sampling: Sampling = Sampling()
     max_new_tokens: int | None = None  # 0 only fills the cache
     stop_tokens: frozenset[int] = frozenset()
+    message_ends: frozenset[int] = frozenset()  # the tokens with which a chat template ends a message
     cache_prompt: bool = True
     cache_salt: str = ""
     owner: int = 0  # stands for the API key, within this run of the server

@@ -92,6 +92,12 @@ class Vocabulary:
         return frozenset(token for token in range(self.size) if ends_generation(self.address, token))
 
     @cached_property
+    def message_ends(self) -> frozenset[int]:
+        """A reply in gpt-oss's format has several messages, so the token that ends one is not among `end_tokens`."""
+        marked = (token for token, attributes in enumerate(self._attributes) if attributes & USER_DEFINED)
+        return self.end_tokens | {token for token in marked if self.piece(token, special=True) == b"<|end|>"}
+
+    @cached_property
     def suppressed_tokens(self) -> tuple[int, ...]:
         """The model's file says that these must never be sampled."""
         count = ctypes.c_int32()

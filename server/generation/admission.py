@@ -124,6 +124,7 @@ class Admission:
             sampling=replace(options.sampling, seed=seed % 2**64, logit_bias=biases, constraint=constraint),
             max_new_tokens=options.max_new_tokens,
             stop_tokens=end_tokens | options.stop_tokens if options.stop_tokens else end_tokens,
+            message_ends=self.vocabulary.message_ends,
             cache_prompt=options.cache_prompt,
             cache_salt=options.cache_salt,
             owner=owner,

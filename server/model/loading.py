@@ -27,7 +27,7 @@ def load_model(file: GgufFile, config: Config) -> LoadedModel:
             "%s names no pre-tokenizer, so the default one is used and ANSWERS MAY BE WORSE. Convert the model again.",
             file.path,
         )
-    _ = vocabulary.end_tokens  # a pass over the vocabulary, which the first request should not pay for
+    _ = vocabulary.message_ends  # a pass over the vocabulary, which the first request should not pay for
     chat = Chat(vocabulary, file.metadata, config)
     for guess in chat.guesses:
         log.warning("%s", guess)

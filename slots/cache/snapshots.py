@@ -66,10 +66,11 @@ class SnapshotCache:
 
     def holdings_for(self, request: Request) -> Holdings:
         tokens = request.tokens
-        # A chat template ends each message with a stop token, and the first message is the system prompt.
-        first_message = next(compress(count(), map(request.stop_tokens.__contains__, tokens)), 0)
+        ends = list(islice(compress(count(), map(request.message_ends.__contains__, tokens)), 3))
+        # The system prompt is the first message, or the second after one of the template's own, as in gpt-oss.
+        system = ends[:1] + ends[1:-1]
         question = len(tokens) - QUESTION_TOKENS if len(tokens) > 4 * QUESTION_TOKENS else 0
-        marks = dict.fromkeys(map(page_end, (first_message, question, len(tokens) - REWRITTEN_TOKENS)), False)
+        marks = dict.fromkeys(map(page_end, (*system, question, len(tokens) - REWRITTEN_TOKENS)), False)
         return Holdings(len(tokens), request.cache_prompt and self._most_per_request > 0, marks)
 
     def longest_hit(self, chain: list[SharedPage]) -> list[SharedPage]:

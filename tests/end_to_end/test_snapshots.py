@@ -13,7 +13,7 @@ from tests.support.server import running_server
 CONTEXT_TOKENS, USERS = 2048, 16
 QUICK_SHAPES = ("tiny-qwen35", "tiny-gemma4moe")
 TURNS = "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
-# Like Qwen3.5's, it opens the thoughts and leaves earlier ones out.
+# Like Qwen3.5's, it opens the thoughts, and earlier turns have none.
 TEMPLATE = TURNS + "{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}"
 
 
@@ -46,7 +46,7 @@ def chat(server, messages, **fields):
 def test_sixteen_users_compute_their_system_prompt_once(server, at_once):
     def ask(user, **fields):
         messages = [{"role": "system", "content": words(at_once, 300)}, {"role": "user", "content": words(user, 20)}]
-        return chat(server, messages, max_tokens=4, reasoning_format="none", **fields)
+        return chat(server, messages, max_tokens=4, **fields)
 
     before = status(server)["totals"]["prompt_tokens"]
     with ThreadPoolExecutor(at_once) as users:
@@ -74,6 +74,6 @@ def test_so_does_one_whose_template_strips_the_earlier_thoughts(server):
         messages.append({"role": "user", "content": words(len(messages), 130)})
         reply = chat(server, messages, max_tokens=120)  # longer than the window
         assert reply["timings"]["prompt_n"] <= reply["usage"]["prompt_tokens"] - earlier_tokens + 64
-        earlier_tokens, said = reply["usage"]["prompt_tokens"], reply["choices"][0]["message"]
-        messages.append({"role": "assistant", "content": "ab", "reasoning_content": said["reasoning_content"]})
+        earlier_tokens = reply["usage"]["prompt_tokens"]
+        messages.append({"role": "assistant", "content": "ab"})
     assert reply["choices"] == chat(server, messages[:-1], max_tokens=120, cache_prompt=False)["choices"]

@@ -17,7 +17,7 @@ from manyslot.slots.events import Finish, Token
 from manyslot.slots.request import Pooling, Sampling, Scoring
 from tests.slots.driver import Driver, text
 from tests.slots.fakes import Machine
-from tests.support.models import FAMILY_SHAPES
+from tests.support.models import FAMILY_SHAPES, SNAPSHOT_SHAPES
 
 ROOMY = NativeSettings(pool_tokens=4096, slots=16, threads=1)
 NEW_TOKENS = 70
@@ -109,8 +109,9 @@ def test_drafts_and_a_cached_prefix_change_no_logit_in_any_family(tmp_path, shap
     assert sum(token.drafted_tokens for token in tokens) > sum(token.was_drafted for token in tokens) > 10
 
 
-def test_a_recurrent_model_changes_no_logit_when_preempted_or_restored(tmp_path):
-    path = write_random_model(tmp_path / "model.gguf", "tiny-qwen35")
+@pytest.mark.parametrize("shape", SNAPSHOT_SHAPES)
+def test_windows_and_states_change_no_logit_when_preempted_or_restored(tmp_path, shape):
+    path = write_random_model(tmp_path / "model.gguf", shape)
     requests = list(zip(PROMPTS, SAMPLINGS, strict=True))[5:9]
     with native_driver(path) as driver:
         expected = [outcome(driver, driver.ask(p, NEW_TOKENS, sampling=s, cache_prompt=False)) for p, s in requests]

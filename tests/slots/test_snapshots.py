@@ -36,9 +36,11 @@ def test_users_who_arrive_together_compute_their_system_prompt_once(kind, own_to
 
 
 @both_kinds
-def test_users_who_arrive_one_by_one_compute_their_system_message_once(kind):
-    driver, fields = Driver.with_snapshots(kind, 16384), {"stop_tokens": frozenset([END_OF_TURN])}
-    counts = [computed_for(driver, (*SYSTEM, END_OF_TURN, *text(user, 299)), **fields)[0] for user in range(16)]
+@pytest.mark.parametrize("system", [SYSTEM, (*SYSTEM[:70], END_OF_TURN, *SYSTEM[71:])], ids=["first", "second"])
+def test_users_who_arrive_one_by_one_compute_their_system_message_once(kind, system):
+    driver, fields = Driver.with_snapshots(kind, 16384), {"message_ends": frozenset([END_OF_TURN])}
+    prompts = [(*system, END_OF_TURN, *text(user, 298, 900), END_OF_TURN) for user in range(16)]
+    counts = [computed_for(driver, prompt, **fields)[0] for prompt in prompts]
     assert counts == [908] + [300] * 15
 
 

@@ -7,6 +7,8 @@ import gguf
 import llama_cpp
 import pytest
 
+from manyslot.bench import random_model
+from manyslot.bench.random_model import CONTROL_TOKENS
 from manyslot.native.errors import StartupError
 from manyslot.native.tokeniser.llama_library import ModelParams
 from manyslot.native.tokeniser.vocabulary import Vocabulary
@@ -54,6 +56,13 @@ def test_tokens_are_llama_cpps(vocabulary, smollm_q4_0):
             tokens = vocabulary.encode(text, add_special=special, parse_special=special)
             assert tokens == theirs.tokenize(text.encode(), special, special)
             assert b"".join(vocabulary.piece(token, special=True) for token in tokens) == text.encode()
+
+
+def test_gpt_oss_ends_a_message_with_a_token_that_ends_no_reply(tmp_path, monkeypatch):
+    monkeypatch.setattr(random_model, "CONTROL_TOKENS", (*CONTROL_TOKENS, "<|end|>", "<|return|>", "<|call|>"))
+    vocabulary = Vocabulary(random_model.write_random_model(tmp_path / "model.gguf"))
+    assert vocabulary.message_ends - vocabulary.end_tokens == {256 + len(CONTROL_TOKENS)}
+    assert vocabulary.special_spellings["<|return|>"] in vocabulary.message_ends
 
 
 def test_control_tokens(vocabulary):
