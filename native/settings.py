@@ -16,6 +16,7 @@ class NativeSettings:
     slots: int = 128
     sequence_tokens: int = 0  # the most that one request may hold; 0 is the trained context
     snapshot_bytes: int = 8 << 30  # lowered to what fits
+    full_windows: bool = False  # window layers keep all their KV
     pass_tokens: int = 512
     threads: int = -1
     cpus: frozenset[int] | None = None

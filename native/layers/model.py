@@ -61,6 +61,7 @@ class Model:
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # 0 is none
     spare_tensors: tuple[str, ...] = ()  # a file may have them, and nothing reads them
+    full_windows: bool = False  # window layers keep all their KV
 
     @classmethod
     def read(cls, keys: Keys, layers: Iterable[Layer], embedding_scale: float = 1.0, logit_scale: float = 1.0) -> Self:
@@ -74,7 +75,10 @@ class Model:
         vocabulary = keys.tensors[tensor_name(EMBEDDING)][0]
         sizes = keys.width, vocabulary, trained_context(keys), keys.real("attention.layer_norm_rms_epsilon")
         is_tied, spare = tensor_name(OUTPUT) not in keys.tensors, [n for n in keys.tensors if n.startswith(unloaded)]
-        return cls(layers, *sizes, is_tied, embedding_scale, logit_scale, spare_tensors=tuple(spare))
+        scales = embedding_scale, logit_scale
+        return cls(
+            layers, *sizes, is_tied, *scales, spare_tensors=tuple(spare), full_windows=keys.settings.full_windows
+        )
 
     def forward(self, g: Forward) -> Head:
         x = Residual(g, g.embed(g.matrices(EMBEDDING), g.inputs.tokens, self.embedding_scale))
@@ -124,8 +128,10 @@ class Model:
         """What the window layers keep, in pages of their own. It is 0 if every layer keeps all its KV."""
         windows = {mixer.window_tokens for mixer in self.attention.values() if mixer.kv_layer is None}
         # The slot manager finds a cached prefix by the pages of layers that keep everything.
-        longest = max((mixer.window_tokens for mixer in self.attention.values()), default=0)
-        return longest if 0 in windows and len(windows) > 1 and longest < self.trained_context else 0
+        if self.full_windows or 0 not in windows or len(windows) == 1:
+            return 0
+        longest = max(mixer.window_tokens for mixer in self.attention.values())
+        return longest if longest < self.trained_context else 0
 
     def kv_layouts(self, settings: NativeSettings) -> dict[int, KvLayout]:
         """Those of the layers that store KV and keep all of it."""

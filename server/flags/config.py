@@ -108,6 +108,9 @@ class CapacityFlags:
         "fits; -1 is all that fits.", env="CACHE_RAM")
     checkpoints: int = flag("-ctxcp --ctx-checkpoints --swa-checkpoints", integer(0, _MOST), 32,
         "Most snapshots that one request leaves.", env="CTX_CHECKPOINTS SWA_CHECKPOINTS")
+    full_windows: bool = flag("--swa-full", SWITCH, False,
+        "Window layers keep all their KV, so any cached prefix can be reused. On llama.cpp's engine they always do.",
+        env="SWA_FULL")
     batch_tokens: int = flag("-b --batch-size", integer(1, _MOST), 2048,
         "Most tokens in one step, over all requests.", env="BATCH")
     pass_tokens: int = flag("-ub --ubatch-size", integer(1, _MOST), 512,

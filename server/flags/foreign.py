@@ -49,7 +49,7 @@ GROUPS: Final = (
         """--cache-reuse=@CACHE_REUSE --cache-idle-slots@CACHE_IDLE_SLOTS
         --no-cache-idle-slots -sps|--slot-prompt-similarity=
         -cpent|--checkpoint-every-n-tokens=@CHECKPOINT_EVERY_NT -dkvc|--dump-kv-cache
-        -cms|--checkpoint-min-step=@CHECKPOINT_MIN_SPACING_NT --swa-full@SWA_FULL -dt|--defrag-thold=@DEFRAG_THOLD
+        -cms|--checkpoint-min-step=@CHECKPOINT_MIN_SPACING_NT -dt|--defrag-thold=@DEFRAG_THOLD
         -fitc|--fit-ctx=@FIT_CTX""",
     ),
     Group(

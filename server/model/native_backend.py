@@ -34,6 +34,7 @@ def native_settings(config: Config) -> NativeSettings:
         slots=config.slots,
         sequence_tokens=min(config.request_limits(config.pool_tokens), default=0),
         snapshot_bytes=config.snapshot_bytes,
+        full_windows=config.full_windows,
         pass_tokens=config.pass_tokens,
         isa=config.isa,
         key_type=native_cache_type(config.key_type),

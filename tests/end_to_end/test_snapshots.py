@@ -77,3 +77,10 @@ def test_so_does_one_whose_template_strips_the_earlier_thoughts(server):
         earlier_tokens = reply["usage"]["prompt_tokens"]
         messages.append({"role": "assistant", "content": "ab"})
     assert reply["choices"] == chat(server, messages[:-1], max_tokens=120, cache_prompt=False)["choices"]
+
+
+def test_with_swa_full_any_cached_prefix_is_reused(tmp_path):
+    path, prompt = write_random_model(tmp_path / "model.gguf", "tiny-gemma4moe"), [*range(300, 900)]
+    with running_server("-m", path, "-t", 1, "--swa-full") as server, speaking_to(server):
+        post(server, "/completion", prompt=prompt, n_predict=1)
+        assert post(server, "/completion", prompt=[*prompt[:320], 5], n_predict=1)["timings"]["cache_n"] == 320

@@ -8,7 +8,6 @@ import pytest
 
 from manyslot.bench.model_shapes import SHAPES
 from manyslot.bench.random_model import write_random_model
-from manyslot.native.layers.model import Model
 from manyslot.slots.runner import DUMMY_PAGE, PAGE_TOKENS, Span
 from tests.support.guard_pages import guard_buffers
 from tests.support.models import random_tokens
@@ -22,11 +21,9 @@ NAN, INFINITY = b"\xff\xff", b"\x00\x7c"  # in f16
 @pytest.mark.parametrize("shape", ["tiny-gemma3", "tiny-gemma4", "tiny-gpt-oss"])
 def test_released_pages_may_hold_anything(tmp_path, monkeypatch, shape, side, junk):
     path, random = write_random_model(tmp_path / "model.gguf", shape), Random(side)
-    with monkeypatch.context() as patch:
-        patch.setattr(Model, "window_tokens", 0)
-        with open_runner(path) as runner:
-            assert runner.windows is None
-            expected = alone(runner, TOKENS)
+    with open_runner(path, full_windows=True) as runner:
+        assert runner.windows is None
+        expected = alone(runner, TOKENS)
     guard_buffers(monkeypatch, side)
     with open_runner(path, 3, nodes=2, pool_tokens=640, pass_tokens=24) as runner:
         windows, free, held, done = runner.windows, list(range(1, 7)), [], 0
