@@ -59,6 +59,7 @@ class Guide:
 
     def cancel(self) -> None:
         self._side_threads.cancel(self._side_work)
+        self.error = None  # its traceback would keep the parser
 
     def refuses(self, token: int) -> bool:
         """If the grammar does not let the draw stand, withdraws it and masks the next."""

@@ -15,9 +15,19 @@ class Task:
     """`work` must not raise."""
 
     def __init__(self, work: Callable[[], None]) -> None:
-        self.work = work
+        self._work: Callable[[], None] | None = work
         self.done = threading.Event()
         self.started_at: float | None = None
+
+    def run(self) -> None:
+        assert self._work is not None
+        self._work()
+        self.forget()
+        self.done.set()
+
+    def forget(self) -> None:
+        """The work refers to its task's owner. That cycle would keep megabytes of parser until a full collection."""
+        self._work = None
 
     @property
     def running_seconds(self) -> float:
@@ -40,6 +50,7 @@ class SideThreads:
     def cancel(self, task: Task) -> None:
         with self._lock, suppress(ValueError):
             self._waiting.remove(task)
+            task.forget()
 
     def start_waiting(self) -> None:
         """Whoever waits for a task calls this now and then, since a thread that hangs cannot say so."""
@@ -67,6 +78,5 @@ class SideThreads:
         with suppress(AttributeError, OSError):  # a thread inherits its creator's CPUs, and the engine's is pinned
             os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
         while task is not None:
-            task.work()
-            task.done.set()
+            task.run()
             task = self._take(finished=task)

@@ -1,11 +1,13 @@
 """Constraints are enforced on logits that know nothing of them."""
 
+import gc
 import json
 import math
 import re
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -195,3 +197,24 @@ def test_checking_needs_no_compiler():
         "import sys, manyslot.native.grammar.constraints; print({'numba', 'llvmlite', 'llama_cpp'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_a_closed_request_frees_its_parser_without_the_collector(sampler, vocabulary, monkeypatch):
+    """Python cannot see llguidance's megabytes, so they never make a collection due."""
+    alive, make = weakref.WeakSet(), parser.compile_matcher
+
+    def compile_matcher(*arguments):
+        alive.add(matcher := make(*arguments))
+        return matcher
+
+    monkeypatch.setattr(parser, "compile_matcher", compile_matcher)
+    constraint = check_constraint(Constraint(REGEX, "[a-z]+"), vocabulary)
+    gc.disable()
+    try:
+        request = open_request(sampler, constraint=constraint, dry_multiplier=1.0)
+        draw(sampler, np.zeros(vocabulary.size), request)
+        assert len(alive) == 1
+        sampler.close(request)
+        assert not alive
+    finally:
+        gc.enable()
