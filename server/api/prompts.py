@@ -8,6 +8,7 @@ from manyslot.server.api.options import read_limit
 from manyslot.server.api.service import Service
 from manyslot.server.errors import ApiError, as_api_error, field_error
 from manyslot.server.generation.admission import about_input
+from manyslot.server.http.body import SMALL_BODY_BYTES
 from manyslot.server.http.fields import Fields, describe, token_id
 from manyslot.slots.errors import RequestError
 
@@ -38,13 +39,24 @@ async def read_prompts(body: Fields, name: str, service: Service, most: int = 0)
             raise about_input(as_api_error(error), index, len(prompts)) from None
         return truncated(array("I", tokens), body, service.context_tokens)
 
-    return await service.threads.run_if_long(body.size_bytes, lambda: list(map(encode, range(len(prompts)))))
+    # Ids that waited for a thread would all be parsed at once in a burst, and leave the heap that large.
+    is_quick = body.size_bytes <= SMALL_BODY_BYTES and all(_are_ids(prompt, service) for prompt in prompts)
+    return await service.threads.run_if_long(
+        0 if is_quick else body.size_bytes, lambda: list(map(encode, range(len(prompts))))
+    )
+
+
+def _are_ids(prompt: Any, service: Service) -> bool:
+    is_numbers = isinstance(prompt, list) and set(map(type, prompt)) == {int}
+    return is_numbers and min(prompt) >= 0 and max(prompt) < service.vocabulary.size
 
 
 def encode_prompt(
     prompt: Any, name: str, service: Service, *, add_special: bool = True, parse_special: bool = True
 ) -> list[int]:
     """One prompt. Blocks: call it through `service.threads.run_if_long`."""
+    if _are_ids(prompt, service):
+        return list(prompt)
     if isinstance(prompt, dict):
         if prompt.get("multimodal_data"):
             raise ApiError(400, "Images, audio and video are not supported: this server takes text only.")
