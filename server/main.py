@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from manyslot import __version__
 from manyslot.native.errors import StartupError
+from manyslot.native.host.heap import unmap_large_buffers
 from manyslot.native.host.topology import Host, read_host
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.manual import help_text
@@ -111,6 +112,7 @@ def _serve(command_line: CommandLine, host: Host, unset_variables: list[str], ba
     if config.slot_save_path is not None and not os.path.isdir(config.slot_save_path):
         raise StartupError(f"--slot-save-path {config.slot_save_path} is not a folder. Create it first.")
     allow_many_connections()
+    unmap_large_buffers()
     listeners = Listeners(config)
     cleanup.callback(listeners.remove_files)
     engine = EngineProcess(config, backend)

@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from manyslot.native.errors import StartupError
+from manyslot.native.host.heap import trim_heap, unmap_large_buffers
 from manyslot.native.host.topology import read_host
 from manyslot.server.ipc.frames import Ready, Unframer, frame
 from manyslot.server.ipc.lifeline import Lifeline
@@ -22,6 +23,8 @@ from manyslot.slots.engine import Engine
 from manyslot.slots.events import Failed
 from manyslot.slots.request import Request
 from manyslot.slots.runner import Runner
+
+IDLE_MS = 250
 
 
 class Link:
@@ -39,6 +42,8 @@ class Link:
         return bool(self._messages)
 
     def receive(self) -> Any:
+        if not self._messages and not self._poll.poll(IDLE_MS):
+            trim_heap()
         while not self._messages:
             self._read()
         return self._messages.popleft()
@@ -113,6 +118,7 @@ def _run(link: Link, lifeline: Lifeline) -> None:
 
 def main() -> None:
     faulthandler.enable()
+    unmap_large_buffers()
     lifeline = Lifeline(sys.stdin.fileno())
     try:
         _run(Link(int(sys.argv[1])), lifeline)
