@@ -1,10 +1,10 @@
 """Plans a step's mixed batch: every decoding slot gets its token, and prefill chunks or drafts spend what is left."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
-from manyslot.slots.drafts import DraftBudget
+from manyslot.slots.drafts.drafter import Hidden
+from manyslot.slots.drafts.speculator import Speculator
 from manyslot.slots.events import StepCost
 from manyslot.slots.prefill_budget import CostModel, PrefillBudget, StepWork, depth_of
 from manyslot.slots.runner import Sampler, Span
@@ -48,6 +48,14 @@ class Batch:
             scored_tokens=self.scored_tokens,
         )
 
+    def hidden_by_slot(self, hidden: Hidden) -> dict[Slot, Hidden]:
+        """Cuts a run's hidden states into those of each span that wanted them."""
+        own, row = {}, 0
+        for slot, span in zip(self.slots, self.plan, strict=True) if len(hidden) else ():
+            if span.wants_hidden:
+                own[slot], row = hidden[row : row + len(span.tokens)], row + len(span.tokens)
+        return own
+
     def cost(self, seconds: float) -> StepCost:
         return StepCost(seconds, len(self.plan), self.prefill_tokens, len(self.decoding), self.drafted_tokens)
 
@@ -67,12 +75,12 @@ class Planner:
         sampler: Sampler,
         batch_tokens: int,
         budget_ms: float,
-        drafts: bool,
+        speculator: Speculator | None,
         scored_rows: int,
     ):
         self._scheduler, self._sampler, self._scored_rows = scheduler, sampler, scored_rows
-        self._batch_tokens, self._budget_ms, self._drafts = batch_tokens, budget_ms, drafts
-        self._costs, self._draft_budget = CostModel(), DraftBudget()
+        self._batch_tokens, self._budget_ms, self._speculator = batch_tokens, budget_ms, speculator
+        self._costs = CostModel()
 
     def next_batch(self) -> Batch:
         is_ready = self._sampler.is_ready
@@ -81,8 +89,12 @@ class Planner:
         batch, room_tokens = Batch(ready, [], spans), self._batch_tokens - len(ready)
         if self._scheduler.prefilling:
             self._add_chunks(batch, room_tokens)
-        elif self._drafts and ready and self._draft_budget.may_pay(len(ready)):
-            self._add_drafts(batch, room_tokens)
+        elif self._speculator and ready and self._speculator.budget.may_pay(len(ready)):
+            self._add_drafts(batch, self._speculator.propose(ready, room_tokens))
+        if self._speculator and (pacer := self._speculator.pacer):
+            for index, (slot, span) in enumerate(zip(batch.slots, batch.plan, strict=True)):
+                if pacer.wants_hidden(slot, span.first_position + len(span.tokens)):
+                    batch.plan[index] = span._replace(wants_hidden=True)
         if snapshots := self._scheduler.snapshots:
             batch.plan = [
                 snapshots.complete(slot.holdings, span, span.logit_rows - 1 if batch.drafted_tokens else 0)
@@ -94,8 +106,8 @@ class Planner:
         """Learns what each kind of work costs. No step has both drafts and prefill."""
         if not batch.drafted_tokens:
             self._costs.record(batch.work(), seconds)
-        if not batch.prefilling:
-            self._draft_budget.record(len(batch.plan), batch.drafted_tokens, seconds)
+        if self._speculator and not batch.prefilling:
+            self._speculator.budget.record(len(batch.plan), batch.drafted_tokens, seconds)
 
     def _add_chunks(self, batch: Batch, room_tokens: int) -> None:
         prefilling = self._scheduler.prefilling
@@ -126,15 +138,9 @@ class Planner:
             batch.plan.append(Span(slot.sequence, slot.computed, chunk, slot.pages, logit_rows, wants_hidden))
             batch.prefilling.append(slot)
 
-    def _add_drafts(self, batch: Batch, room_tokens: int) -> None:
-        drafters = [slot.drafter for slot in batch.decoding if slot.drafter]
-        for drafter in drafters:
-            drafter.catch_up()
-        rooms = map(self._scheduler.room_for_draft, batch.decoding)
-        chances = [islice(drafter.chances(), room) for drafter, room in zip(drafters, rooms, strict=True)]
-        for index, count in enumerate(self._draft_budget.allot(chances, room_tokens)):
-            if count:
-                self._scheduler.make_room(slot := batch.decoding[index], len(slot.tokens) + count)
-                tokens = [*batch.plan[index].tokens, *drafters[index].draft(count)]
-                batch.plan[index] = batch.plan[index]._replace(tokens=tokens, logit_rows=1 + count)
-                batch.drafted_tokens += count
+    def _add_drafts(self, batch: Batch, drafts: Sequence[Sequence[int]]) -> None:
+        for index, draft in enumerate(drafts):
+            if draft:
+                span = batch.plan[index]
+                batch.plan[index] = span._replace(tokens=[*span.tokens, *draft], logit_rows=1 + len(draft))
+                batch.drafted_tokens += len(draft)

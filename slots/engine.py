@@ -7,7 +7,8 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from manyslot.slots.batch import Batch, Planner
-from manyslot.slots.drafts import Drafter
+from manyslot.slots.drafts.drafter import DraftModel
+from manyslot.slots.drafts.speculator import Speculator
 from manyslot.slots.events import (
     Ending,
     Event,
@@ -42,6 +43,7 @@ class EngineSettings:
     step_budget_ms: float = 50.0
     most_running: int | None = None  # if the runner holds fewer sequences than there are slots
     drafts: bool = False
+    draft_model: DraftModel | None = None  # drafts beside the n-gram lookup
     snapshot_bytes: int = 8 << 30  # of window pages and states that no running request holds
     snapshots_per_request: int = 32
     scored_rows: int = 64  # of logits in one step, over all prompts that are scored
@@ -72,8 +74,9 @@ class Engine:
         self._queue = RequestQueue(settings.slots)
         snapshot_limits = settings.snapshot_bytes, settings.snapshots_per_request
         self.scheduler = scheduler = Scheduler(runner, settings.running_slots, *snapshot_limits)
+        self._speculator = Speculator(scheduler, settings.draft_model, clock) if settings.drafts else None
         self._planner = Planner(
-            scheduler, sampler, settings.batch_tokens, settings.step_budget_ms, settings.drafts, settings.scored_rows
+            scheduler, sampler, settings.batch_tokens, settings.step_budget_ms, self._speculator, settings.scored_rows
         )
         self._processor = OutputProcessor(sampler, scheduler, self._context_tokens, clock)
         disk = disk or ThreadPoolExecutor(1, "slot files")
@@ -83,10 +86,13 @@ class Engine:
         """Admits requests, plans a batch, runs it, samples its tokens and reports."""
         self._assign_slots()
         preempted = self.scheduler.preempt_newest_until_next_tokens_fit()
+        for slot in preempted:
+            self._stop_drafting(slot)
         resumed = self._announce(self.scheduler.admit_while_pages_last())
         if ending := self.store.advance():
             self._end(ending)
 
+        planning_began = self._clock()  # a draft model runs now
         batch = self._planner.next_batch()
         if not batch.plan:
             if self._queue and not self._events:
@@ -98,7 +104,7 @@ class Engine:
             self._run_one_by_one(batch)
         elif self._run_and_sample(batch):
             self._planner.record(batch, self._clock() - began)
-        return self._report(batch.cost(self._clock() - began), preempted, resumed)
+        return self._report(batch.cost(self._clock() - planning_began), preempted, resumed)
 
     def accept(self, command: Command) -> None:
         """Whatever comes of it is in the next report."""
@@ -152,7 +158,6 @@ class Engine:
         elif request.max_new_tokens is not None:
             slot.final_length = min(slot.final_length, prompt_tokens + request.max_new_tokens)
         if slot.samples:
-            slot.drafter = Drafter(slot.tokens) if self._settings.drafts else None
             try:
                 self._sampler.open(request)
             except Exception as error:
@@ -181,6 +186,10 @@ class Engine:
             return False
         events, endings = self._processor.process(batch, outputs)
         self._events += events
+        if self._speculator and (pacer := self._speculator.pacer):
+            starts = {slot: span.first_position for slot, span in zip(batch.slots, batch.plan, strict=True)}
+            hidden = batch.hidden_by_slot(outputs.hidden).items()
+            pacer.follow(starts, {slot: rows[: slot.computed - starts[slot]] for slot, rows in hidden if slot.samples})
         for ending in endings:
             self._end(ending)
         return True
@@ -207,8 +216,13 @@ class Engine:
         if slot := self._slots.pop(ending.request, None):
             self.store.remember(slot)
             self.scheduler.remove(slot)
+            self._stop_drafting(slot)
             if slot.samples:
                 self._sampler.close(ending.request)
+
+    def _stop_drafting(self, slot: Slot) -> None:
+        if self._speculator:
+            self._speculator.forget(slot)
 
     def _report(self, cost: StepCost, preempted: Sequence[Slot], resumed: tuple[int, ...]) -> Report:
         events, self._events = self._events, []

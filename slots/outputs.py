@@ -24,6 +24,8 @@ from manyslot.slots.runner import Drawn, Outputs, Sampler, Scorer, Span
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Slot
 
+_UNDRAFTED_TOKENS = 64
+
 
 class OutputProcessor:
     def __init__(self, sampler: Sampler, scheduler: Scheduler, context_tokens: int, clock: Callable[[], float]):
@@ -48,12 +50,11 @@ class OutputProcessor:
     def _take_chunks(self, batch: Batch, outputs: Outputs) -> dict[int, list[Slot]]:
         """Returns the slots that draw a token, in runs of adjacent rows under their first row, so no row is copied."""
         runs, run_start, row = {0: list(batch.decoding)}, 0, len(batch.decoding)
-        hidden, now = outputs.hidden, self._clock()
+        hidden, now = batch.hidden_by_slot(outputs.hidden), self._clock()
         for slot, span in zip(batch.prefilling, batch.chunks, strict=True):
             request, tokens = slot.request, len(span.tokens)
             if slot.pooler and span.wants_hidden:
-                slot.pooler.add(span.first_position, hidden[:tokens])
-                hidden = hidden[tokens:]
+                slot.pooler.add(span.first_position, hidden[slot])
             self._scheduler.advance_prefill(slot, tokens)
             if request.report_progress and slot.reported_tokens < slot.computed <= len(request.tokens):
                 slot.reported_tokens = slot.computed
@@ -110,8 +111,8 @@ class OutputProcessor:
                     going_on.append((slot, span, first))
                 elif offset < len(span.tokens):
                     self._scheduler.forget_draft(slot)
-                    if is_right and slot.drafter:  # its grammar is too slow to follow within a step
-                        slot.drafter.rest()
+                    if is_right:  # its grammar is too slow to follow within a step
+                        slot.undrafted_until = len(slot.tokens) + _UNDRAFTED_TOKENS
 
     def _draw(self, slots: Sequence[Slot], logits: NDArray[np.float32]) -> Sequence[Drawn | Exception]:
         try:

@@ -62,8 +62,8 @@ class StatePool(Protocol):
     """Numbered recurrent states, which serve both running sequences and snapshots.
 
     A state cannot rewind, so a span's tentative tokens stay out of it, and the runner keeps their inputs. The state's
-    next span starts after those that were accepted, and applies them first. No state is copied or read while
-    tokens are pending.
+    next span starts after those that were accepted, and applies them first, unless it is all tentative itself. No
+    state is copied or read while tokens are pending.
     """
 
     @property

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from manyslot.slots.cache.page_pool import SharedPage
 from manyslot.slots.cache.snapshots import Holdings
-from manyslot.slots.drafts import Drafter
 from manyslot.slots.request import Pooling, Request
 from manyslot.slots.runner import PAGE_TOKENS
 
@@ -21,14 +20,14 @@ class Slot:
     final_length: int  # where the token limit or the context ends it
     tokens: "array[int]" = field(init=False)  # the prompt, then every token drawn
     pooler: "Pooler | None" = None
-    drafter: Drafter | None = None
     is_silent: bool = False  # it has no events, and whoever gave it to the scheduler takes it out again
     stored_tokens: int = 0  # so many are read from a slot file instead of computed
-    holdings: Holdings = field(init=False)  # only on a model with windows or recurrent layers
+    holdings: Holdings = field(default_factory=Holdings)  # empty but on a model with windows or recurrent layers
 
     started: bool = False
     reported_tokens: int = 0
     unscored: range = range(0)  # the positions whose logits have yet to score the prompt's next token
+    undrafted_until: int = 0  # it gets no drafts before it has so many tokens
     runs_alone_until: int = 0  # a batch failed while it computed the tokens before this position
 
     # While it runs. Preemption takes these away.

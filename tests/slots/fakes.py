@@ -190,6 +190,10 @@ class FakeStates:
 
     def extend(self, span, cells):
         before, firm = self.resume(span), len(span.tokens) - span.tentative_tokens
+        if not firm and span.state in self.pending:
+            start, earlier = self.pending[span.state]
+            self.pending[span.state] = start, earlier[: (span.first_position - start) * CELL_BYTES] + cells
+            return
         for end, state in [*span.snapshots, (span.first_position + firm, span.state)]:
             applied = cells[: min(end - span.first_position, firm) * CELL_BYTES]
             self.store(state, zlib.crc32(applied, before).to_bytes(4))

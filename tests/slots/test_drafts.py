@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from manyslot.slots.drafts import Drafter
+from manyslot.slots.drafts.lookup import Lookup
 from manyslot.slots.events import Token
 from manyslot.slots.request import Sampling
 from tests.slots.driver import Driver, text
@@ -15,9 +15,9 @@ NO_IDLE_ARITHMETIC = Machine(floor_ms=0, token_ms=2, position_ms=0)
 
 
 def guess(tokens, count):
-    drafter = Drafter(list(tokens))
-    drafter.catch_up()
-    return drafter.draft(count) if next(drafter.chances(), 0) else None
+    lookup = Lookup(list(tokens))
+    lookup.catch_up()
+    return lookup.draft(count) if next(lookup.chances(), 0) else None
 
 
 @pytest.mark.parametrize(
@@ -36,12 +36,12 @@ def test_the_guess_is_what_followed_the_best_match(tokens, draft):
 
 
 def test_a_guess_that_keeps_failing_loses_its_chance():
-    drafter = Drafter(tokens := [0])
+    lookup = Lookup(tokens := [0])
     for other in range(1, 40):
         for token in (other, 0):
             tokens.append(token)
-            drafter.catch_up()
-    assert next(drafter.chances()) < 0.01
+            lookup.catch_up()
+    assert next(lookup.chances()) < 0.01
 
 
 class SlowGrammar(FakeSampler):

@@ -10,6 +10,9 @@ import pytest
 from manyslot.slots import slot_store
 from manyslot.slots.cache.page_pool import PagePool
 from manyslot.slots.cache.snapshots import SnapshotCache
+from manyslot.slots.drafts.model import ModelDrafter
+from manyslot.slots.drafts.stamps import Stamps
+from manyslot.slots.engine import Engine
 from manyslot.slots.events import Scored, SlotDone, Started, Token
 from manyslot.slots.outputs import OutputProcessor
 from manyslot.slots.scheduler import Scheduler
@@ -28,11 +31,13 @@ def simulate(kind, seeds, folder):
     seen = Counter()
     for seed in seeds:
         try:
-            driver = World(kind, seed, folder).live().driver
+            driver = (world := World(kind, seed, folder).live()).driver
         except Exception as error:
             raise AssertionError(f"MANYSLOT_SEED={seed} fails on the {kind} runner: {error!r}") from error
         seen["preemptions"] += len(driver.preempted)
         seen["runner errors"] += driver.runner.lone_failures
+        if world.draft_runner:
+            seen["a model's drafts"] += world.draft_runner.guesses > 0
         for client in driver.clients.values():
             seen["cache hits"] += any(started.cached_tokens for started in client.heard(Started))
             seen["accepted drafts"] += any(token.was_drafted for token in client.heard(Token))
@@ -84,6 +89,10 @@ PLANTED_BUGS = {
     "a lost state is used again": ("recurrent", Scheduler.undo, "if self._runner.states:", "return True\n    if 0:"),
     "a failing request never runs alone": ("recurrent", Scheduler.undo, "slot.runs_alone_until =", "_ ="),
     "a planned snapshot is leaked": ("recurrent", SnapshotCache.stop, "in held.planned]", "in ()]"),
+    "a stale page keeps its stamp": ("paged", Stamps.erase, "self._stamps.pop(page, None)", "pass"),
+    "a page's stamp is not compared": ("paged", Stamps.holds, "== self.hash_of(slot, index + 1)", "is not None"),
+    "a wrong guess stays in the KV": ("paged", ModelDrafter.backlog, "guessed != token", "False"),
+    "a preempted draft is trusted": ("paged", Engine._stop_drafting, "self._speculator.forget(slot)", "pass"),
     "a file's state is not read": ("recurrent", SlotStore._fill_to, "self._runner.states.write", "slice"),
 }
 

@@ -6,9 +6,11 @@ from random import Random
 import numpy as np
 
 from manyslot.slots.cache.page_pool import pages_for
+from manyslot.slots.drafts.drafter import DraftModel
 from manyslot.slots.events import Failed, Fault, Finish, Finished, Progress, SlotDone, Started, Token
 from manyslot.slots.request import Cancel, Pooling, Request, Sampling, Scoring, SlotCommand
 from manyslot.slots.runner import DUMMY_PAGE, PAGE_TOKENS
+from tests.slots.draft_fakes import DRAFTERS, fake_drafter
 from tests.slots.driver import Driver
 from tests.slots.fakes import (
     PAGE_BYTES,
@@ -45,6 +47,10 @@ class World:
             limits["snapshot_bytes"] = random.choice([0, 8, 2 * PAGE_BYTES + 8, 9999, 9999, 9999])
             limits["snapshots_per_request"] = random.choice([0, 1, 2, *[32] * 7])
         self.runner.inspect = self.audit_plan
+        self.draft_runner = None
+        if kind != "by-sequence" and seed % 2:
+            drafter, self.draft_runner = self.draw_drafter(Random(seed))
+            limits["draft_model"] = DraftModel(drafter)
         self.driver = Driver(
             self.runner,
             slots=random.choice([1, 2, 3, 8, 8]),
@@ -57,6 +63,8 @@ class World:
         )
         self.driver.disk.is_slow = random.random() < 0.5
         self.scheduler = self.driver.engine.scheduler
+        if self.draft_runner:
+            self.draft_runner.scheduler = self.scheduler
         self.outgrows_pool = 2 < pool_pages < 8 and random.random() < 0.55
         self.texts = [self.new_text(200)]
         self.cancelled = set()
@@ -73,6 +81,10 @@ class World:
             "windows": FakeWindows(window_pages, window_tokens) if has_windows else None,
             "states": FakeStates(random.choice([1, 2, 3, 5, 9, 30])) if kind == "recurrent" else None,
         }
+
+    def draw_drafter(self, random):
+        behaviour = {"accuracy": random.choice([0.6, 0.9, 1]), "error_rate": random.choice([0, 0, 0.02])}
+        return fake_drafter(random.choice(DRAFTERS), self.runner, states=random.choice([1, 2, 9]), **behaviour)
 
     def live(self):
         random, driver = self.random, self.driver
@@ -174,6 +186,7 @@ class World:
         if self.random.random() < 0.4:
             self.driver.disk.catch_up()
         assert not self.plan_defects, self.plan_defects[0]
+        assert not self.draft_runner or not self.draft_runner.defects, self.draft_runner.defects[0]
         self.audit_pages(report.load)
         if self.scheduler.snapshots:
             self.audit_snapshots(self.scheduler.snapshots)
