@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from manyslot.native.errors import StartupError
+from manyslot.native.kernels.attention.kv_layout import KvLayout
 from manyslot.native.layers.model import Model
 from manyslot.native.layers.rope import table_bytes
 from manyslot.native.runtime.kv_pool import page_stride
@@ -26,6 +27,33 @@ class Budget(NamedTuple):
     window_pages: int  # 0 if the model has no use for any, as with states
     states: int
     most_running: int | None
+
+
+class DraftNeeds(NamedTuple):
+    """What a model that drafts holds beside the served one."""
+
+    model: Model
+    settings: NativeSettings
+    weight_bytes: int
+    states: int = 0
+    floats_per_page: int = 0  # beside its KV
+
+    @property
+    def kv_layouts(self) -> dict[int, KvLayout]:
+        """Its window layers keep all their KV, so that it needs only the numbers of the served model's main pages."""
+        return self.model.kv_layouts(self.settings) | self.model.window_layouts(self.settings)
+
+    @property
+    def page_bytes(self) -> int:
+        return page_stride(self.kv_layouts.values()) + 4 * self.floats_per_page
+
+    @property
+    def state_bytes(self) -> int:
+        return self.states * sum(each.state_bytes + each.draft_bytes for each in self.model.state_layouts.values())
+
+
+class TooLittleMemory(StartupError):
+    pass
 
 
 class Demand(NamedTuple):
@@ -50,18 +78,25 @@ def pass_bytes(model: Model, settings: NativeSettings) -> int:
     return 4 * floats * settings.most_pass_tokens + sum(map(waiting_results_bytes, layouts))
 
 
-def plan_memory(model: Model, settings: NativeSettings, weight_bytes: int, available_bytes: int) -> Budget:
+def plan_memory(
+    model: Model, settings: NativeSettings, weight_bytes: int, available_bytes: int, draft: DraftNeeds | None = None
+) -> Budget:
     """Sizes the KV pool first. Windows and states get up to two thirds of what it leaves, and at least one each."""
     context_tokens = min(settings.sequence_tokens or model.trained_context, model.trained_context)
     page_bytes, buffer_bytes = page_stride(model.kv_layouts(settings).values()), pass_bytes(model, settings)
-    ropes = {(mixer.rope, mixer.head_size) for mixer in model.attention.values()}
+    models = [model, draft.model] if draft else [model]
+    ropes = [rope for each in models for rope in {(mixer.rope, mixer.head_size) for mixer in each.attention.values()}]
+    if draft:
+        weight_bytes, page_bytes = weight_bytes + draft.weight_bytes, page_bytes + draft.page_bytes
+        buffer_bytes += pass_bytes(draft.model, draft.settings) + draft.state_bytes
 
     def demands(pages: int) -> tuple[Demand, Demand]:
         return _window_demand(model, settings, pages, context_tokens), _state_demand(model, settings, pages)
 
     def working_bytes(pages: int) -> int:
         rotations = sum(table_bytes(head_size, min(pages * PAGE_TOKENS, context_tokens)) for _, head_size in ropes)
-        logits = min(pages, settings.slots) * 4 * model.vocabulary  # a running request holds a page of its own
+        # A running request holds a page of its own.
+        logits = min(pages, settings.slots) * 4 * sum(each.vocabulary for each in models)
         return buffer_bytes + rotations + logits + sum(each.least * each.item_bytes for each in demands(pages))
 
     def further_bytes(pages: int) -> int:
@@ -138,13 +173,13 @@ def pool_pages(
     server_bytes = OVERHEAD_BYTES + working_bytes(fitting)
     needs = f"The weights take {weight_bytes >> 20:,} MiB and the server {server_bytes >> 20:,} MiB"
     if fitting < 2:
-        raise StartupError(
+        raise TooLittleMemory(
             f"{needs}, but only {available_bytes >> 20:,} MiB is available. Use a smaller file, or allow more memory."
         )
     given_up = min(further_bytes(fitting // 2) // page_bytes, fitting // 2)
     pages = pages_for(asked_tokens) or min(pages_for(useful_tokens), max((fitting - given_up) // 2, 1))
     if pages > fitting:
-        raise StartupError(
+        raise TooLittleMemory(
             f"-c {asked_tokens} needs {pages * page_bytes >> 20:,} MiB. {needs}, of {available_bytes >> 20:,} MiB "
             f"available. The largest that fits is -c {fitting * PAGE_TOKENS}."
         )

@@ -1,6 +1,7 @@
 """Finds a file's family, and accepts the model only if the native back end would use all that llama.cpp does."""
 
 import math
+from collections.abc import Callable
 from importlib import import_module
 from pkgutil import iter_modules
 
@@ -34,7 +35,9 @@ def describe(keys: Keys) -> Model:
     return model
 
 
-def read_model(file: GgufFile, settings: NativeSettings | None = None) -> Model:
+def read_model(
+    file: GgufFile, settings: NativeSettings | None = None, describe: Callable[[Keys], Model] = describe
+) -> Model:
     if "general.architecture" not in file.metadata:
         raise file.error("names no architecture, so it holds no model. Download or convert it again")
     shapes = {name: tensor.shape for name, tensor in file.tensors.items()}

@@ -24,6 +24,8 @@ class NativeSettings:
     isa: str = "auto"
     key_type: str = "f16"
     value_type: str = "f16"
+    draft_key_type: str = "f16"
+    draft_value_type: str = "f16"
     lock_memory: bool = False
     rope: Mapping[str, Any] = field(default_factory=dict)  # fields of `Rope`, in place of the model's
 

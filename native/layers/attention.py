@@ -1,7 +1,7 @@
 """The attention mixer: it stores the new keys and values, and then attends to the pool."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -66,7 +66,8 @@ class Attention:
         layer = g.layer if self.kv_layer is None else self.kv_layer
         assert layer is not None
         pool = g.pool_of(layer)
-        layout, portions = pool.layouts[layer], pool.portions(layer)
+        # A head that reads another model's KV may have fewer queries for it.
+        layout, portions = replace(pool.layouts[layer], group=self.heads // self.kv_heads), pool.portions(layer)
         assert (layout.head_size, layout.heads, layout.heads * layout.group) == self._sizes, "the KV does not fit"
         qkv = g.project("qkv", normed, g.matrices(*self._qkv))
         work = g.inputs.attention(layout, self.window_tokens, pool, qkv.count)

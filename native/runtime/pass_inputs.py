@@ -206,3 +206,9 @@ class PassInputs:
         for attention in self._attention.values():
             attention.write()
         return len(logit_rows), hidden_rows
+
+    def skip_attention(self) -> None:
+        """The pass that was just written only stores KV: nothing reads what its queries would find."""
+        for attention in self._attention.values():
+            attention.chunks.set([])
+            attention.folds.set([])
