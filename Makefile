@@ -53,7 +53,8 @@ test-install: install-dev ## Install the wheel and the last commit into new venv
 
 test-converter: install-dev ## Compare with llama.cpp's converter; needs LLAMA_CONVERTER and LLAMA_CONVERTER_PYTHON
 	@test -n "$$LLAMA_CONVERTER" || { echo "Set LLAMA_CONVERTER to llama.cpp's convert_hf_to_gguf.py."; exit 1; }
-	@$(BIN)/pytest -m slow tests/native/convert tests/native/models/test_families_converted.py $(ARGS)
+	@$(BIN)/pytest -m slow tests/native/convert tests/native/models/test_families_converted.py \
+		tests/native/drafts/test_heads_converted.py $(ARGS)
 
 test-arm: install-dev ## Run the kernel tests on an emulated Arm CPU; needs qemu-user and mmdebstrap
 	@PYTHON=$(BIN)/python bash scripts/test_arm.sh $(ARGS)

@@ -15,6 +15,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
+from manyslot.bench.head_shapes import HEAD_SHAPES
 from manyslot.bench.model_shapes import SHAPES, DeltaNetShape
 from manyslot.native.convert.llama_shape import LlamaShape
 from manyslot.native.files.atomic import appearing_whole
@@ -24,6 +25,7 @@ from manyslot.native.files.keys import MOST_LAYERS
 from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.runtime.decoding import decode
 
+ALL_SHAPES: Final = {**SHAPES, **HEAD_SHAPES}
 # Any bytes make a valid block, except in its f16 fields. For each format: the byte at which those start, and their
 # ratios. A second field is an offset, and its ratio centres the weights on zero.
 SCALE_FIELDS: Final[Mapping[AnyKind, tuple[int, tuple[float, ...]]]] = {
@@ -71,7 +73,7 @@ def write_random_model(
     path: Path, shape: LlamaShape | str = "tiny", quant: str = "Q4_K_M", *, seed: int = 0, adds_bos: bool = False
 ) -> Path:
     """Q4_K_M, Q4_0 and MXFP4_MOE mix formats as llama.cpp's quantiser does. Any other is every matrix's format."""
-    name, shape = (shape, SHAPES[shape]) if isinstance(shape, str) else ("model", shape)
+    name, shape = (shape, ALL_SHAPES[shape]) if isinstance(shape, str) else ("model", shape)
     header = shape.header(f"random {name}")
     header.add_quantization_version(gguf.GGML_QUANT_VERSION)
     header.add_file_type(file_type(quant))
@@ -135,7 +137,7 @@ def vector_weights(name: str, width: int, shape: LlamaShape, random: np.random.G
         return random.standard_normal(width, np.float32)
     weights = random.uniform(0.75, 1.25, width)
     if name.endswith(("q_norm.weight", "k_norm.weight")):
-        weights *= math.sqrt(SCORE_DEVIATION / math.sqrt(width) if shape.family == "gemma4" else SCORE_DEVIATION)
+        weights *= math.sqrt(SCORE_DEVIATION / math.sqrt(width) if "gemma4" in shape.family else SCORE_DEVIATION)
     if name.endswith("ffn_gate_inp.scale"):
         weights *= SCORE_DEVIATION * math.sqrt(width)
     if name.endswith("attn_sinks.weight"):
@@ -234,7 +236,7 @@ def add_vocabulary(header: gguf.GGUFWriter, size: int, adds_bos: bool) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("manyslot bench model", description="Write a GGUF file with random weights.")
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", choices=ALL_SHAPES)
     parser.add_argument("path", type=Path)
     parser.add_argument("--quant", type=str.upper, choices=QUANTS, default="Q4_K_M")
     parser.add_argument("--layers", type=int, help="in place of the shape's own count")
@@ -244,7 +246,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--layers must be at least 1, and --seed at least 0")
     if (options.layers or 0) > MOST_LAYERS:
         parser.error(f"--layers must be at most {MOST_LAYERS}: neither back end loads more")
-    shape = replace(SHAPES[options.shape], layers=options.layers) if options.layers else options.shape
+    shape = replace(ALL_SHAPES[options.shape], layers=options.layers) if options.layers else options.shape
     try:
         write_random_model(options.path, shape, options.quant, seed=options.seed)
     except OSError as error:
