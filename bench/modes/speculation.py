@@ -12,7 +12,7 @@ from manyslot.bench.load.client import Endpoint, post
 from manyslot.bench.load.replies import send
 from manyslot.bench.load.servers import Program
 from manyslot.bench.reports.results import Finding
-from manyslot.server.flags.config import NGRAM_DRAFTS
+from manyslot.server.flags.config import MTP_DRAFTS, NGRAM_DRAFTS
 
 PASSAGE: Final = (
     "The ferry leaves the north pier at seven, unless fog closes the channel. Tickets are sold on board, and bicycles "
@@ -35,7 +35,7 @@ def measure_speculation(program: Program, model: ModelCosts) -> Iterator[Finding
     with ExitStack() as stack:
         plain, drafting = (
             stack.enter_context(program.with_flags("--spec-type", kind).running()).endpoint
-            for kind in ("none", NGRAM_DRAFTS)
+            for kind in ("none", f"{NGRAM_DRAFTS},{MTP_DRAFTS}")
         )
         for name, task in TASKS.items():
             pairs = [(_ask(plain, task), _ask(drafting, task)) for _ in range(ROUNDS)]

@@ -9,6 +9,7 @@ from manyslot.native.tokeniser.llama_library import Override
 from manyslot.server.flags.flag import (
     CPU_MASK,
     CPU_RANGE,
+    DRAFT_TYPES,
     FILE_TEXT,
     HUB_TOKEN,
     HUB_URL,
@@ -37,10 +38,11 @@ from manyslot.server.flags.flag import (
     separated,
     text,
 )
+from manyslot.slots.drafts import MOST_DRAFT_TOKENS
 
 DEFAULT_SLOTS = 128
 REASONING_FORMATS = ("auto", "none", "deepseek", "deepseek-legacy")
-NGRAM_DRAFTS = "ngram-simple"
+NGRAM_DRAFTS, MODEL_DRAFTS, MTP_DRAFTS = "ngram-simple", "draft-simple", "draft-mtp"
 _CACHE_TYPES = one_of("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", shown="TYPE")
 _MOST = 2**31 - 1
 
@@ -118,8 +120,6 @@ class CapacityFlags:
     step_budget_ms: float | None = flag("--step-budget-ms", number(0.001), None,
         "Milliseconds that prompts may add to a step while others generate (see scheduling.md).",
         env="$MANYSLOT_STEP_BUDGET_MS")
-    spec_types: tuple[str, ...] = flag("--spec-type", separated("TYPE,..."), (NGRAM_DRAFTS,),
-        "none turns drafting off. Every ngram-* type is our own drafter, which changes no answer.", env="SPEC_TYPE")
     key_type: str = flag("-ctk --cache-type-k", _CACHE_TYPES, "f16",
         "How keys are stored: any of llama-server's types. The native engine has f16 and q8_0, and takes the nearer "
         "one with a warning.", env="CACHE_TYPE_K")
@@ -142,14 +142,40 @@ class CapacityFlags:
     def snapshot_bytes(self) -> int:
         return (_MOST if self.cache_mib < 0 else self.cache_mib) << 20 if self.checkpoints else 0
 
-    @property
-    def drafts(self) -> bool:
-        return set(self.spec_types) != {"none"}
-
     def request_limits(self, pool_tokens: int) -> list[int]:
         """Lists the limits that the flags put on one request's tokens, in a pool of this size."""
         limits = [self.slot_tokens] if self.slot_tokens else []
         return limits if self.kv_unified else [*limits, pool_tokens // self.slots]
+
+
+@dataclass(frozen=True)
+class DraftFlags:
+    """Drafts, which change no answer (see speculation.md)"""
+
+    spec_types: tuple[str, ...] = flag("--spec-type", DRAFT_TYPES, (),
+        "Without it, drafts come from n-gram lookup, and from -md or else the model's own MTP head. none turns all "
+        "off. ngram-* leaves that head unloaded. draft-mtp also fetches the mtp- file of -hf. draft-simple takes -md "
+        "as a whole model, even if it has a head.", env="SPEC_TYPE", repeats=True)
+    draft_model: str | None = flag("-md --model-draft --spec-draft-model", path("PATH"), None,
+        "A smaller model with the same vocabulary, or an MTP head's file. With -hfd, the file to fetch.",
+        env="SPEC_DRAFT_MODEL MODEL_DRAFT")
+    draft_repo: str | None = flag("-hfd -hfrd --hf-repo-draft --spec-draft-hf", text("USER/MODEL[:QUANT]"), None,
+        "Fetch it from Hugging Face: the repository's mtp- file if it has one, else its model.",
+        env="SPEC_DRAFT_HF_REPO HFD_REPO")
+    most_draft_tokens: int = flag("--draft --draft-n --draft-max --spec-draft-n-max", integer(0), MOST_DRAFT_TOKENS,
+        f"Most tokens in a draft from a model, up to {MOST_DRAFT_TOKENS}. Within that, measured costs decide.",
+        env="SPEC_DRAFT_N_MAX DRAFT_MAX")
+    least_draft_confidence: float = flag("--draft-p-min --spec-draft-p-min", number(0), 0.0,
+        "Such a draft ends before a token to which its model gives less probability.",
+        env="SPEC_DRAFT_P_MIN DRAFT_P_MIN")
+    draft_key_type: str = flag("-ctkd --cache-type-k-draft --spec-draft-type-k", _CACHE_TYPES, "f16",
+        "The same as -ctk, for that model's own KV.", env="SPEC_DRAFT_CACHE_TYPE_K CACHE_TYPE_K_DRAFT")
+    draft_value_type: str = flag("-ctvd --cache-type-v-draft --spec-draft-type-v", _CACHE_TYPES, "f16",
+        "The same for its values.", env="SPEC_DRAFT_CACHE_TYPE_V CACHE_TYPE_V_DRAFT")
+
+    @property
+    def drafts(self) -> bool:
+        return self.spec_types[-1:] != ("none",)
 
 
 @dataclass(frozen=True)
@@ -378,7 +404,16 @@ class LogFlags:
 
 @dataclass(frozen=True)
 class Config(
-    ModelFlags, CapacityFlags, ProcessorFlags, GpuFlags, LlamaCppFlags, RequestFlags, ChatFlags, HttpFlags, LogFlags
+    ModelFlags,
+    CapacityFlags,
+    DraftFlags,
+    ProcessorFlags,
+    GpuFlags,
+    LlamaCppFlags,
+    RequestFlags,
+    ChatFlags,
+    HttpFlags,
+    LogFlags,
 ):
     """Holds the settings of the command line and the environment. A `..._from_file` field holds the file's content."""
 

@@ -250,6 +250,11 @@ def _read_tensor_places(value: str) -> tuple[tuple[str, str], ...]:
     return tuple((pattern, place) for pattern, _, place in entries)
 
 
+def _read_draft_types(value: str) -> tuple[str, ...]:
+    types = _filled(_read_text(value).split(","))
+    return ("none",) if "none" in types else types
+
+
 def _read_tristate(value: str) -> str:
     if value not in ("auto", "-1", *TRUTH, *FALSEHOOD):
         raise ValueError("on, off or auto")
@@ -267,6 +272,7 @@ KEY_FILE: Final = Kind("FILE", _read_key_file)
 HUB_TOKEN: Final = Kind("TOKEN", lambda value: _checked_secret(value.strip(), "this one"), is_secret=True)
 HUB_URL: Final = Kind("URL", _read_hub_url)
 ONE_TEXT: Final = Kind("TEXT", lambda value: (_read_text(value),))
+DRAFT_TYPES: Final = Kind("TYPE,...", _read_draft_types)
 TOKEN_LIMIT: Final = Kind("N", _read_token_limit)
 TOKEN_BIAS: Final = _checked("ID+BIAS", "a token id, a sign and a bias, such as 15043+1", _bias)
 CPU_MASK: Final = _checked("HEX", "a hexadecimal mask with a bit set, such as 0xff", _cpus_in_mask)

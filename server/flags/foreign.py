@@ -65,11 +65,10 @@ GROUPS: Final = (
     ),
     Group(
         Treatment.WARN,
-        "drafts come from the request's own text, and their length from measured costs",
-        """-md|--model-draft|--spec-draft-model=@SPEC_DRAFT_MODEL -hfd|-hfrd|--hf-repo-draft=@HFD_REPO
-        --spec-replace== --spec-default --spec-draft-backend-sampling --no-spec-draft-backend-sampling
+        "drafts are made on the model's own workers and pages, and measured costs decide their length",
+        """--spec-replace== --spec-default --spec-draft-backend-sampling --no-spec-draft-backend-sampling
         -cmoed|--cpu-moe-draft|--spec-draft-cpu-moe --spec-*=@SPEC_* --draft*=@DRAFT_* --*-draft=@*_DRAFT
-        -td|-tbd|-Cd|-Crd|-Cbd|-cd= -ctkd|-ctvd|-otd|-ncmoed|-devd|-ngld= -lcs|--lookup-cache-static=
+        -td|-tbd|-Cd|-Crd|-Cbd|-Crbd|-cd= -otd|-ncmoed|-devd|-ngld= -lcs|--lookup-cache-static=
         -lcd|--lookup-cache-dynamic=""",
     ),
     Group(

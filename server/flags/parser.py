@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 from manyslot.native.errors import StartupError
-from manyslot.server.flags.config import Config
+from manyslot.server.flags.config import MODEL_DRAFTS, MTP_DRAFTS, Config
 from manyslot.server.flags.flag import FALSEHOOD, FILE_TEXT, KEY_FILE, KEYS, SCALED_FILES, SWITCH, Flag, unescaped
 from manyslot.server.flags.foreign import PROMPT_NAMES, ForeignFlag, Treatment, foreign_flag
 from manyslot.server.flags.variables import OTHER_VARIABLES, OUR_PREFIX, unknown_variable, unwrapped
@@ -162,8 +162,11 @@ class _Reader:
             raise StartupError("HTTPS needs both --ssl-key-file and --ssl-cert-file.")
         if not config.jinja:
             self.warnings["jinja"] = "--no-jinja is ignored: only built-in template names go without Jinja."
-        if others := [kind for kind in config.spec_types if kind != "none" and not kind.startswith("ngram-")]:
-            self.warnings["drafts"] = f"--spec-type {others[0]} is ignored: drafts come from the request's own text."
+        known = ("none", MODEL_DRAFTS, MTP_DRAFTS)
+        if others := [kind for kind in config.spec_types if kind not in known and not kind.startswith("ngram-")]:
+            self.warnings["drafts"] = (
+                f"--spec-type {others[0]} is ignored: the types are {', '.join(known)} and ngram-*."
+            )
         return _in_one_form(config)
 
 

@@ -12,6 +12,8 @@ from typing import Any, Final, NamedTuple
 from manyslot.native.errors import StartupError
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.flags.config import Config
+from manyslot.slots.drafts import MOST_DRAFT_TOKENS
+from manyslot.slots.drafts.drafter import Drafter, DraftModel
 from manyslot.slots.engine import EngineSettings
 from manyslot.slots.runner import PAGE_TOKENS, Runner, Sampler
 
@@ -28,6 +30,8 @@ class Backend(NamedTuple):
     description: Mapping[str, Any] = {"name": "native"}  # the `engine` of /props
     checks_drafts: bool = False  # whether a token's logits are the same however many tokens follow it
     pulse: Callable[[], bytes] = bytes  # changes while a step makes progress, since one may take minutes
+    drafter: Drafter | None = None
+    draft_cache_bytes: int = 0  # what its KV and states take once they are full
 
 
 def engine_settings(config: Config, backend: Backend) -> EngineSettings:
@@ -37,6 +41,7 @@ def engine_settings(config: Config, backend: Backend) -> EngineSettings:
     context_tokens = min(pool_tokens, backend.trained_tokens, *config.request_limits(pool_tokens))
     if context_tokens < 2:
         raise StartupError(f"A request would have room for {context_tokens} tokens. Raise -c, or lower -np.")
+    draft_limits = min(config.most_draft_tokens, MOST_DRAFT_TOKENS), config.least_draft_confidence
     return EngineSettings(
         config.slots,
         context_tokens,
@@ -45,6 +50,7 @@ def engine_settings(config: Config, backend: Backend) -> EngineSettings:
         step_budget_ms=config.step_budget_ms or EngineSettings.step_budget_ms,
         most_running=backend.most_running,
         drafts=config.drafts and backend.checks_drafts,
+        draft_model=DraftModel(backend.drafter, *draft_limits) if backend.drafter else None,
         snapshot_bytes=config.snapshot_bytes,
         snapshots_per_request=config.checkpoints,
     )

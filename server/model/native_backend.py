@@ -3,6 +3,9 @@
 import logging
 from dataclasses import replace
 
+from manyslot.native.budget import TooLittleMemory
+from manyslot.native.drafts.runner import NativeDraftRunner
+from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import describe
 from manyslot.native.host.topology import read_host
@@ -11,20 +14,37 @@ from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.settings import NativeSettings
 from manyslot.server.flags.config import Config
 from manyslot.server.model.backend import Backend, rope_overrides, start_loading_vocabulary
+from manyslot.server.model.draft_source import find_draft
 from manyslot.server.model.processors import worker_settings
 
 log = logging.getLogger(__name__)
 
 
 def load(file: GgufFile, config: Config) -> Backend:
-    host, settings = read_host(), native_settings(config)
+    settings = native_settings(config)
+    draft = find_draft(file, config, settings)
+    host = read_host()
     for line in describe(host, settings):
         log.info("%s", line)
     vocabulary = start_loading_vocabulary(file.path, config)
-    runner = NativeRunner(file, settings, host)
+    try:
+        runner = NativeRunner(file, settings, host, draft and draft.needs)
+    except TooLittleMemory as lack:
+        if not draft:
+            raise
+        if draft.file is not file:
+            raise StartupError(f"{lack} These figures include the draft model.") from None
+        runner, draft = NativeRunner(file, settings, host), None
+        log.warning("The model's MTP head is left unloaded, since its KV does not fit. A smaller -c makes room.")
+    drafter = draft and NativeDraftRunner(draft, runner).drafter()
     sampler = NativeSampler(runner.workers, vocabulary.result())
-    sizes = vocabulary.result().size, runner.model.trained_context
-    return Backend(runner, sampler, *sizes, runner.budget.most_running, checks_drafts=True, pulse=runner.workers.pulse)
+    sizes = vocabulary.result().size, runner.model.trained_context, runner.budget.most_running
+    backend = Backend(runner, sampler, *sizes, checks_drafts=True, pulse=runner.workers.pulse)
+    if not draft:
+        return backend
+    log.info("Drafts: %s%s, while they pay.", "the MTP head in " if draft.is_head else "", draft.file.path.name)
+    cache_bytes = runner.pool_pages * draft.needs.page_bytes + draft.needs.state_bytes
+    return backend._replace(drafter=drafter, draft_cache_bytes=cache_bytes)
 
 
 def native_settings(config: Config) -> NativeSettings:
@@ -39,6 +59,8 @@ def native_settings(config: Config) -> NativeSettings:
         isa=config.isa,
         key_type=native_cache_type(config.key_type),
         value_type=native_cache_type(config.value_type),
+        draft_key_type=native_cache_type(config.draft_key_type),
+        draft_value_type=native_cache_type(config.draft_value_type),
         lock_memory=config.mlock or "mlock" in config.load_mode,
         rope=rope_overrides(config),
     )

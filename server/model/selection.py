@@ -15,6 +15,7 @@ from manyslot.gpu_offload.devices import (
     why_no_gpu,
 )
 from manyslot.native.budget import weights_fit
+from manyslot.native.drafts.loader import is_head_alone
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.files.keys import Unsupported
@@ -22,7 +23,7 @@ from manyslot.native.host.topology import read_host
 from manyslot.native.loader import read_model
 from manyslot.native.runtime.weights import loaded_bytes
 from manyslot.native.tokeniser.llama_library import opened_library
-from manyslot.server.flags.config import Config, LlamaCppFlags
+from manyslot.server.flags.config import Config, DraftFlags, LlamaCppFlags
 from manyslot.server.flags.parser import FLAGS
 from manyslot.server.model import native_backend
 from manyslot.server.model.backend import Backend
@@ -61,6 +62,8 @@ def choose_backend(file: GgufFile, config: Config) -> LlamaCpp | None:
 
     The file's keys must already hold the overrides.
     """
+    if is_head_alone(file):
+        raise file.error("is an MTP head, which only drafts. Give it to -md, and the model that it was made for to -m")
     selected = _choose(file, config)
     for warning in _unheeded_by_llama_cpp(config, selected.devices) if selected else _unheeded_natively(config):
         log.warning("%s", warning)
@@ -132,9 +135,10 @@ def _native_obstacle(file: GgufFile, config: Config) -> str | None:
 
 def _unheeded_natively(config: Config) -> Iterator[str]:
     cure = "--engine llama.cpp obeys it."
-    for field in ("key_type", "value_type"):
+    for field in ("key_type", "value_type", "draft_key_type", "draft_value_type"):
         if (kind := getattr(config, field)) != (taken := native_backend.native_cache_type(kind)):
-            yield f"{_name(field)} {kind} becomes {taken}: the native engine has only f16 and q8_0. {cure}"
+            change = f"{_name(field)} {kind} becomes {taken}: the native engine has only f16 and q8_0."
+            yield change if field.startswith("draft") else f"{change} {cure}"
     if config.flash_attention == "off":
         yield f"--flash-attn off is ignored: the native engine has one way of computing attention. {cure}"
     if config.load_mode in ("mmap", "mmap+mlock", "dio"):
@@ -147,8 +151,9 @@ def _unheeded_by_llama_cpp(config: Config, devices: Sequence[Device]) -> Iterato
         yield "--isa does not reach llama.cpp's kernels, which are chosen when it is built."
     if config.numa == "distribute":
         yield "--numa distribute spreads llama.cpp's threads over the nodes, but not its memory."
-    if config.drafts and _is_set(config, "spec_types"):
-        yield "--spec-type is ignored: llama.cpp's engine drafts no tokens."
+    for field in (each.name for each in fields(DraftFlags)):
+        if config.drafts and _is_set(config, field):
+            yield f"{_name(field)} is ignored: llama.cpp's engine drafts no tokens. Only the native one does."
     for field in ("cache_mib", "checkpoints"):
         if _is_set(config, field):
             yield f"{_name(field)} is ignored: llama.cpp's engine keeps as many snapshots as -np leaves room for."

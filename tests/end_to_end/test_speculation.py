@@ -54,3 +54,15 @@ def test_metrics_and_slots_report_it(servers):
     assert counted("draft_tokens") - before[0] == timings["draft_n"] >= counted("drafts") - before[2] > 0
     assert counted("accepted_tokens") - before[1] == timings["draft_n_accepted"]
     assert [server.http.get("/slots").json()[0]["speculative"] for server in servers] == [True, False]
+
+
+@pytest.mark.slow
+def test_a_draft_model_changes_no_answer_to_a_prompt_with_nothing_to_copy(smollm_f16, smollm_q4_0):
+    def replies(*flags):
+        with running_server("-m", smollm_f16, *flags) as server, speaking_to(server):
+            return [complete(server, "Once upon a time", n_predict=80, temperature=heat, seed=1) for heat in (0, 0.7)]
+
+    drafted, looked_up = replies("-md", smollm_q4_0), replies()
+    assert [reply["content"] for reply in drafted] == [reply["content"] for reply in looked_up]
+    accepted = [sum(reply["timings"].get("draft_n_accepted", 0) for reply in each) for each in (drafted, looked_up)]
+    assert accepted[0] > accepted[1]

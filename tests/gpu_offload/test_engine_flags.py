@@ -68,6 +68,8 @@ def test_llama_cpp_obeys_a_cache_type_and_the_native_engine_takes_the_nearer(tin
         ("--engine llama.cpp -sm row", "no GPU is in use: --split-mode."),
         ("--engine llama.cpp --isa portable", "--isa does not reach"),
         ("--engine llama.cpp --spec-type ngram-mod", "--spec-type is ignored"),
+        ("--engine llama.cpp -md small.gguf", "--spec-draft-model is ignored: llama.cpp's engine drafts no tokens"),
+        ("-ctkd q4_0", "--spec-draft-type-k q4_0 becomes q8_0"),
         ("--engine llama.cpp --numa distribute", "but not its memory"),
         ("--no-repack", "the native one serves, and is faster"),
     ],

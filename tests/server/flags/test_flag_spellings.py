@@ -140,7 +140,7 @@ def test_variables_that_ask_for_nothing_are_silent():
     assert not parsed(**{f"LLAMA_ARG_{name}": value for name, value in quiet.items()}, **others).warnings
 
 
-@pytest.mark.parametrize("name", ["NO_CONT_BATCHING", "DRAFT_MAX", "MODEL_DRAFT", "CHECKPOINT_EVERY_NT", "MODELS_MAX"])
+@pytest.mark.parametrize("name", ["NO_CONT_BATCHING", "DRAFT_MIN", "DEVICE_DRAFT", "CHECKPOINT_EVERY_NT", "MODELS_MAX"])
 def test_llama_servers_other_variables_warn_with_their_reason(name):
     (warning,) = parsed(**{f"LLAMA_ARG_{name}": "1"}).warnings
     assert warning.startswith(f"LLAMA_ARG_{name} is ignored: ")

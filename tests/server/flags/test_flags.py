@@ -63,10 +63,26 @@ def test_flags_become_request_fields():
     }
 
 
-@pytest.mark.parametrize("line", ["-tb 4 -tb 8", "--draft-max 8", "--spec-draft-n-max -1"])
+@pytest.mark.parametrize("line", ["-tb 4 -tb 8", "--draft-min 8", "--spec-draft-ngl -1"])
 def test_tuning_warns_once_and_its_value_is_consumed(line):
     parsed = parse(shlex.split(f"{line} -np 2"), {})
     assert (len(parsed.warnings), parsed.config.slots) == (1, 2)
+
+
+def test_draft_flags_in_each_of_llama_servers_spellings():
+    today = config("--spec-draft-model d --spec-draft-hf o/m --spec-draft-n-max 4 --spec-draft-p-min 0.5")
+    assert (today.draft_model, today.draft_repo, today.most_draft_tokens) == ("d", "o/m", 4)
+    assert today == config("-md d -hfd o/m --draft-max 4 --draft-p-min 0.5")
+    for names in (
+        ("SPEC_DRAFT_MODEL", "SPEC_DRAFT_HF_REPO", "SPEC_DRAFT_N_MAX", "SPEC_DRAFT_P_MIN"),
+        ("MODEL_DRAFT", "HFD_REPO", "DRAFT_MAX", "DRAFT_P_MIN"),
+    ):
+        values = zip(names, ("d", "o/m", "4", "0.5"), strict=True)
+        assert today == config(**{f"LLAMA_ARG_{name}": value for name, value in values})
+    assert config("--spec-type draft-mtp --spec-type ngram-mod").spec_types == ("draft-mtp", "ngram-mod")
+    assert config().drafts and config("--spec-type draft-mtp", LLAMA_ARG_SPEC_TYPE="none").drafts
+    assert not config("--spec-type none,draft-mtp").drafts
+    assert not config("--spec-type draft-mtp --spec-type none").drafts
 
 
 def test_what_only_an_engine_can_judge_reaches_it_unchanged():
