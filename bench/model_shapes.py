@@ -151,6 +151,7 @@ GPT_OSS: Final = stretched("yarn", 32.0) | {
 }
 
 QWEN35_SIZES: Final = (256, 248320, 262144, 1e7)
+QWEN35_MOE: Final[dict[str, Any]] = {"family": "qwen35moe", "fused": ()}  # llama.cpp loads no fused delta net of theirs
 TINY_DELTA_NET: Final[dict[str, Any]] = {"period": 2, "key_heads": 2, "value_heads": 4, "state_size": 64}
 TINY_SHARED: Final[dict[str, Any]] = TINY_DELTA_NET | {"keys": with_shared(20, 4, 256)}
 
@@ -210,11 +211,9 @@ SHAPES: Final[Mapping[str, LlamaShape]] = {
     "qwen3.5-4b": DeltaNetShape(32, 2560, 9216, 16, 4, *QWEN35_SIZES, True),
     "qwen3.5-9b": DeltaNetShape(32, 4096, 12288, 16, 4, *QWEN35_SIZES),
     "qwen3.6-27b": DeltaNetShape(64, 5120, 17408, 24, 4, *QWEN35_SIZES, value_heads=48),
-    "qwen3.6-35b-a3b": DeltaNetShape(
-        40, 2048, 512, 16, 2, *QWEN35_SIZES, family="qwen35moe", keys=with_shared(256, 8, 512)
-    ),
+    "qwen3.6-35b-a3b": DeltaNetShape(40, 2048, 512, 16, 2, *QWEN35_SIZES, **QWEN35_MOE, keys=with_shared(256, 8, 512)),
     "qwen3.5-122b-a10b": DeltaNetShape(
-        48, 3072, 1024, 32, 2, *QWEN35_SIZES, family="qwen35moe", keys=with_shared(256, 8, 1024), value_heads=64
+        48, 3072, 1024, 32, 2, *QWEN35_SIZES, **QWEN35_MOE, keys=with_shared(256, 8, 1024), value_heads=64
     ),
     "qwen3-next-80b-a3b": DeltaNetShape(
         48, 2048, 512, 16, 2, 256, 151936, 262144, 1e7, family="qwen3next", keys=with_shared(512, 10, 512), fused=()
