@@ -1,6 +1,7 @@
 """No tensor that llama.cpp can use costs a file the native back end."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import gguf
 import numpy as np
@@ -14,20 +15,20 @@ from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.files.gguf_writer import PlannedTensor, write_gguf
 from manyslot.native.loader import read_model
 from manyslot.native.runtime.weights import loaded_bytes, scale_name
-from tests.support.models import random_tokens
+from tests.support.models import SNAPSHOT_SHAPES, random_tokens
 from tests.support.references import decoded, float_logits, kl_divergence, llama_cpp_logits
 from tests.support.runners import alone, open_runner
 
 TOKENS = random_tokens(24, 1000)
 
 
-def changed(path, shape, *tensors):
+def changed(path, shape, *tensors, stem="changed"):
     """Copies the model, with these tensors added or replaced."""
     file, header = GgufFile(path), shape.header("changed")
     add_vocabulary(header, shape.vocabulary_size, adds_bos=False)
     kept = {name: PlannedTensor(name, t.shape, t.kind, [file.read(t)]) for name, t in file.tensors.items()}
-    write_gguf(path.with_stem("changed"), header, [*(kept | {tensor.name: tensor for tensor in tensors}).values()])
-    return path.with_stem("changed")
+    write_gguf(path.with_stem(stem), header, [*(kept | {tensor.name: tensor for tensor in tensors}).values()])
+    return path.with_stem(stem)
 
 
 def floats(name, numbers):
@@ -91,6 +92,26 @@ def test_experts_take_any_format(tmp_path, quant):
     as_floats = changed(path, shape, *(floats(name, decoded(file, name)) for name in file.tensors))
     divergences = [kl_divergence([a], [b]) for a, b in zip(llama_cpp_logits(as_floats, TOKENS), logits, strict=True)]
     assert np.median(divergences) < 5e-3  # rounding may send a token to another expert
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in SNAPSHOT_SHAPES if name != "tiny-gemma3"])
+def test_neighbouring_tensors_of_the_newer_families_may_differ_in_format(tmp_path, name):
+    """Tensors that share an operation, such as a delta net's betas and alphas, do in files that mix formats."""
+    shape, random = SHAPES[name], np.random.default_rng(0)
+    kinds = cycle([Kind.IQ3_S, Kind.BF16, Kind.MXFP4, Kind.Q2_K, Kind.Q8_0])
+    plain = write_random_model(tmp_path / "plain.gguf", shape, "F16")
+    file, recoded = GgufFile(plain), []
+    for t in file.tensors.values():
+        if t.kind == Kind.F16 and t.shape[-1] % 256 == 0:
+            blocks = random_matrix(kind := next(kinds), np.prod(t.shape), decoded(file, t.name).std(), random)
+            recoded.append(PlannedTensor(t.name, t.shape, kind, blocks))
+    mixed = changed(plain, shape, *recoded)
+    file, logits = GgufFile(mixed), native_logits(mixed)
+    assert len({tensor.kind for tensor in file.tensors.values()}) >= 6
+    as_floats = changed(mixed, shape, *(floats(name, decoded(file, name)) for name in file.tensors), stem="floats")
+    divergences = [kl_divergence([a], [b]) for a, b in zip(llama_cpp_logits(as_floats, TOKENS), logits, strict=True)]
+    assert np.median(divergences) < 5e-3
 
 
 def test_the_budget_counts_weights_as_they_lie_in_memory(tmp_path):
