@@ -29,6 +29,7 @@ class Constraint:
     starts_after: str = ""  # the tag that closes thoughts which the prompt has opened; they are free text
     begun: str = ""  # the start of the answer, which the prompt already holds
     unenforced: tuple[str, ...] = ()  # the keywords that were taken out of a schema to make it enforceable
+    spelled_tokens: frozenset[int] = frozenset()  # control tokens that the grammar takes as their text
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class ThinkingBudget:
     closing: tuple[int, ...]
     already_open: bool = False
     message: tuple[int, ...] = ()
+    call_opening: str = ""  # ends the thoughts for good, with no `closing`
 
 
 @dataclass(frozen=True)

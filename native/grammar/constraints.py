@@ -33,27 +33,29 @@ LOWEST_NUMBER = -9.2e18
 _BOUND_FROM_ABOVE = frozenset({"const", "enum", "maximum", "exclusiveMaximum"})
 _INVALID = "The grammar is invalid"
 
-_indexes: WeakKeyDictionary[Vocabulary, dict[bool, TokenIndex]] = WeakKeyDictionary()
+_indexes: WeakKeyDictionary[Vocabulary, dict[tuple[bool, frozenset[int]], TokenIndex]] = WeakKeyDictionary()
 _indexes_lock = threading.Lock()
 
 
-def _index(vocabulary: Vocabulary, *, with_words: bool) -> TokenIndex:
+def _index(vocabulary: Vocabulary, spelled_tokens: frozenset[int], *, with_words: bool) -> TokenIndex:
     """Checking a grammar needs only control tokens and bytes, which saves the time and memory of indexing words."""
 
     def spelling(token: int) -> bytes:
         piece = vocabulary.piece(token, special=True)
+        if token in spelled_tokens:
+            return piece
         if vocabulary.is_control(token) or token in vocabulary.end_tokens:
             return SPECIAL_MARK + piece
         return piece if with_words or len(piece) == 1 else b""
 
     if not vocabulary.end_tokens or vocabulary.characters is not None:
         raise RequestError("A grammar needs an end token and byte tokens, which this model lacks. Leave it out.")
-    with _indexes_lock:
-        if with_words not in (indexes := _indexes.setdefault(vocabulary, {})):
+    with _indexes_lock:  # they are few: only a chat's template names spelled tokens
+        if (key := (with_words, spelled_tokens)) not in (indexes := _indexes.setdefault(vocabulary, {})):
             spellings = [spelling(token) for token in range(vocabulary.size)]
             ends = sorted(vocabulary.end_tokens, key=lambda token: (token != vocabulary.eos, token))
-            indexes[with_words] = TokenIndex(spellings, ends, sliced=with_words)
-        return indexes[with_words]
+            indexes[key] = TokenIndex(spellings, ends, sliced=with_words)
+        return indexes[key]
 
 
 def _check_numbers(value: Any, is_bound: bool = False) -> None:
@@ -111,7 +113,7 @@ def _without_schema(constraint: Constraint) -> Constraint:
 
 def _matcher(constraint: Constraint, vocabulary: Vocabulary, *, with_words: bool) -> Matcher:
     """A lack of memory or threads is our failure, and so no `RequestError`."""
-    index = _index(vocabulary, with_words=with_words)
+    index = _index(vocabulary, constraint.spelled_tokens, with_words=with_words)
     definition = _definition(constraint, vocabulary)
     if constraint.starts_after:
         definition = after_blank_space(definition)

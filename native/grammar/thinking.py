@@ -29,6 +29,7 @@ class Thinking:
         self.is_open = budget.already_open
         self._budget, self._vocabulary = budget, vocabulary
         self._opening, self._closing = self._tag(budget.opening), self._tag(budget.closing)
+        self._call = Tag(budget.call_opening.encode()) if budget.call_opening else None
         self._spent = self._message_said = 0
         self._recent: deque[int] = deque(maxlen=len(budget.closing))
         self._text = codecs.getincrementaldecoder("utf-8")("replace")
@@ -39,7 +40,10 @@ class Thinking:
         self._text.decode(self._vocabulary.piece(token, special=False))
         self._spent += self.is_open
         tag = self._closing if self.is_open else self._opening
-        if tag is not None and tag.read(self._vocabulary.piece(token, special=True)) is not None:
+        piece = self._vocabulary.piece(token, special=True)
+        if self._call is not None and self._call.read(piece) is not None:
+            self.is_open, self._opening = False, None
+        elif tag is not None and tag.read(piece) is not None:
             self.is_open = not self.is_open
             self._recent.clear()
             self._message_said = 0

@@ -46,6 +46,9 @@ class Escaper:
         self._start = re.compile(f"(?={_any_of(sorted(starts))})(?!{_any_of(tags)})")
         self._lookahead = max(map(len, (*starts, *tags)), default=0)
 
+    def spellings_in(self, text: str) -> list[str]:
+        return self._spelling.findall(text)
+
     def escape(self, value: Any, mark: str) -> Any:
         """`value` is JSON-like; every string in it is marked, keys too."""
         if isinstance(value, str):

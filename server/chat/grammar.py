@@ -2,9 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Final
 
+from manyslot.native.grammar.schema.characters import verbatim
+from manyslot.native.grammar.schema.notation import Notation
 from manyslot.server.chat.conversation import Conversation, ToolChoice
 from manyslot.slots.errors import RequestError
 from manyslot.slots.request import Constraint, GrammarKind
@@ -13,6 +15,10 @@ if TYPE_CHECKING:
     from manyslot.native.grammar.schema.to_grammar import Rules
 
 _ANY: Final = "(?s:.*)"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def schema_constraint(schema: Any) -> Constraint:
@@ -24,7 +30,10 @@ def schema_constraint(schema: Any) -> Constraint:
 
 
 def reply_constraint(
-    conversation: Conversation, control_tokens: Mapping[str, int], write: Callable[["ReplyGrammar"], str]
+    conversation: Conversation,
+    notation: Notation,
+    control_tokens: Mapping[str, int],
+    write: Callable[["ReplyGrammar"], str],
 ) -> Constraint:
     """`write` gives the rule of the whole reply. There is no trigger, so a call in the thoughts starts nothing."""
     from manyslot.native.grammar.schema import (
@@ -35,13 +44,17 @@ def reply_constraint(
     schema = conversation.answer_schema
     answer = None if schema is None else to_grammar.answer_rules(schema_constraint(schema).text)
 
-    def text(arguments: "list[Rules]", tokens: Mapping[str, int]) -> str:
-        grammar = ReplyGrammar(conversation, tokens, arguments, answer)
+    def text(arguments: "list[Rules]") -> str:
+        grammar = ReplyGrammar(conversation, control_tokens, arguments, answer)
         return builder.lark(write(grammar), grammar.definitions)
 
     tools = [(tool.name, _text_of(tool.parameters)) for tool in conversation.callable_tools]
-    arguments = to_grammar.tool_rules(tools, lambda arguments: text(arguments, {}))
-    return Constraint(GrammarKind.LARK, text(arguments, control_tokens), unenforced=answer.unenforced if answer else ())
+    return Constraint(
+        GrammarKind.LARK,
+        text(to_grammar.tool_rules(tools, notation, text)),
+        unenforced=answer.unenforced if answer else (),
+        spelled_tokens=frozenset(control_tokens.values()),
+    )
 
 
 def _text_of(parameters: Mapping[str, Any]) -> str:
@@ -67,32 +80,32 @@ class ReplyGrammar:
         self.definitions = {"ANY": f"/{_ANY}/"}
         for rules in filter(None, [*arguments, answer]):
             self.definitions |= rules.definitions
-        self._arguments, self._parallel_calls = arguments, chat.parallel_calls
+        self._arguments, self.allows_parallel_calls = arguments, chat.parallel_calls
 
     def define(self, name: str, body: str, attribute: str = "") -> str:
         self.definitions[name + attribute] = body
         return name
 
-    def marker(self, spelling: str) -> str:
-        token = self.control_tokens.get(spelling)
-        return json.dumps(spelling) if token is None else f"<[{token}]>"
+    def text_without(self, name: str, markers: Iterable[str]) -> str:
+        return self.define(name, " & ".join(["ANY", *(f"~/{_ANY}{verbatim(marker)}{_ANY}/" for marker in markers)]))
 
     def text_not_starting(self, patterns: list[str]) -> str:
         return self.define("TEXT", " & ".join(["ANY", *(rf"~/\s*{pattern}{_ANY}/" for pattern in patterns)]))
 
     def up_to(self, name: str, text: str, marker: str) -> str:
-        """Matches the terminal `text` up to and with the first `marker`, as a token or spelled: they parse alike."""
-        spelled = self.define(name, f"{text} {json.dumps(marker)}", "[lazy]")
-        return f"({spelled} | {text}? {self.marker(marker)})" if marker in self.control_tokens else spelled
+        """Matches the terminal `text` up to and with the first `marker`."""
+        return self.define(name, f"{text} {literal(marker)}", "[lazy]")
 
-    def any_call(self, write: Callable[[str, list[str], str], str]) -> str:
-        """`write` gets an unused terminal's name, the names of some tools, and the rule of their JSON arguments."""
+    def any_call(self, write: Callable[[str, list[str], str], str], name: str = "call") -> str:
+        """`write` gets an unused terminal's name, the names of some tools, and the rule of their arguments."""
         names_by_rule = defaultdict(list)
         for tool, rules in zip(self.tools, self._arguments, strict=True):
             names_by_rule[rules.start].append(tool.name)
-        calls = (write(f"NAME{index}", names, rule) for index, (rule, names) in enumerate(names_by_rule.items()))
-        return self.define("call", " | ".join(calls))
+        calls = (
+            write(f"{name.upper()}{index}", names, rule) for index, (rule, names) in enumerate(names_by_rule.items())
+        )
+        return self.define(name, " | ".join(calls))
 
     def one_or_more(self, call: str, separator: str) -> str:
         """Matches more than one only if the request allows parallel calls."""
-        return f"{call} ({separator} {call})*" if self._parallel_calls else call
+        return f"{call} ({separator} {call})*" if self.allows_parallel_calls else call

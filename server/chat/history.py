@@ -14,6 +14,7 @@ from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolC
 from manyslot.server.chat.escaping import Escaper, unused_mark
 from manyslot.server.chat.formats.base import CONTENT_ONLY, ChatFormat
 from manyslot.server.chat.formats.hermes import HERMES
+from manyslot.server.chat.formats.layout import Layout
 from manyslot.server.chat.rewrites import History, Rewrite
 from manyslot.server.chat.sandbox import Refusal, RenderLimits
 from manyslot.server.chat.template import ChatTemplate, probe_tool
@@ -66,7 +67,13 @@ class HistoryRenderer:
             else rewrites.with_opening_system_as_user
         )
         offered = (*_REWRITES, last_resort)
-        if template.format is not CONTENT_ONLY and (found := self._with_fewest_rewrites(history, tools, offered)):
+        if isinstance(template.format, Layout) and not template.caps["supports_tools"]:
+            described = rewrites.with_tools_described(
+                history, conversation.callable_tools and tools, template.format.example
+            )
+            if found := self._with_fewest_rewrites(described, (), offered):
+                return found
+        elif template.format is not CONTENT_ONLY and (found := self._with_fewest_rewrites(history, tools, offered)):
             return found
         as_text = rewrites.with_tools_as_text(history, conversation.callable_tools and tools)
         if found := self._with_fewest_rewrites(as_text, (), (*offered, rewrites.as_transcript)):

@@ -60,7 +60,7 @@ class ReplyParser(Scanner):
         super().__init__()
         self.tools = {tool.name: tool for tool in tools}
         self._call_id_length = call_id_length
-        self._deltas: list[Delta] = []
+        self._unsent: list[tuple[Delta, list[str]]] = []  # each with the pieces of its text
         self._call_deltas: list[Delta] = []
         self._reading = parse(self) if parse else None
 
@@ -73,10 +73,11 @@ class ReplyParser(Scanner):
     def read(self, text: str, *, last: bool = False) -> list[Delta]:
         if self._reading is None:
             return [Delta(Part.CONTENT, text)] if text else []
-        self.unread += text
+        self.feed(text)
         self.ended = last
         next(self._reading, None)
-        deltas, self._deltas = self._deltas, []
+        deltas = [Delta(delta.part, "".join(pieces), delta.call_id) for delta, pieces in self._unsent]
+        self._unsent = []
         self._call_deltas += [delta for delta in deltas if delta.part in (Part.CALL, Part.ARGUMENTS)]
         return deltas
 
@@ -89,13 +90,13 @@ class ReplyParser(Scanner):
     def open_call(self, name: str) -> None:
         """A client may see the call at once, so what has been read can no longer be put back."""
         self.commit()
-        self._deltas.append(Delta(Part.CALL, name, random_id(self._call_id_length)))
+        self._unsent.append((Delta(Part.CALL, name, random_id(self._call_id_length)), [name]))
 
     def add_arguments(self, text: str) -> None:
         self._add(Part.ARGUMENTS, text)
 
     def _add(self, part: Part, text: str) -> None:
-        if text and self._deltas and self._deltas[-1].part is part:
-            text = self._deltas.pop().text + text
-        if text:
-            self._deltas.append(Delta(part, text))
+        if text and self._unsent and self._unsent[-1][0].part is part:
+            self._unsent[-1][1].append(text)
+        elif text:
+            self._unsent.append((Delta(part, text), [text]))

@@ -13,6 +13,7 @@ from manyslot.server.chat.conversation import Conversation, Message, ToolChoice
 from manyslot.server.chat.escaping import Escaper
 from manyslot.server.chat.formats import THINKING_TAGS
 from manyslot.server.chat.formats.base import CONTENT_ONLY, ChatFormat, ReplySyntax, ThinkingTags
+from manyslot.server.chat.formats.hermes import HERMES
 from manyslot.server.chat.history import DroppedMessage, HistoryRenderer
 from manyslot.server.chat.rewrites import joined
 from manyslot.server.chat.template import ChatTemplate
@@ -48,6 +49,10 @@ class Chat:
         self._escaper = Escaper(vocabulary, self.template.source + self._tool_template.source)
         self.thinking_tags = self._find_thinking_tags()
         self._thought_spacing = self.template.thought_spacing(self.thinking_tags) if self.thinking_tags else ("", "")
+        self._markers = {
+            template: self._controls_in(ReplySyntax(self.thinking_tags, format=template.format).markers)
+            for template in (self.template, self._tool_template)
+        }
         if default is None:
             self.guesses.append(
                 "The model has no chat template, so ChatML is assumed, and chats may be answered badly. "
@@ -85,8 +90,10 @@ class Chat:
             rendered += prefill
         if conversation.parallel_calls is None:
             conversation = replace(conversation, parallel_calls=template.caps["supports_parallel_tool_calls"])
-        controls = self._vocabulary.special_spellings
+        # The same for every grammar of a template, since each set of them needs an index of the vocabulary.
+        controls = self._markers[template] | self._controls_in(chat_format.markers if chat_format is HERMES else ())
         constraint = syntax.constraint(conversation, controls)
+        shown = frozenset(token for spelling, token in controls.items() if any(spelling in m for m in syntax.markers))
         if constraint and conversation.answer_schema is not None:
             constraint = replace(constraint, begun=answer.lstrip())
         added_bos = self._spelling(self._vocabulary.bos) if self._vocabulary.adds_bos else ""
@@ -98,7 +105,7 @@ class Chat:
             syntax=unparsed if self._config.skips_chat_parsing else syntax,
             constraint=constraint,
             thinking_budget=self._thinking_budget(conversation, syntax),
-            shown_tokens=frozenset(controls[marker] for marker in syntax.markers if marker in controls),
+            shown_tokens=shown | constraint.spelled_tokens if constraint else shown,
         )
 
     def _try_a_question(self) -> None:
@@ -112,9 +119,14 @@ class Chat:
 
     def _find_thinking_tags(self) -> ThinkingTags | None:
         """The vocabulary comes last, since it may hold tags that this model was never trained on."""
-        in_template = (tags for tags in THINKING_TAGS if tags.closing in self.template.source)
         in_vocabulary = (tags for tags in THINKING_TAGS if len(self._encode(tags.closing)) == 1)
-        return next(in_template, None) or self.template.written_thinking_tags() or next(in_vocabulary, None)
+        return self.template.thinking_tags or next(in_vocabulary, None)
+
+    def _controls_in(self, markers: tuple[str, ...]) -> dict[str, int]:
+        """Returns the control tokens in these markers, but for those that end a reply."""
+        controls, ends = self._vocabulary.special_spellings, self._vocabulary.end_tokens
+        found = (spelling for marker in markers for spelling in self._escaper.spellings_in(marker))
+        return {spelling: controls[spelling] for spelling in found if controls[spelling] not in ends}
 
     def _spelling(self, token: int) -> str:
         return self._vocabulary.piece(token, special=True).decode(errors="replace") if token >= 0 else ""
@@ -147,20 +159,26 @@ class Chat:
 
     def _syntax(self, conversation: Conversation, chat_format: ChatFormat, rendered: str) -> ReplySyntax:
         tags, ending = self.thinking_tags, rendered[-100:].rstrip()
-        tools = conversation.callable_tools
+        tools, heading = conversation.callable_tools, chat_format.heading.strip()
+        text_open = bool(heading) and ending.endswith(heading)
+        # Where text has a heading, the closing tag may be that of any message.
+        is_closed = tags is None or (text_open if heading else ending.endswith(tags.closing))
         return ReplySyntax(
-            thinking=None if tags is None or ending.endswith(tags.closing) else tags,
+            thinking=None if is_closed else tags,
             thinking_open=tags is not None and ending.endswith(tags.opening),
             thoughts_in_content=(conversation.reasoning_format or self._config.reasoning_format) == "none",
             format=chat_format if tools else chat_format.without_tools(),
             tools=tools,
+            text_open=text_open,
         )
 
     def _prefill(self, begun: Message, syntax: ReplySyntax, mark: str) -> tuple[str, str, ReplySyntax]:
         """Returns the text that ends the prompt, the part of the answer in it, and what may follow."""
         thoughts, content, tags = begun.reasoning, begun.content, syntax.thinking
+        heading = syntax.format.heading if content and not syntax.text_open else ""
+        syntax = syntax._replace(text_open=syntax.text_open or bool(content))
         if tags is None or not (thoughts or content):
-            return self._escaper.escape(content, mark), content, syntax
+            return heading + self._escaper.escape(content, mark), content, syntax
         spaced_opening, spaced_ending = self._thought_spacing
         opening = "" if syntax.thinking_open else spaced_opening
         if content.lstrip().startswith(tags.opening):
@@ -169,9 +187,11 @@ class Chat:
             )
         else:
             closing = spaced_ending if content else ""
-            if not thoughts and tags.closing not in self.template.source:
+            if not (thoughts or syntax.thinking_open) and (heading or tags.closing not in self.template.source):
                 opening = closing = ""
-        text = opening + self._escaper.escape(thoughts, mark) + closing + self._escaper.escape(content, mark)
+        text = opening + self._escaper.escape(thoughts, mark) + closing
+        text += heading + self._escaper.escape(content, mark) if content else ""
+        syntax = syntax._replace(text_open=bool(content))
         if closing or content:
             return text, content, syntax._replace(thinking=None, thinking_open=False)
         return text, "", syntax._replace(thinking_open=True)
@@ -190,7 +210,7 @@ class Chat:
         given = conversation.budget_message
         text = self._config.reasoning_budget_message if given is None else given
         message = tuple(self._vocabulary.encode(text, add_special=False, parse_special=False)) if text else ()
-        return ThinkingBudget(tokens, opening, closing, syntax.thinking_open, message)
+        return ThinkingBudget(tokens, opening, closing, syntax.thinking_open, message, syntax.call_in_thoughts)
 
 
 def _check(conversation: Conversation) -> None:

@@ -37,10 +37,18 @@ def with_tools_as_text(history: History, tools: Sequence[Tool]) -> History:
         else:
             calls = [hermes.call_text(call.name, call.parsed_arguments()) for call in turn.tool_calls]
             plain.append(replace(turn, content="\n".join(filter(None, [turn.content, *calls])), tool_calls=()))
+    return with_tools_described(plain, tools, hermes.call_text("NAME", {"PARAMETER": "VALUE"}))
+
+
+def with_tools_described(history: History, tools: Sequence[Tool], example: str) -> History:
+    """Lists the tools in the system message, with an example of a call."""
     if not tools:
-        return plain
-    opening = f"{plain.pop(0).content}\n\n" if plain and plain[0].role == "system" else ""
-    return [Message("system", opening + hermes.instructions(tools)), *plain]
+        return history
+    has_system = bool(history) and history[0].role == "system"
+    opening = f"{history[0].content}\n\n" if has_system else ""
+    listing = "\n".join(json.dumps(tool.definition(), ensure_ascii=False) for tool in tools)
+    text = f"These functions are at your disposal:\n<tools>\n{listing}\n</tools>\n\nTo use one, write:\n{example}"
+    return [Message("system", opening + text), *history[has_system:]]
 
 
 def with_system_as_user(history: History) -> History:

@@ -182,12 +182,21 @@ def _as_filter(method: str) -> Callable[..., Any]:
     return lambda value, *arguments: getattr(value, method)(*arguments)
 
 
+def _as_list(value: Any) -> list[Any]:
+    """Filters such as `map` give a list in llama.cpp, and a generator here."""
+    if not isinstance(value, Iterator):
+        raise TypeError(f"{type(value).__name__} has no JSON")
+    return list(value)
+
+
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Writes JSON as transformers does. Jinja's filter escapes HTML and sorts keys, which no model was trained on."""
     _check_growth("indent", [indent])
-    return json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
+    return json.dumps(
+        value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys, default=_as_list
+    )
 
 
 class _GenerationTag(Extension):

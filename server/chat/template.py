@@ -7,14 +7,17 @@ from datetime import date
 from typing import Any, Final
 
 from manyslot.server.chat.conversation import Message, Tool, ToolCall
-from manyslot.server.chat.formats import FORMATS, mistral
-from manyslot.server.chat.formats.base import CONTENT_ONLY, PROBE_CALLS, ThinkingTags
+from manyslot.server.chat.formats import FORMATS, THINKING_TAGS, mistral
+from manyslot.server.chat.formats.base import CONTENT_ONLY, PROBE_CALLS, ChatFormat, ThinkingTags
+from manyslot.server.chat.formats.learning import Learner
+from manyslot.server.chat.formats.unwritten import CallWriter, call_writer
 from manyslot.server.chat.sandbox import RenderLimits, SandboxedTemplate
 from manyslot.server.chat.template_source import BuiltInTemplate, is_jinja
 from manyslot.slots.errors import RequestError
 
 _QUESTION: Final = Message("user", "probe-question")
 _THOUGHT: Final = Message("assistant", "probe-answer", reasoning="probe-thought")
+_THOUGHT_KEYS: Final = ("reasoning_content", "thinking", "reasoning")
 _OFFERED: Final = "probe_offered"
 _EFFORTS: Final = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # TranslateGemma reads these from each part of a user's message. The default is llama-server's.
@@ -36,14 +39,20 @@ class ChatTemplate:
         self.source = source
         self._compiled = SandboxedTemplate(source) if is_jinja(source) else BuiltInTemplate(source)
         self._constants = {"bos_token": bos_token, "eos_token": eos_token}
-        self.format = CONTENT_ONLY
+        self.format: ChatFormat = CONTENT_ONLY
+        self.thinking_tags: ThinkingTags | None = None
+        self._write_calls: CallWriter | None = None
+        self._thought_key = "reasoning_content"
         self._languages = {key: code for key, code in _LANGUAGES.items() if key in source}
-        self._typed_content = self._object_arguments = self._needs_thoughts = False
+        self._typed_content = self._object_arguments = self._needs_thoughts = self._null_content = False
         self._thinking_parts = mistral.takes_thinking_parts(source)
         self.caps: dict[str, Any] = self._probe_content()
         if not self._try(_QUESTION, replace(_THOUGHT, reasoning=""), _QUESTION):
             self._needs_thoughts = bool(self._try(_QUESTION, _THOUGHT, _QUESTION))
-        self.caps |= self._probe_tools() | self._probe_reasoning()
+        self.caps |= self._probe_tools()
+        self._probe_thought_key()
+        self._learn_format()
+        self.caps |= self._probe_reasoning()
         self.writes_system_last = self._probe_system_place()
 
     def variables(self, messages: Sequence[Message], tools: Sequence[Tool], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,10 +63,23 @@ class ChatTemplate:
             variables["tools"] = [tool.definition() for tool in tools]
         return variables
 
+    def _with_written_calls(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Puts calls into the text of their messages, if the template would leave them out. They are escaped by now."""
+        if self._write_calls is None:
+            return variables
+        messages = [
+            {**turn, "content": turn["content"] + self._write_calls([call["function"] for call in turn["tool_calls"]])}
+            if "tool_calls" in turn
+            else turn
+            for turn in variables["messages"]
+        ]
+        return {**variables, "messages": messages}
+
     def render(self, variables: Mapping[str, Any], limits: RenderLimits) -> str:
+        variables = self._with_written_calls(variables)
         return self._compiled.render({**_implied(variables), **variables, **self._constants}, limits)
 
-    def written_thinking_tags(self) -> ThinkingTags | None:
+    def _written_thinking_tags(self) -> ThinkingTags | None:
         """Finds the tags around the thoughts of a reply, or around the empty ones that switch thinking off."""
         found = _THOUGHTS.search(self._with_thoughts() + self._try(_QUESTION, enable_thinking=False))
         return ThinkingTags(found[1], found[2], "") if found and found[1] != found[2] else None
@@ -66,6 +88,8 @@ class ChatTemplate:
         """Returns what opens and what ends the thoughts of a reply, with the blank space that this template writes."""
         opening, closing = re.escape(tags.opening), re.escape(tags.closing)
         found = re.search(rf"({opening}\s*)probe-thought(\s*{closing}\s*)probe-answer", self._with_thoughts())
+        if self.format.heading:
+            return tags.opening, tags.closing + self.format.after_thoughts
         if not found and not tags.padding:
             found = re.search(rf"({opening}\s*)({closing}\s*)$", self._try(_QUESTION, enable_thinking=False))
         return (found[1], found[2]) if found else (tags.opening + tags.padding, tags.ending)
@@ -81,11 +105,12 @@ class ChatTemplate:
             content = [{"type": "thinking", "thinking": message.reasoning}, {"type": "text", "text": message.content}]
         optional = {
             "reasoning_content": message.reasoning,
+            self._thought_key: message.reasoning,
             "tool_calls": [self._call(call) for call in message.tool_calls],
             "tool_call_id": message.tool_call_id,
             "name": message.name,
         }
-        required = {"role": message.role, "content": content}
+        required = {"role": message.role, "content": None if self._null_content and message.tool_calls else content}
         if self._needs_thoughts and message.role == "assistant":
             required["reasoning_content"] = ""
         written = required | {key: value for key, value in optional.items() if value}
@@ -121,25 +146,48 @@ class ChatTemplate:
         written = self._try(Message("system", "probe-system"), _QUESTION, _THOUGHT, _QUESTION)
         return written.find("probe-system") > written.find("probe-answer") >= 0
 
-    def _probe_tools(self) -> dict[str, bool]:
-        def history(calls: tuple[ToolCall, ...]) -> str:
-            results = [Message("tool", "probe-result", tool_call_id=call.id, name=call.name) for call in calls]
-            return self._try(_QUESTION, Message("assistant", tool_calls=calls), *results, tools=[probe_tool(_OFFERED)])
+    def _with_calls(self, calls: tuple[ToolCall, ...]) -> str:
+        results = [Message("tool", "probe-result", tool_call_id=call.id, name=call.name) for call in calls]
+        return self._try(_QUESTION, Message("assistant", tool_calls=calls), *results, tools=[probe_tool(_OFFERED)])
 
-        self._object_arguments = True
-        written = history(PROBE_CALLS[:1])
-        if "probe-value" not in written or "'probe-value'" in written:  # a Python repr: it wants the JSON text
-            self._object_arguments = False
-            written = history(PROBE_CALLS[:1])
-        offers_tools = _OFFERED in self._try(_QUESTION, tools=[probe_tool(_OFFERED)])
-        if offers_tools:
-            self.format = next(filter(None, (known.detect(history) for known in FORMATS)), CONTENT_ONLY)
+    def _probe_tools(self) -> dict[str, bool]:
+        """Finds the form in which the template takes calls."""
+        for self._null_content, self._object_arguments in ((False, True), (False, False), (True, True), (True, False)):
+            written = self._with_calls(PROBE_CALLS[:1])
+            if (
+                "probe-value" in written and "'key': 'probe-value'" not in written
+            ):  # a Python repr: it wants the JSON text
+                break
+        else:
+            self._null_content, self._write_calls = False, call_writer(self.source)
+            self._object_arguments = self._write_calls is not None
         return {
-            "supports_tools": offers_tools,
-            "supports_tool_calls": PROBE_CALLS[0].name in written,
-            "supports_parallel_tool_calls": PROBE_CALLS[1].name in history(PROBE_CALLS),
+            "supports_tools": _OFFERED in self._try(_QUESTION, tools=[probe_tool(_OFFERED)]),
+            "supports_tool_calls": PROBE_CALLS[0].name in self._with_calls(PROBE_CALLS[:1]),
+            "supports_parallel_tool_calls": PROBE_CALLS[1].name in self._with_calls(PROBE_CALLS),
             "supports_object_arguments": self._object_arguments,
         }
+
+    def _probe_thought_key(self) -> None:
+        for self._thought_key in (*_THOUGHT_KEYS, _THOUGHT_KEYS[0]):
+            calling = replace(_THOUGHT, content="", tool_calls=PROBE_CALLS[:1])
+            if _THOUGHT.reasoning in self._with_thoughts() + self._after_question(calling, thinking=True):
+                return
+
+    def _learn_format(self) -> None:
+        detected = (known.detect(self._with_calls) for known in FORMATS if self.caps["supports_tools"])
+        self.format = next(filter(None, detected), CONTENT_ONLY)
+        in_source = (tags for tags in THINKING_TAGS if tags.closing in self.source)
+        self.thinking_tags = self.format.own_thinking or next(in_source, None) or self._written_thinking_tags()
+        if self.format is CONTENT_ONLY and self.caps["supports_tool_calls"]:
+            learner = Learner(self._after_question, self.thinking_tags)
+            if layout := learner.layout():
+                self.format, self.thinking_tags = layout, learner.tags
+
+    def _after_question(self, reply: Message | None, *, thinking: bool = False) -> str:
+        variables = {"add_generation_prompt": reply is None, "enable_thinking": thinking, "preserve_reasoning": True}
+        written = self._try(_QUESTION, *filter(None, [reply]), tools=[probe_tool(_OFFERED)], **variables)
+        return written.rpartition(_QUESTION.content)[2]
 
     def _probe_reasoning(self) -> dict[str, Any]:
         history = self._try(_QUESTION, _THOUGHT, replace(_QUESTION, content="probe-next"), preserve_reasoning=True)
@@ -161,6 +209,8 @@ def _implied(variables: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(keep := variables.get("preserve_reasoning"), bool):
         implied |= dict.fromkeys(("clear_thinking", "truncate_history_thinking", "drop_thinking"), not keep)
         implied["preserve_thinking"] = keep
+    if variables.get("enable_thinking") is False:
+        implied["thinking"] = False
     if effort := variables.get("reasoning_effort"):
         implied["reasoning_strength"] = effort
     return implied

@@ -50,14 +50,21 @@ def quoted(text: str) -> str:
     return f'/"{spellings(text)}"/'
 
 
+def plain(ranges: Ranges, but: str = "") -> str:
+    """Matches one character of `ranges` as it is, unless `but` holds it."""
+    allowed = _within(_within(ranges, *EVERY), *complement(union((ord(letter),) * 2 for letter in but)))
+    ends = (dict.fromkeys(pair) for pair in allowed)
+    members = "".join("-".join(verbatim(chr(code)) for code in pair) for pair in ends)
+    return f"[{members}]" if members else r"[^\s\S]"
+
+
 @lru_cache(maxsize=256)
 def one_of(ranges: Ranges) -> str:
     """Matches one character of `ranges` inside a JSON string."""
     ranges = _within(ranges, *EVERY)
     ways = [rf"\\{verbatim(letter)}" for code, letter in _SHORT_ESCAPES.items() if _within(ranges, (code, code))]
-    if plain := _within(ranges, *_UNESCAPED):
-        ends = (dict.fromkeys(pair) for pair in plain)
-        ways.append("[" + "".join("-".join(verbatim(chr(code)) for code in pair) for pair in ends) + "]")
+    if unescaped := _within(ranges, *_UNESCAPED):
+        ways.append(plain(unescaped))
     if single := _within(ranges, (0, _FIRST_PAIRED - 1)):
         ways.append(rf"\\u{_hexadecimal(single, 4)}")
     paired = _within(ranges, (_FIRST_PAIRED, EVERY[-1][1]))

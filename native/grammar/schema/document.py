@@ -14,10 +14,15 @@ TYPES: Final = ("null", "boolean", "integer", "number", "string", "array", "obje
 _OLD_DRAFTS: Final = ("draft-04", "draft-06", "draft-07")
 CONDITIONALS: Final = frozenset({"if", "$dynamicRef", "$recursiveRef"})  # which schema applies is known too late
 _APPLICATORS: Final = {"allOf", "anyOf", "oneOf", "contains", "dependentSchemas", "dependencies"}
+_TYPE_NAMES: Final = dict(zip((type(None), bool, int, float, str, list, dict), TYPES, strict=True))
 
 
 class InvalidSchema(ValueError):
     pass
+
+
+def type_of(value: Any) -> str:
+    return "integer" if isinstance(value, float) and value.is_integer() else _TYPE_NAMES[type(value)]
 
 
 def forbids_all(schema: Any) -> bool:

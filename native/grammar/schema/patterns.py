@@ -1,4 +1,4 @@
-"""A schema's `pattern` or `format`, which describes a string's characters, as a terminal for its JSON spelling."""
+"""A schema's `pattern` or `format`, which describes a string's characters, as a terminal for its spelling."""
 
 import re
 import sys
@@ -7,7 +7,8 @@ from typing import Final, NamedTuple
 
 import regex
 
-from manyslot.native.grammar.schema.characters import EVERY, Ranges, complement, one_of, union
+from manyslot.native.grammar.schema.characters import EVERY, Ranges, complement, union
+from manyslot.native.grammar.schema.quoting import Quoting
 
 MAX_PATTERN_CHARACTERS: Final = 4096
 MAX_TERMINAL_CHARACTERS: Final = 1 << 17
@@ -52,7 +53,6 @@ FORMATS: Final = {
     }.items()
 }
 
-_ANY_TEXT: Final = one_of(EVERY) + "*"
 _LINE_ENDS: Final[Ranges] = ((0xA, 0xA), (0xD, 0xD), (0x2028, 0x2029))
 _SPACES: Final = "\t\v\f \xa0\u1680\u202f\u205f\u3000\ufeff"
 _CLASSES: Final[dict[str, Ranges]] = {  # as in ECMA-262, which JSON Schema names
@@ -88,18 +88,18 @@ class _Piece(NamedTuple):
     branches: "list[list[_Piece]] | None" = None  # of a group that holds an anchor
 
 
-def translate(pattern: str) -> Translation | None:
+def translate(pattern: str, quoting: Quoting) -> Translation | None:
     """Look-arounds, word boundaries and back references are left out. None if nothing can be said."""
     if len(pattern) > MAX_PATTERN_CHARACTERS:
         return None
-    reader = _Reader(pattern)
+    reader = _Reader(pattern, quoting)
     try:
         branches = reader.branches(0)
     except _Foreign:
         return None
     if reader.at < len(pattern):
         raise BrokenPattern("it has an unopened group")
-    return Translation(f'/"{reader.searched(branches, _ANY_TEXT, _ANY_TEXT)}"/', reader.is_exact)
+    return Translation(quoting.around(reader.searched(branches, reader.any_text, reader.any_text)), reader.is_exact)
 
 
 @cache
@@ -113,8 +113,9 @@ def _category(name: str) -> Ranges:
 
 
 class _Reader:
-    def __init__(self, pattern: str) -> None:
-        self._pattern = pattern
+    def __init__(self, pattern: str, quoting: Quoting) -> None:
+        self._pattern, self._quoting = pattern, quoting
+        self.any_text = quoting.character(EVERY) + "*"
         self._characters = 0
         self.at = 0
         self.is_exact = True
@@ -170,7 +171,7 @@ class _Reader:
             return _Piece("", "$")
         if found := self._take(r"\\[bB]|(\\[1-9][0-9]*|\\k<\w+>)"):
             self.is_exact = False
-            return _Piece(_ANY_TEXT if found[1] else "")
+            return _Piece(self.any_text if found[1] else "")
         if self._pattern[self.at] == "(":
             return self._group(depth)
         if self._take(r"[*+?]"):
@@ -178,7 +179,7 @@ class _Reader:
         if self._take(r"\{,"):  # a count in Python, and text in JavaScript
             raise _Foreign
         ranges = complement(_LINE_ENDS) if self._take(r"\.") else self._class() if self._take(r"\[") else self._letter()
-        self._characters += len(text := one_of(ranges))
+        self._characters += len(text := self._quoting.character(ranges))
         if self._characters > MAX_TERMINAL_CHARACTERS:
             raise _Foreign
         return _Piece(text)

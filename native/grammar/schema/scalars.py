@@ -7,10 +7,10 @@ from fractions import Fraction
 from typing import Any, Final
 
 from manyslot.native.grammar.schema.builder import CHARACTERS_PER_WORK, RuleBuilder, counts
-from manyslot.native.grammar.schema.characters import quoted, spellings
 from manyslot.native.grammar.schema.document import Keywords
 from manyslot.native.grammar.schema.numbers import Bound, between, exact, number_spellings, whole_bound
 from manyslot.native.grammar.schema.patterns import FORMATS, MAX_REPEAT, BrokenPattern, Translation, translate
+from manyslot.native.grammar.schema.quoting import JSON_QUOTING, Quoting
 
 OUT_OF_REACH: Final = 1 << 24  # no reply has so many characters or items
 MAX_ENUM_CHARACTERS: Final = 1 << 18
@@ -25,28 +25,28 @@ def size_limits(parts: list[Keywords], noun: str) -> tuple[int, int | None]:
     return least, most if most < OUT_OF_REACH else None
 
 
-def pattern_of(builder: RuleBuilder, keyword: str, pattern: str) -> Translation | None:
+def pattern_of(builder: RuleBuilder, keyword: str, pattern: str, quoting: Quoting = JSON_QUOTING) -> Translation | None:
     builder.spend(len(pattern) // CHARACTERS_PER_WORK)
     try:
-        return translate(pattern)
+        return translate(pattern, quoting)
     except BrokenPattern as error:
         builder.document.malformed(keyword, f"holds {pattern[:200]!r}, but {error}")
         return None
 
 
-def _patterns(builder: RuleBuilder, parts: list[Keywords]) -> Iterator[tuple[str, str]]:
+def _patterns(builder: RuleBuilder, parts: list[Keywords], quoting: Quoting) -> Iterator[tuple[str, str]]:
     for part in parts:
         for keyword in ("pattern", "format"):
             if keyword in part:
                 pattern = FORMATS.get(part[keyword]) if keyword == "format" else part[keyword]
-                translation = None if pattern is None else pattern_of(builder, keyword, pattern)
+                translation = None if pattern is None else pattern_of(builder, keyword, pattern, quoting)
                 if translation is None or not translation.is_exact:
                     builder.unenforced.add(keyword)
                 if translation is not None:
                     yield keyword, translation.terminal
 
 
-def string_body(builder: RuleBuilder, parts: list[Keywords], listed: list[str] | None) -> str | None:
+def string_body(builder: RuleBuilder, parts: list[Keywords], listed: list[str] | None, quoting: Quoting) -> str | None:
     """`listed` is what an `enum` allows."""
     least, most = size_limits(parts, "Length")
     if most is not None and most < least:
@@ -55,15 +55,12 @@ def string_body(builder: RuleBuilder, parts: list[Keywords], listed: list[str] |
     if listed is not None:
         if not (listed := [text for text in listed if least <= len(text) and (most is None or len(text) <= most)]):
             return None
-        if len(listed) == 1:
-            terms.append(quoted(listed[0]))
-        else:
-            terms.append(f'/"({"|".join(map(spellings, sorted(listed)))})"/')
+        terms.append(quoting.around(f"({'|'.join(map(quoting.spelled, sorted(listed)))})"))
         is_small = len(terms[0]) < MAX_REPEAT
         if not is_small and (len(terms[0]) > MAX_ENUM_CHARACTERS or not builder.can_match(terms[0])):
             builder.unenforced.add("enum")
             terms.clear()
-    wanted = list(_patterns(builder, parts))
+    wanted = list(_patterns(builder, parts, quoting))
     if not terms:
         if most is not None and not (most <= MAX_REPEAT and builder.may_count((least, most, *wanted), most)):
             builder.unenforced.add("maxLength")
@@ -72,7 +69,7 @@ def string_body(builder: RuleBuilder, parts: list[Keywords], listed: list[str] |
             builder.unenforced.add("minLength")
             least = 0
         if least or most is not None:
-            length = f'/"/ CHARACTER{counts(least, most)} /"/' if most != 0 else '/""/'
+            length = quoting.counted(counts(least, most)) if most != 0 else quoting.around("")
             if not wanted:
                 return length
             wanted.append((" ".join(["minLength"] * bool(least) + ["maxLength"] * (most is not None)), length))
@@ -81,7 +78,7 @@ def string_body(builder: RuleBuilder, parts: list[Keywords], listed: list[str] |
             terms.append(term)
         else:
             builder.unenforced.update(keywords.split())
-    return " & ".join(terms) or "STRING"
+    return " & ".join(terms) or quoting.any()
 
 
 def _lower_bound(parts: list[Keywords], name: str, sign: int) -> Bound | None:

@@ -13,6 +13,7 @@ from cachetools import LRUCache, cached
 from manyslot.native.grammar.matcher import failure_of_trial, refusal
 from manyslot.native.grammar.schema.builder import MAX_WORK, RuleBuilder, TooLarge, digest, lark
 from manyslot.native.grammar.schema.document import Document, InvalidSchema
+from manyslot.native.grammar.schema.notation import JSON, Notation
 from manyslot.native.grammar.schema.values import ValueWriter
 
 DEPTHS: Final = (64, 8, 4, 2, 1, 0)  # tried in turn; at 0, a tool takes any object
@@ -51,7 +52,11 @@ def _remembered(subject: str, write: Callable[[], Rules]) -> Rules:
     return write()
 
 
-_ANY_ARGUMENTS: Final = Rules("object", {}, ("type",))
+def _any_arguments(notation: Notation, unenforced: str = "type", work: int = 0) -> Rules:
+    builder = RuleBuilder(Document({}, lenient=True), {})
+    start = ValueWriter(builder, "any", notation).rule([{"type": "object"}], 0)
+    assert start is not None
+    return Rules(start, builder.definitions, (unenforced,), 0, work)
 
 
 def answer_rules(text: str) -> Rules:
@@ -61,7 +66,8 @@ def answer_rules(text: str) -> Rules:
         schema = orjson.loads(text)
         if not isinstance(schema, dict | bool):
             raise InvalidSchema("it must be an object.")
-        return _strictest(Document({"type": "object"} if schema == {} else schema, lenient=False), text, DEPTHS[0])
+        document = Document({"type": "object"} if schema == {} else schema, lenient=False)
+        return _strictest(document, JSON, text, DEPTHS[0])
 
     if len(text) > MAX_SCHEMA_CHARACTERS:
         reason = f"it has {len(text):,} characters, and the most is {MAX_SCHEMA_CHARACTERS:,}."
@@ -75,15 +81,17 @@ def answer_rules(text: str) -> Rules:
     return rules
 
 
-def tool_rules(tools: Sequence[tuple[str, str]], grammar_of: Callable[[list[Rules]], str]) -> list[Rules]:
+def tool_rules(
+    tools: Sequence[tuple[str, str]], notation: Notation, grammar_of: Callable[[list[Rules]], str]
+) -> list[Rules]:
     """Returns the rules of each tool's arguments, given its name and the text of its schema. Nothing is refused.
 
     `grammar_of` writes a whole reply's grammar with such rules, so that it can be tried.
     """
-    found = [_ANY_ARGUMENTS] * len(tools)
+    found = [Rules("", {}, ())] * len(tools)
     work = 0
     for index in sorted(range(len(tools)), key=lambda index: len(tools[index][1])):  # so the largest go short
-        found[index] = _arguments(tools[index][1], DEPTHS[0] if work < MAX_TOOLS_WORK else 0)
+        found[index] = _arguments(tools[index][1], notation, DEPTHS[0] if work < MAX_TOOLS_WORK else 0)
         work += found[index].work
     while any(rules.depth for rules in found) and not _fits(found, grammar_of):
         # The largest give way first, until a quarter of the whole has been made smaller.
@@ -92,7 +100,7 @@ def tool_rules(tools: Sequence[tuple[str, str]], grammar_of: Callable[[list[Rule
         for index in sorted(range(len(found)), key=lambda index: -sizes[index]):
             if wanted > 0 and sizes[index]:
                 depth = DEPTHS[DEPTHS.index(found[index].depth) + 1] if work < 2 * MAX_TOOLS_WORK else 0
-                found[index] = _arguments(tools[index][1], depth)
+                found[index] = _arguments(tools[index][1], notation, depth)
                 work += found[index].work
                 wanted -= sizes[index]
     for (name, _), rules in zip(tools, found, strict=True):
@@ -106,7 +114,7 @@ def _warn_once(subject: str, keywords: tuple[str, ...]) -> None:
     log.warning("In the schema of %s, these are not enforced in full: %s.", subject, ", ".join(keywords))
 
 
-def _arguments(text: str, depth: int) -> Rules:
+def _arguments(text: str, notation: Notation, depth: int) -> Rules:
     def write() -> Rules:
         try:
             schema = orjson.loads(text)
@@ -116,14 +124,14 @@ def _arguments(text: str, depth: int) -> Rules:
                 and not schema.get("required")
             ):
                 schema.setdefault("additionalProperties", False)  # the tool takes no arguments
-            return _strictest(Document(schema, lenient=True), text, depth)
+            return _strictest(Document(schema, lenient=True), notation, text, depth)
         except (InvalidSchema, orjson.JSONDecodeError):
-            return _ANY_ARGUMENTS
+            return _any_arguments(notation)
 
-    return _remembered(f"arguments {depth} {text}", write)
+    return _remembered(f"arguments {notation} {depth} {text}", write)
 
 
-def _strictest(document: Document, text: str, deepest: int) -> Rules:
+def _strictest(document: Document, notation: Notation, text: str, deepest: int) -> Rules:
     """A lenient document is a tool's, whose arguments are an object whatever it says."""
     schemas = [document.root, {"type": "object"}] if document.lenient else [document.root]
     trials: dict[str, str | None] = {}
@@ -131,7 +139,7 @@ def _strictest(document: Document, text: str, deepest: int) -> Rules:
     for depth in DEPTHS[DEPTHS.index(deepest) :]:
         builder = RuleBuilder(document, trials)
         try:
-            start = ValueWriter(builder, digest(f"{document.lenient} {depth} {text}")).rule(schemas, depth)
+            start = ValueWriter(builder, digest(f"{document.lenient} {depth} {text}"), notation).rule(schemas, depth)
         except (TooLarge, RecursionError):
             continue
         finally:
@@ -142,7 +150,8 @@ def _strictest(document: Document, text: str, deepest: int) -> Rules:
         rules = Rules(start, builder.definitions, unenforced, depth, work)
         if depth == 0 or failure_of_trial(rules.grammar()) is None:
             return rules
-    return Rules("object" if document.lenient else "value", {}, ("allOf",), 0, work)  # too many even to list
+    # There are too many even to list.
+    return _any_arguments(notation, "allOf", work) if document.lenient else Rules("value", {}, ("allOf",), 0, work)
 
 
 def _fits(found: list[Rules], grammar_of: Callable[[list[Rules]], str]) -> bool:

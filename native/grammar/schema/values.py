@@ -1,12 +1,14 @@
 """Writes the rule for the values that fit a schema. What it cannot enforce, it allows and names."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import combinations
 from typing import Any, Final
 
 from manyslot.native.grammar.schema.builder import RuleBuilder, counts
-from manyslot.native.grammar.schema.document import CONDITIONALS, TYPES, Keywords, forbids_all
+from manyslot.native.grammar.schema.document import CONDITIONALS, TYPES, Keywords, forbids_all, type_of
+from manyslot.native.grammar.schema.notation import JSON, Notation
 from manyslot.native.grammar.schema.objects import NOT_IN_OBJECTS, ObjectWriter
+from manyslot.native.grammar.schema.quoting import JSON_QUOTING
 from manyslot.native.grammar.schema.scalars import OUT_OF_REACH, number_rule, size_limits, string_body
 
 MAX_COMPARED_BRANCHES: Final = 512
@@ -17,18 +19,13 @@ _NOT_IN_ARRAYS: Final = frozenset({"uniqueItems", "contains", "minContains", "ma
 _ANY: Final = dict(
     zip(TYPES, ('"null"', "/true|false/", "INTEGER", "NUMBER", "STRING", "array", "object"), strict=True)
 )
-_TYPE_NAMES: Final = dict(zip((type(None), bool, int, float, str, list, dict), TYPES, strict=True))
-
-
-def _type_of(value: Any) -> str:
-    return "integer" if isinstance(value, float) and value.is_integer() else _TYPE_NAMES[type(value)]
 
 
 def _identity(value: Any) -> Hashable:
     """Equal for the values that JSON Schema calls equal: 1 and 1.0, but not 1 and true."""
     if isinstance(value, dict):
         return frozenset((key, _identity(item)) for key, item in value.items())
-    return tuple(map(_identity, value)) if isinstance(value, list) else (_type_of(value), value)
+    return tuple(map(_identity, value)) if isinstance(value, list) else (type_of(value), value)
 
 
 def _schema_of(value: list[Any] | dict[str, Any]) -> Keywords:
@@ -44,8 +41,9 @@ class ValueWriter:
     None stands for a rule that no value fits. `tag` makes the names of recursive rules differ between schemas.
     """
 
-    def __init__(self, builder: RuleBuilder, tag: str) -> None:
-        self._builder, self._tag = builder, tag
+    def __init__(self, builder: RuleBuilder, tag: str, notation: Notation) -> None:
+        self._builder, self._tag, self._notation = builder, tag, notation
+        self._inner = ValueWriter(builder, f"{tag}i", notation.inner) if notation.inner else self
         self._rules: dict[Hashable, str | None] = {}
         self._recursive: set[str] = set()
 
@@ -59,10 +57,14 @@ class ValueWriter:
             self._recursive.add(self._rules[key] or "")
             return self._rules[key]
         if not parts and not unions:
-            return "value"
+            if self._notation == JSON:
+                return "value"
+            parts, depth = [{}], 1  # there is no common rule for any value, so it is written here
         if depth == 0:
             self._builder.unenforced.update({key for part in parts for key in part} - {"type", "allOf"}, dict(unions))
-            return self._builder.either(_ANY[kind] for kind in self._types(parts))
+            if self._notation == JSON:
+                return self._builder.either(_ANY[kind] for kind in self._types(parts))
+            return self._builder.either(self._by_type([{"type": self._types(parts)}], 0))
         name = self._rules[key] = f"again{self._tag}_{len(self._rules)}"
         if unions:
             keyword, branches = unions[0]
@@ -103,28 +105,32 @@ class ValueWriter:
             listed = own if listed is None else {key: value for key, value in own.items() if key in listed}
         return listed
 
-    def _by_type(self, parts: list[Keywords], depth: int) -> list[str | None]:
-        builder, kinds, listed = self._builder, self._types(parts), self._listed(parts)
+    def _by_type(self, parts: list[Keywords], depth: int) -> Iterator[str | None]:
+        builder, notation, kinds, listed = self._builder, self._notation, self._types(parts), self._listed(parts)
 
         def values(*wanted: str) -> Any:
-            return None if listed is None else [value for value in listed.values() if _type_of(value) in wanted]
+            return None if listed is None else [value for value in listed.values() if type_of(value) in wanted]
+
+        def ways() -> Iterator[tuple[str, str | None]]:
+            if "null" in kinds and values("null") != []:
+                yield "null", notation.word(None)
+            if "boolean" in kinds:
+                for flag in (True, False) if listed is None else values("boolean"):
+                    yield "boolean", notation.word(flag)
+            if "integer" in kinds:
+                yield "number", number_rule(builder, parts, values("integer", "number"), whole="number" not in kinds)
+            for quoting in notation.quotings if "string" in kinds else ():
+                if body := string_body(builder, parts, values("string"), quoting):
+                    yield "string", builder.terminal(body)
+            for kind, write in (("array", self._array), ("object", self._object)):
+                if kind in kinds and listed is None:
+                    yield kind, write(parts, depth)
+                elif kind in kinds:
+                    yield from ((kind, write([*parts, _schema_of(value)], depth)) for value in values(kind))
 
         self._skip(parts, _NEVER_ENFORCED)
-        ways: list[str | None] = []
-        if "null" in kinds and values("null") != []:
-            ways.append('"null"')
-        if "boolean" in kinds:
-            ways += [_ANY["boolean"]] if listed is None else [f'"{str(flag).lower()}"' for flag in values("boolean")]
-        if "integer" in kinds:
-            ways.append(number_rule(builder, parts, values("integer", "number"), whole="number" not in kinds))
-        if "string" in kinds and (body := string_body(builder, parts, values("string"))):
-            ways.append(builder.terminal(body))
-        for kind, write in (("array", self._array), ("object", self._object)):
-            if kind in kinds and listed is None:
-                ways.append(write(parts, depth))
-            elif kind in kinds:
-                ways += [write([*parts, _schema_of(value)], depth) for value in values(kind)]
-        return ways
+        for kind, rule in ways():
+            yield notation.framed(builder, kind, rule)
 
     def _skip(self, parts: list[Keywords], keywords: frozenset[str]) -> None:
         self._builder.unenforced.update(*(part.keys() & keywords for part in parts))
@@ -140,7 +146,7 @@ class ValueWriter:
         items: list[str] = []  # a rule for each place; the last is also for all later ones
         for place in range(max(map(len, prefixes)) + 1):
             schemas = [own[place] if place < len(own) else rest for own, rest in zip(prefixes, further, strict=True)]
-            if place == most or (item := self.rule(schemas, depth)) is None:
+            if place == most or (item := self._inner.rule(schemas, depth)) is None:
                 most = place
                 break
             items.append(item)
@@ -160,23 +166,26 @@ class ValueWriter:
         self._skip(parts, NOT_IN_OBJECTS)
 
         def rule_for(schemas: list[Any]) -> str | None:
-            rule = self.rule(schemas, depth)
+            rule = self._inner.rule(schemas, depth)
             if rule is None and self._builder.document.lenient and len(schemas) == 1 and not forbids_all(schemas[0]):
                 # A slip of the tool's author, such as an enum of the wrong type, must not lose the argument.
                 self._builder.unenforced.update(self._builder.document.keywords(schemas[0]))
-                return "value"
+                return self._inner.rule([], depth)
             return rule
 
-        return ObjectWriter(self._builder, parts, rule_for, self._keys(parts)).rule()
+        return ObjectWriter(self._builder, self._notation, parts, rule_for, self._keys(parts)).rule()
 
     def _keys(self, parts: list[Keywords]) -> str | None:
         """Writes the body of a terminal for the names that `propertyNames` allows."""
         names = self._parts([part["propertyNames"] for part in parts if "propertyNames" in part])
+        if not self._notation.has_json_keys:
+            self._skip(parts, frozenset({"propertyNames"}))
+            return self._notation.any_key()
         if any(part.keys() & {*_UNIONS, *_NEVER_ENFORCED} for part in names):
             self._builder.unenforced.add("propertyNames")
         listed = self._listed(names)
         texts = None if listed is None else [name for name in listed.values() if isinstance(name, str)]
-        return string_body(self._builder, names, texts) if "string" in self._types(names) else None
+        return string_body(self._builder, names, texts, JSON_QUOTING) if "string" in self._types(names) else None
 
     def _exclude_each_other(self, schemas: Sequence[Any], branches: list[Any]) -> bool:
         """Says whether `oneOf` surely means the same as `anyOf`: by types, by values, or by one required property's."""
@@ -189,7 +198,7 @@ class ValueWriter:
             members = (member for part in parts for member in part.get("properties", {}).items())
             by_name = {name: self._listed(self._parts([schema])) for name, schema in members if name in required}
             listed = self._listed(parts)
-            kinds = set(self._types(parts)) if listed is None else set(map(_type_of, listed.values()))
+            kinds = set(self._types(parts)) if listed is None else set(map(type_of, listed.values()))
             summaries.append((kinds, listed, {name: values for name, values in by_name.items() if values is not None}))
         self._builder.spend(len(summaries) ** 2 // 32)
         for (kinds, listed, tags), (other_kinds, other_listed, other_tags) in combinations(summaries, 2):

@@ -1,13 +1,11 @@
 """Hermes and Qwen write `<tool_call>{"name": N, "arguments": A}</tool_call>`. Models with no format are taught it."""
 
 import json
-from collections.abc import Sequence
 from typing import Any, Final
 
-from manyslot.server.chat.conversation import Tool
 from manyslot.server.chat.formats.base import ChatFormat, ThinkingTags
 from manyslot.server.chat.formats.json_calls import call_object_rule, parse_call_object
-from manyslot.server.chat.grammar import ReplyGrammar
+from manyslot.server.chat.grammar import ReplyGrammar, literal
 from manyslot.server.chat.parser import ReplyParser
 from manyslot.server.chat.scanner import Reading
 
@@ -27,8 +25,8 @@ class Hermes(ChatFormat):
         return called
 
     def calls_rule(self, grammar: ReplyGrammar) -> str:
-        call = f"BLANK? {call_object_rule(grammar)} BLANK? {grammar.marker(CLOSING)}"
-        return grammar.one_or_more(call, separator=f"BLANK? {grammar.marker(OPENING)}") + " BLANK?"
+        call = f"BLANK? {call_object_rule(grammar)} BLANK? {literal(CLOSING)}"
+        return grammar.one_or_more(call, separator=f"BLANK? {literal(OPENING)}") + " BLANK?"
 
 
 HERMES: Final = Hermes()
@@ -40,9 +38,3 @@ def call_text(name: str, arguments: Any) -> str:
 
 def result_text(result: str) -> str:
     return f"<tool_response>\n{result}\n</tool_response>"
-
-
-def instructions(tools: Sequence[Tool]) -> str:
-    listing = "\n".join(json.dumps(tool.definition(), ensure_ascii=False) for tool in tools)
-    example = call_text("NAME", {"PARAMETER": "VALUE"})
-    return f"These functions are at your disposal:\n<tools>\n{listing}\n</tools>\n\nTo use one, write:\n{example}"

@@ -5,7 +5,7 @@ from typing import Final
 from manyslot.native.grammar.schema.characters import quoted, spellings, verbatim
 from manyslot.server.chat.formats.base import ChatFormat
 from manyslot.server.chat.formats.json_calls import ARGUMENT_KEYS, call_object_rule, parse_call_object
-from manyslot.server.chat.grammar import ReplyGrammar
+from manyslot.server.chat.grammar import ReplyGrammar, literal
 from manyslot.server.chat.parser import ReplyParser
 from manyslot.server.chat.scanner import Reading
 
@@ -29,7 +29,8 @@ class Llama(ChatFormat):
         return grammar.one_or_more(call, separator='BLANK? (";" BLANK?)?') + " BLANK?"
 
     def text_and_calls_rules(self, grammar: ReplyGrammar, calls: str, not_text: list[str]) -> list[str]:
-        calls = f"BLANK? ({grammar.marker(OPENING)} BLANK?)? {calls}"
+        lead = grammar.define("LEAD", f"BLANK? {literal(OPENING)} BLANK?")
+        calls = f"({lead} | BLANK)? {calls}"
         if not grammar.allows_text:
             return [calls]
         names, keys = "|".join(spellings(tool.name) for tool in grammar.tools), "|".join(ARGUMENT_KEYS)

@@ -7,7 +7,7 @@ from typing import Any, Final
 from manyslot.native.grammar.schema.characters import quoted, verbatim
 from manyslot.server.chat.formats.base import ChatFormat, ThinkingTags
 from manyslot.server.chat.formats.json_calls import call_object_rule, parse_call_object
-from manyslot.server.chat.grammar import ReplyGrammar
+from manyslot.server.chat.grammar import ReplyGrammar, literal
 from manyslot.server.chat.parser import ReplyParser
 from manyslot.server.chat.scanner import Reading
 
@@ -64,7 +64,7 @@ class MistralNamed(_Mistral):
 
     def parse_calls(self, parser: ReplyParser) -> Reading[bool]:
         head: list[str] = []
-        if not (yield from parser.until(ARGUMENTS, head.append)):
+        if not (yield from parser.until((ARGUMENTS,), head.append)):
             return False
         if (name := "".join(head).partition(ID)[0].strip()) not in parser.tools:
             return False
@@ -76,7 +76,7 @@ class MistralNamed(_Mistral):
     def calls_rule(self, grammar: ReplyGrammar) -> str:
         def call(label: str, names: list[str], arguments: str) -> str:
             name = grammar.define(label, f"/{'|'.join(map(verbatim, names))}/")
-            return f"{name} ({grammar.marker(ID)} /{_ID_PATTERN}/)? {grammar.marker(ARGUMENTS)} BLANK? {arguments}"
+            return f"{name} ({literal(ID)} /{_ID_PATTERN}/)? {literal(ARGUMENTS)} BLANK? {arguments}"
 
-        separator = f"BLANK? {grammar.marker(OPENING)}"
+        separator = f"BLANK? {literal(OPENING)}"
         return grammar.one_or_more(f"BLANK? {grammar.any_call(call)}", separator) + " BLANK?"

@@ -1,13 +1,13 @@
 import json
 from random import Random
 
-import llguidance
 import pytest
 
 from manyslot.server.chat.conversation import Tool, ToolChoice
 from manyslot.server.chat.formats import FORMATS
 from manyslot.server.chat.parser import Part, whole_message
-from tests.server.chat.toy_chat import CLOCK, WEATHER, ByteVocabulary, prepare
+from tests.native.grammar.spelling import Speller
+from tests.server.chat.toy_chat import CLOCK, WEATHER, prepare
 
 TOOLS = (WEATHER, CLOCK)
 OSLO = r'{"city": "Os}lo \"雨\" </tool_call> \\"}'
@@ -20,7 +20,11 @@ LIST_ONE = f'[TOOL_CALLS][{{"name": "weather", "arguments": {OSLO}, "id": "abcDE
 LIST_TWO = LIST_ONE[:-1] + ', {"name": "clock", "arguments": {}}]'
 NAMED_ONE = f"[TOOL_CALLS]weather[CALL_ID]abcDEF123[ARGS]{OSLO}"
 NAMED_TWO = NAMED_ONE + "[TOOL_CALLS]clock[ARGS]{}"
+HARMONY_ONE = f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{OSLO}"
+HARMONY_TWO = HARMONY_ONE + "<|end|><|start|>assistant to=functions.clock<|channel|>commentary json<|message|>{}"
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>%s<|end|><|start|>assistant", "<|channel|>final<|message|>"
 CALLS = {
+    "harmony": (HARMONY_ONE, HARMONY_TWO),
     "hermes": (HERMES_ONE, HERMES_TWO),
     "llama": (LLAMA_ONE, LLAMA_TWO),
     "mistral_list": (LIST_ONE, LIST_TWO),
@@ -29,7 +33,14 @@ CALLS = {
 assert CALLS.keys() == {known.name for known in FORMATS}, "each format needs one call and two, as its models write them"
 WELL_FORMED = [
     *((template, two, "", "", BOTH) for template, (_, two) in CALLS.items()),
-    *((template, " a < b [c] {d} \n", "", " a < b [c] {d} \n", []) for template in CALLS),
+    *(
+        (template, FINAL * (template == "harmony") + " a < b [c] {d} \n", "", " a < b [c] {d} \n", [])
+        for template in CALLS
+    ),
+    ("harmony", ANALYSIS % "Hm" + ANALYSIS % "Ah" + FINAL + "Yes", "Hm\n\nAh", "Yes", []),
+    ("harmony", "<|channel|>commentary to=assistant" + ANALYSIS % "Hm" + FINAL + "Yes", "Hm", "Yes", []),
+    ("harmony", (ANALYSIS % "Looking.").replace("analysis", "commentary") + HARMONY_ONE, "", "Looking.", BOTH[:1]),
+    ("harmony", "<|channel|> analysis to=functions.clock code<|message|> {}", "", "", BOTH[1:]),
     (
         "hermes",
         f"<think>\nUse <tool_call>?\n</think>\n\nLooking.\n{HERMES_ONE}",
@@ -43,6 +54,9 @@ WELL_FORMED = [
     ("mistral_named", f"[THINK]Hm[/THINK]Looking.{NAMED_ONE}", "Hm", "Looking.", BOTH[:1]),
 ]
 ODD = [
+    ("harmony", "<|channel|>analysis to=python<|message|>1 + 1", "1 + 1", "", []),
+    ("harmony", ANALYSIS % "Hm" + "<|channel|>fin", "Hm", "", []),
+    ("harmony", "No header", "", "No header", []),
     ("hermes", f'<tool_call>{{"arguments": {OSLO}, "name": "weather"}}</tool_call>', "", "", BOTH[:1]),
     ("hermes", '<tool_call>{"name": "clock"}</tool_call>\nDone', "", "Done", BOTH[1:]),
     ("hermes", 'a <tool_call>{"name": "other"}</tool_call>', "", 'a <tool_call>{"name": "other"}</tool_call>', []),
@@ -95,25 +109,8 @@ def test_thoughts_that_the_prompt_opened():
     assert read(kept, "Hm\n</think>\nYes") == ("", "<think>Hm\n</think>\nYes", [])
 
 
-class GuidanceVocabulary(ByteVocabulary):
-    eos_token_id, bos_token_id = ByteVocabulary.eos, None
-
-    def __init__(self):
-        super().__init__()
-        self.tokens = self.pieces
-        self.special_token_ids = list(self.special_spellings.values())
-
-    def __call__(self, text):
-        return list(text if isinstance(text, bytes) else text.encode())
-
-
-TOKENIZER = llguidance.LLTokenizer(llguidance.TokenizerWrapper(GuidanceVocabulary()))
-
-
 def allows(text, template, **conversation):
-    matcher = llguidance.LLMatcher(TOKENIZER, prepare(template, **conversation).constraint.text, log_level=0)
-    assert not matcher.is_error(), matcher.get_error()
-    return matcher.consume_tokens(ByteVocabulary().encode(text)) and matcher.is_accepting()
+    return Speller(prepare(template, **conversation).constraint.text).allows(text)
 
 
 @pytest.mark.parametrize(("template", "text"), [case[:2] for case in WELL_FORMED])

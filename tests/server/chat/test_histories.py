@@ -1,8 +1,5 @@
 """Whatever a client keeps in its history is served, and all of it reaches the prompt."""
 
-import os
-from pathlib import Path
-
 import pytest
 
 from manyslot.server.chat.conversation import Conversation, Message
@@ -11,7 +8,8 @@ from manyslot.server.chat.prompt import Chat
 from manyslot.server.chat.template_source import built_in_names
 from manyslot.server.flags.config import Config
 from tests.server.chat.histories import ODD_TOOLS, SHAPES, WEATHER, history, missing_from
-from tests.server.chat.toy_chat import ByteVocabulary, prepare, template_text
+from tests.server.chat.layouts import TEMPLATES
+from tests.server.chat.toy_chat import ByteVocabulary, prepare, published_templates, template_text
 
 TURN = "({{ turn.role }}:{{ turn.content }})"
 CALLS = "{% for call in turn.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
@@ -78,6 +76,11 @@ def test_no_history_is_refused_or_loses_a_message(name):
     assert_every_shape_is_whole(chat_of(HABITS.get(name) or template_text(name)))
 
 
+@pytest.mark.parametrize("name", ["qwen", "gemma", "deepseek", "headed"])
+def test_nor_with_a_learned_format(name):
+    assert_every_shape_is_whole(chat_of(TEMPLATES[name]), ["suTrrau", "ujr", "ulr", "ucrr", "cr"])
+
+
 @pytest.mark.parametrize("name", built_in_names())
 def test_nor_with_a_built_in_template(name):
     assert_every_shape_is_whole(chat_of(name), ["ssuasu", "uuaau", "suTrrux", "su"])
@@ -115,12 +118,6 @@ def test_two_calls_are_split_and_each_keeps_its_result():
 def test_a_late_system_message_leaves_the_cached_prefix_alone(habit):
     messages = history("suausu")
     assert prepare(HABITS[habit], *messages).text.startswith(prepare(HABITS[habit], *messages[:4]).text)
-
-
-def published_templates():
-    """Those of a llama.cpp checkout, but for the ones of speech models, which take no chat."""
-    folder = Path(os.environ.get("LLAMA_CPP_SOURCE", "/nowhere")) / "models" / "templates"
-    return [path for path in sorted(folder.glob("*.jinja")) if not path.stem.endswith("-tts")]
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A chat over a vocabulary of single bytes and a few control tokens, so that a test can read tokens by eye."""
 
 import json
+import os
 import re
 from functools import cache
 from pathlib import Path
@@ -11,7 +12,7 @@ from manyslot.server.chat.prompt import Chat
 from manyslot.server.flags.config import Config
 
 CONTROLS = "<s> </s> <|im_start|> <|im_end|> <|user|> <|assistant|> <|end|> <|python_tag|>"
-CONTROLS += " [TOOL_CALLS] [CALL_ID] [ARGS] [THINK] [/THINK]"
+CONTROLS += " [TOOL_CALLS] [CALL_ID] [ARGS] [THINK] [/THINK] <|start|> <|channel|> <|message|> <|sep|> <|done|>"
 WEATHER = Tool("weather", "", {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]})
 CLOCK = Tool("clock", "", {})
 QUESTION = Message("user", "Rain?")
@@ -19,6 +20,7 @@ QUESTION = Message("user", "Rain?")
 
 class ByteVocabulary:
     bos, eos = 256, 257
+    end_tokens = frozenset({eos})
 
     def __init__(self, adds_bos=False):
         self.adds_bos = adds_bos
@@ -40,6 +42,12 @@ class ByteVocabulary:
 def template_text(name):
     path = Path(__file__).parent / "templates" / f"{name}.jinja"
     return path.read_text() if name.isidentifier() and path.exists() else name
+
+
+def published_templates():
+    """Those of a llama.cpp checkout, but for the ones of speech models, which take no chat."""
+    folder = Path(os.environ.get("LLAMA_CPP_SOURCE", "/nowhere")) / "models" / "templates"
+    return [path for path in sorted(folder.glob("*.jinja")) if not path.stem.endswith("-tts")]
 
 
 @cache
