@@ -12,6 +12,7 @@ from manyslot.slots.request import Request
 from manyslot.slots.runner import DUMMY_PAGE, NO_STATE, PAGE_TOKENS, Runner, Span
 
 QUESTION_TOKENS = 256  # a long prompt often comes again with another ending, as a document does with another question
+LONG_SYSTEM_TOKENS = 4096
 
 
 def window_indices(pages: int, window_tokens: int) -> range:
@@ -69,6 +70,8 @@ class SnapshotCache:
         ends = list(islice(compress(count(), map(request.message_ends.__contains__, tokens)), 3))
         # The system prompt is the first message, or the second after one of the template's own, as in gpt-oss.
         system = ends[:1] + ends[1:-1]
+        if len(ends) > 1 and (end := next((end for end in system if end >= LONG_SYSTEM_TOKENS), 0)):
+            system += [end * 2 // 3, end * 5 // 6, end - QUESTION_TOKENS]  # agents name their folder late in theirs
         question = len(tokens) - QUESTION_TOKENS if len(tokens) > 4 * QUESTION_TOKENS else 0
         marks = dict.fromkeys(map(page_end, (*system, question, len(tokens) - REWRITTEN_TOKENS)), False)
         return Holdings(len(tokens), request.cache_prompt and self._most_per_request > 0, marks)

@@ -45,6 +45,16 @@ def test_users_who_arrive_one_by_one_compute_their_system_message_once(kind, sys
 
 
 @both_kinds
+@pytest.mark.parametrize(("shared_tokens", "most_lost"), [(3300, 800), (4100, 800), (4700, 256)])
+def test_a_long_system_prompt_with_another_ending_is_mostly_reused(kind, shared_tokens, most_lost):
+    driver, fields = Driver.with_snapshots(kind, 16384), {"message_ends": frozenset([END_OF_TURN])}
+    for folder in ("here", "there"):
+        system = text("system", shared_tokens, 900) + text(folder, 4800 - shared_tokens, 900)
+        computed, _ = computed_for(driver, (*system, END_OF_TURN, *text("task", 598, 900), END_OF_TURN), **fields)
+    assert computed <= 5400 - shared_tokens + most_lost
+
+
+@both_kinds
 def test_a_prefix_first_seen_inside_a_longer_prompt_is_computed_once_for_all_who_follow(kind):
     driver = Driver.with_snapshots(kind, 16384)
     driver.ask(SYSTEM + text("first", 400))
