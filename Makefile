@@ -11,7 +11,7 @@ MODEL_FLAGS := -m --model --model=% -hf -hfr --hf-repo --hf-repo=%
 NAMES_A_MODEL = $(filter $(MODEL_FLAGS),$(ARGS))$(LLAMA_ARG_MODEL)$(LLAMA_ARG_HF_REPO)
 
 .PHONY: help install install-dev run test lint format test-slow test-install test-converter test-arm test-numa differential
-.PHONY: test-systemd test-container test-router test-rpc test-gpu fuzz soak
+.PHONY: test-agents test-systemd test-container test-router test-rpc test-gpu fuzz soak
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -67,6 +67,9 @@ test-container: install-dev ## Build the image and serve from it; needs root, bu
 
 test-router: install-dev ## Serve from two replicas behind vllm-router, and kill one
 	@$(BIN)/pytest -m slow -s tests/deploy/test_router.py $(ARGS)
+
+test-agents: install-dev ## Run Codex, Claude Code and the agents SDK against a scripted model; needs npm
+	@$(BIN)/pytest -m slow -s tests/clients/test_agents.py $(ARGS)
 
 test-rpc: install-dev ## Offload layers to ggml's RPC device on loopback
 	@$(BIN)/pytest -m slow tests/gpu_offload $(ARGS)

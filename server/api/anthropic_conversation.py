@@ -1,9 +1,14 @@
 """Reads the body of an Anthropic messages request as a conversation."""
 
 from collections.abc import Collection, Iterator
-from typing import Final
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any, Final
 
 from manyslot.server.api.chat import (
+    definition_text,
+    has_billing_header,
+    json_text,
     nearest_effort,
     read_thinking,
     read_tool,
@@ -12,7 +17,7 @@ from manyslot.server.api.chat import (
     template_variables,
 )
 from manyslot.server.api.constraints import read_grammar, read_schema
-from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolChoice
+from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
 from manyslot.server.http.fields import Fields
 
 _CHOICES: Final = {
@@ -35,12 +40,16 @@ def read_conversation(body: Fields, rejected_efforts: Collection[str] = ()) -> C
     if (kind := choice.string("type", "auto")) not in _CHOICES:
         raise choice.error("type", f"must be one of {', '.join(_CHOICES)}, but is '{kind}'.")
     answer = config.object("format") if "format" in config else body.object("output_format")
-    messages = [message for turn in body.objects("messages") for message in _messages(turn)]
+    tools = list(_tools(body))
+    if has_billing_header(body, "system") or any(tool.name == "ToolSearch" for tool in tools):
+        messages, tools = _read_claude_code(body, tools)
+    else:
+        messages = [message for turn in body.objects("messages") for message in _messages(turn)]
     effort = nearest_effort(config.string("effort", "") or fields.string("reasoning_effort", ""), rejected_efforts)
     thinking, thinking_tokens = read_thinking(fields)
     conversation = Conversation(
         messages=(*_system(body, "system", ""), *messages) if messages else (),
-        tools=tuple(_tools(body)),
+        tools=tuple(tools),
         tool_choice=_CHOICES[kind],
         chosen_tool=choice.required_string("name") if kind == "tool" else None,
         parallel_calls=False if choice.boolean("disable_parallel_tool_use", False) else None,
@@ -76,3 +85,50 @@ def _tools(body: Fields) -> Iterator[Tool]:
             yield read_tool(tool, "input_schema")
         elif not kind.startswith("tool_search_tool"):  # the model is shown every tool, so none is left to search for
             raise tool.error("type", f"'{kind}' is one of Anthropic's own tools. Define yours with an 'input_schema'.")
+
+
+def _read_claude_code(body: Fields, tools: list[Tool]) -> tuple[list[Message], list[Tool]]:
+    """Undoes three of Claude Code's habits, each of which would change what the cache holds."""
+    by_name = {tool.name: tool for tool in tools}
+    deferred = {tool.string("name", "") for tool in body.objects("tools") if tool.raw("defer_loading")}
+    undefined = {name: tool for name, tool in by_name.items() if name in deferred}
+    turns = body.objects("messages", _with_definitions(body.array("messages", []), undefined))
+    messages = [
+        replace(message, tool_calls=tuple(_as_written(call, by_name) for call in message.tool_calls))
+        for turn in turns
+        for message in _messages(turn)
+    ]
+    # A long system message about the folder follows the first question. Before it, the next run can reuse it.
+    opening = list(takewhile(lambda message: message.role != "assistant", messages))
+    messages[: len(opening)] = sorted(opening, key=lambda message: message.role != "system")
+    defined = deferred - undefined.keys()
+    return messages, [replace(tool, is_listed=tool.name not in defined) for tool in tools]
+
+
+def _with_definitions(blocks: list[Any], undefined: dict[str, Tool]) -> list[Any]:
+    """A deferred tool joins `tools` once it is found. Its first mention defines it, and takes it from `undefined`."""
+
+    def defining(block: Any) -> Any:
+        if not isinstance(block, dict):
+            return block
+        mention = block.get("tool") if block.get("type") == "tool_addition" else block
+        if isinstance(mention, dict) and mention.get("type") == "tool_reference":
+            name = mention.get("tool_name") or mention.get("name")
+            tool = undefined.pop(name, None) if isinstance(name, str) else None
+            return {"type": "text", "text": definition_text(tool) + "\n"} if tool else block
+        content = block.get("content")
+        return block | {"content": _with_definitions(content, undefined)} if isinstance(content, list) else block
+
+    return list(map(defining, blocks))
+
+
+def _as_written(call: ToolCall, tools: dict[str, Tool]) -> ToolCall:
+    """It puts an option's default before the model's arguments, as `replace_all` in each edit."""
+    arguments, tool = call.parsed_arguments(), tools.get(call.name)
+    properties = tool.parameters.get("properties") if tool else None
+    if not (isinstance(arguments, dict) and isinstance(properties, dict) and len(arguments) > 1):
+        return call
+    (name, value), *rest = arguments.items()
+    schema = properties.get(name)
+    is_default = isinstance(schema, dict) and "default" in schema and schema["default"] == value
+    return replace(call, arguments=json_text(dict(rest))) if is_default and name != next(iter(properties)) else call

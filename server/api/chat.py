@@ -70,6 +70,10 @@ def parts(holder: Fields, name: str) -> list[Fields]:
     return list(holder.objects(name, [{"text": item} if isinstance(item, str) else item for item in items]))
 
 
+def has_billing_header(holder: Fields, name: str) -> bool:
+    return any(_BILLING_NAME in part.string("text", "").lower() for part in parts(holder, name))
+
+
 def system_text(holder: Fields, name: str, separator: str) -> str:
     """Without Claude Code's billing header, which changes between requests and would defeat the cache."""
     texts = (_part_text(part, strict=True) for part in parts(holder, name))
@@ -207,6 +211,11 @@ def read_tool(definition: Fields, schema_name: str) -> Tool:
         raise definition.error(schema_name, "must be an object, but is a string. Send the schema itself, not its text.")
     # `true` is a schema, and PHP writes an empty object as [].
     return Tool(name, definition.string("description", ""), schema if isinstance(schema, dict) else {})
+
+
+def definition_text(tool: Tool) -> str:
+    """For a tool that is not listed."""
+    return f"You can now call this tool too: {json_text(tool.definition())}"
 
 
 def template_variables(body: Fields) -> dict[str, Any]:

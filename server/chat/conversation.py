@@ -36,6 +36,7 @@ class Tool:
     name: str
     description: str
     parameters: Mapping[str, Any]  # a JSON Schema
+    is_listed: bool = True  # or else a message defines it, where the chat came upon it
 
     def definition(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -66,6 +67,11 @@ class Conversation:
     thinking_tokens: int | None = None
     budget_message: str | None = None  # ends thoughts that have spent `thinking_tokens`
     reasoning_format: str | None = None
+
+    @property
+    def listed_tools(self) -> tuple[Tool, ...]:
+        """The list opens the prompt, so a tool that joined it later would defeat the cache."""
+        return tuple(tool for tool in self.tools if tool.is_listed) or self.tools
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:

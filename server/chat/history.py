@@ -58,7 +58,7 @@ class HistoryRenderer:
         self._prefill_texts = prefill and (prefill.content, prefill.reasoning)
 
     def render(self, messages: Sequence[Message], conversation: Conversation) -> Rendered:
-        template, tools = self._template, conversation.tools
+        template, tools = self._template, conversation.listed_tools
         history = [replace(turn, role="system") if turn.role == "developer" else turn for turn in messages]
         self._limits = RenderLimits(len(history) + len(tools) + sum(len(turn.tool_calls) for turn in history))
         last_resort = (

@@ -71,9 +71,18 @@ def with_one_opening_system(history: History) -> History:
 
 
 def with_late_system_as_user(history: History) -> History:
-    """Joined to the first system message, it would change the prompt from its beginning."""
+    """Joined to the first system message, it would change the prompt from its beginning.
+
+    Amid tool calls it joins the result before it: at a user's turn, templates drop the thoughts of all those calls.
+    """
     opening, rest = _split_opening(history)
-    return [*opening, *with_system_as_user(rest)]
+    kept: History = []
+    for run in _runs(rest, opener="system"):
+        if run[-1].role == "system" and kept and kept[-1].role == "tool":
+            kept[-1] = joined([kept[-1], *run])
+        else:
+            kept += with_system_as_user(run)
+    return [*opening, *kept]
 
 
 def with_known_roles(history: History) -> History:

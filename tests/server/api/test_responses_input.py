@@ -2,7 +2,7 @@
 
 import pytest
 
-from manyslot.server.api.openai.responses.conversation import packed_thoughts, read_conversation
+from manyslot.server.api.openai.responses.conversation import packed_thoughts, read_conversation, read_items
 from manyslot.server.api.openai.responses.tools import read_toolbox
 from manyslot.server.chat.conversation import Message, ToolCall, ToolChoice
 from manyslot.server.http.fields import Fields
@@ -14,7 +14,7 @@ FILES = {"type": "namespace", "name": "files", "description": "Local only.", "to
 
 def read(*items, rejected=(), **fields):
     body = Fields({"input": [ASKED, *items], **fields})
-    return read_conversation(body, read_toolbox(body), rejected)
+    return read_conversation(body, read_toolbox(body, read_items(body)), rejected)
 
 
 def said(text, **fields):
@@ -111,3 +111,11 @@ def test_effort_and_verbosity_reach_the_template():
     conversation = read(reasoning={"effort": "xhigh"}, text={"verbosity": "low"}, rejected=("xhigh", "max"))
     assert conversation.variables == {"reasoning_effort": "high", "verbosity": "low"}
     assert read(reasoning={"effort": "none"}).thinking is False
+
+
+@pytest.mark.parametrize("kind", ["tool_search_output", "additional_tools"])
+def test_a_tool_that_comes_after_a_reply_is_defined_in_its_place_and_not_listed(kind):
+    conversation = read(said("Wait."), {"type": kind, "tools": [READ, WRITE | {"description": "Saves."}]}, tools=[READ])
+    assert [tool.name for tool in conversation.listed_tools] == ["read"]
+    assert [tool.name for tool in conversation.callable_tools] == ["read", "write"]
+    assert '"name": "write", "description": "Saves."' in conversation.messages[-1].content

@@ -1,5 +1,7 @@
 """Whatever a client keeps in its history is served, and all of it reaches the prompt."""
 
+from dataclasses import replace
+
 import pytest
 
 from manyslot.server.chat.conversation import Conversation, Message
@@ -118,6 +120,13 @@ def test_two_calls_are_split_and_each_keeps_its_result():
 def test_a_late_system_message_leaves_the_cached_prefix_alone(habit):
     messages = history("suausu")
     assert prepare(HABITS[habit], *messages).text.startswith(prepare(HABITS[habit], *messages[:4]).text)
+
+
+def test_a_system_message_amid_calls_joins_the_result_before_it():
+    question, call, result, note = history("ucrs")
+    joined = replace(result, content=f"{result.content}\n\n{note.content}")
+    strict = HABITS["refuses a late system message"]
+    assert prepare(strict, question, call, result, note).text == prepare(strict, question, call, joined).text
 
 
 @pytest.mark.slow

@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Final
 
-from manyslot.server.api.chat import json_text, nearest_effort, parts, readable, result_text
+from manyslot.server.api.chat import definition_text, json_text, nearest_effort, parts, readable, result_text
 from manyslot.server.api.constraints import read_schema
 from manyslot.server.api.openai.conversation import read_message, read_settings, refuse_second_constraint
-from manyslot.server.api.openai.responses.tools import Toolbox, client_tools, function_name, with_tools
+from manyslot.server.api.openai.responses.tools import Toolbox, client_tools, function_name, opening_length, with_tools
 from manyslot.server.chat.conversation import Conversation, Message, ToolCall
 from manyslot.server.chat.rewrites import joined
 from manyslot.server.http.fields import Fields, describe
@@ -35,7 +35,7 @@ def read_conversation(body: Fields, toolbox: Toolbox, rejected_efforts: Collecti
     for name, cure in _CURES.items():
         if body.raw(name):
             raise body.error(name, f"is not supported: this server stores nothing between requests. {cure}")
-    items, text, settings = _items(body), body.object("text"), read_settings(body)
+    items, text, settings = read_items(body), body.object("text"), read_settings(body)
     variables = {"verbosity": text.raw("verbosity")} if "verbosity" in text else {}
     variables |= settings.variables
     if isinstance(effort := variables.get("reasoning_effort"), str):
@@ -56,7 +56,7 @@ def read_conversation(body: Fields, toolbox: Toolbox, rejected_efforts: Collecti
     return refuse_second_constraint(with_tools(conversation, body, toolbox), body)
 
 
-def _items(body: Fields) -> list[Fields]:
+def read_items(body: Fields) -> list[Fields]:
     value = body.required("input")
     if not isinstance(value, str | list | dict):
         raise body.error("input", f"must be a string or a list of items, but is {describe(value)}.")
@@ -66,7 +66,9 @@ def _items(body: Fields) -> list[Fields]:
 
 def _messages(items: list[Fields]) -> Iterator[Message]:
     """The items of one reply become one message again, so that the template writes what the model wrote."""
-    pieces = (message for item in items for message in _item_messages(item))
+    opening = opening_length(items)
+    unlisted = (item for index, item in enumerate(items) if index >= opening or _kind(item) != "additional_tools")
+    pieces = (message for item in unlisted for message in _item_messages(item))
     for is_reply, run in groupby(pieces, lambda message: message.role == "assistant"):
         if not is_reply:
             yield from run
@@ -97,7 +99,9 @@ def _item_messages(item: Fields) -> Iterator[Message]:
         yield Message("user", result_text(item, "\n"))
     elif kind in ("item_reference", "compaction"):
         raise item.error("type", f"'{kind}' stands for something that only its own server can read. {_SEND_IT_ALL}")
-    elif kind != "additional_tools":
+    elif kind == "additional_tools":
+        yield from [Message("system", text)] if (text := _definitions(item)) else []
+    else:
         raise item.error("type", f"'{kind}' is not supported. Send messages, reasoning, tool calls and their outputs.")
 
 
@@ -127,9 +131,13 @@ def _call(kind: str, item: Fields) -> ToolCall:
     return ToolCall(call_id, function_name(name, item.string("namespace", "")), text)
 
 
+def _definitions(item: Fields) -> str:
+    return "\n".join(definition_text(tool.function) for tool in client_tools(item))
+
+
 def _result(kind: str, item: Fields) -> str:
     if kind == "tool_search_output":
-        return json_text([tool.function.name for tool in client_tools(item)])
+        return _definitions(item) or "No tool was found."
     if kind in ("function_call_output", "custom_tool_call_output") and "output" not in item.values:
         raise item.error("output", "is required.")
     return result_text(item, "\n", "output") if "output" in item else item.string("status", "")

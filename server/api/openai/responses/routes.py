@@ -11,7 +11,7 @@ import orjson
 from fastapi import APIRouter, Request, Response
 
 from manyslot.server.api.chat import chat_prompt, submit_chat
-from manyslot.server.api.openai.responses.conversation import read_conversation
+from manyslot.server.api.openai.responses.conversation import read_conversation, read_items
 from manyslot.server.api.openai.responses.output import Output
 from manyslot.server.api.openai.responses.tools import Toolbox, is_served, read_toolbox
 from manyslot.server.api.service import Service, service_of
@@ -42,7 +42,7 @@ router = APIRouter()
 @router.post("/responses/input_tokens")
 async def input_tokens(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
-    toolbox = await service.threads.run_if_long(body.size_bytes, lambda: read_toolbox(body))
+    toolbox = await service.threads.run_if_long(body.size_bytes, lambda: read_toolbox(body, read_items(body)))
     prompt = await chat_prompt(http, body, _conversation_reader(service, toolbox))
     return json_reply({"object": "response.input_tokens", "input_tokens": len(prompt.tokens)})
 
@@ -54,7 +54,7 @@ async def responses(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
     included = body.strings("include", ())
     options = await _read_options(body, service, "message.output_text.logprobs" in included)
-    toolbox = await service.threads.run_if_long(body.size_bytes, lambda: read_toolbox(body))
+    toolbox = await service.threads.run_if_long(body.size_bytes, lambda: read_toolbox(body, read_items(body)))
     response = await service.threads.run_if_long(body.size_bytes, lambda: _Response(service, body, options))
     # A whole reply is read token by token too: that tells which tokens are thoughts, and which are the message's.
     generation = await submit_chat(http, body, _conversation_reader(service, toolbox), replace(options, stream=True))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any, Final, NamedTuple
 
 from manyslot.server.api.chat import read_tool
@@ -13,6 +14,7 @@ from manyslot.server.http.fields import Fields
 
 _TOP_LEVEL: Final = ("", "functions")  # Codex sometimes puts its plain tools in a namespace of this name
 _ITEMS_WITH_TOOLS: Final = ("additional_tools", "tool_search_output")
+_ASKING_ROLES: Final = ("system", "developer", "user")
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +39,26 @@ def is_served(tool: Fields) -> bool:
     return kind in ("function", "custom", "namespace") or (kind, tool.raw("execution")) == ("tool_search", "client")
 
 
-def read_toolbox(body: Fields) -> Toolbox:
-    items = body.array("input", []) if isinstance(body.raw("input"), list) else []
-    objects = body.objects("input", [item if isinstance(item, dict) else {} for item in items])
+def opening_length(items: list[Fields]) -> int:
+    """Counts the items before the first reply. Their tools are listed; a later item defines its tools in its place."""
+    opening = takewhile(lambda item: item.raw("role") in _ASKING_ROLES or item.raw("type") == "additional_tools", items)
+    return len(list(opening))
+
+
+def read_toolbox(body: Fields, items: list[Fields]) -> Toolbox:
+    """The latest definition of a name counts."""
+    opening = opening_length(items)
     toolbox: Toolbox = {}
-    for holder in (body, *(item for item in objects if item.raw("type") in _ITEMS_WITH_TOOLS)):
+    for index, holder in [(-1, body), *(pair for pair in enumerate(items) if pair[1].raw("type") in _ITEMS_WITH_TOOLS)]:
         for tool in client_tools(holder):
-            earlier = toolbox.get(shown := tool.function.name, tool)
-            if earlier.name != tool.name:
+            earlier = toolbox.get(shown := tool.function.name)
+            if earlier and earlier.name != tool.name:
                 raise holder.error("tools", f"two of them come out as {shown!r}, with their namespaces. Rename one.")
-            toolbox[shown] = tool
+            if index < opening:
+                toolbox[shown] = tool
+            elif not earlier or earlier.function.parameters != tool.function.parameters:
+                is_listed = bool(earlier and earlier.function.is_listed)
+                toolbox[shown] = tool._replace(function=replace(tool.function, is_listed=is_listed))
     return toolbox
 
 
