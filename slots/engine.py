@@ -173,7 +173,7 @@ class Engine:
             if slot.started:
                 resumed.append(slot.request.id)
             elif not slot.is_silent:
-                slot.started = True
+                slot.started, slot.reported_tokens = True, slot.computed
                 self._events.append(Started(slot.request.id, slot.number, slot.computed, self._clock()))
         return tuple(resumed)
 
