@@ -11,7 +11,7 @@ MODEL_FLAGS := -m --model --model=% -hf -hfr --hf-repo --hf-repo=%
 NAMES_A_MODEL = $(filter $(MODEL_FLAGS),$(ARGS))$(LLAMA_ARG_MODEL)$(LLAMA_ARG_HF_REPO)
 
 .PHONY: help install install-dev run test lint format test-slow test-install test-converter test-arm test-numa differential
-.PHONY: test-agents test-systemd test-container test-router test-rpc test-gpu fuzz soak
+.PHONY: test-agents test-systemd test-container test-templates test-router test-rpc test-gpu fuzz soak
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -80,6 +80,10 @@ test-gpu: install-dev ## The same on a real card, then the benchmark's sweep; ne
 
 differential: install-dev ## Compare replies with a real llama-server; needs LLAMA_SERVER
 	@$(BIN)/pytest -m slow tests/differential $(ARGS)
+
+test-templates: install-dev ## Try every chat template of llama.cpp; needs LLAMA_CPP_SOURCE and LLAMA_SERVER
+	@test -n "$$LLAMA_CPP_SOURCE" || { echo "Set LLAMA_CPP_SOURCE to a checkout of llama.cpp."; exit 1; }
+	@$(BIN)/pytest -m slow tests/server/chat tests/differential/test_prompts.py $(ARGS)
 
 test-numa: install-dev ## Check where pages lie in an emulated two-node machine; needs qemu-system-x86, busybox-static, cpio
 	@PYTHON=$(BIN)/python bash scripts/test_numa.sh

@@ -80,6 +80,8 @@ class Chat:
             rendered, mark, chat_format = renderer.render(messages, conversation)
         except RecursionError:
             raise RequestError("A tool, a call or a variable is nested too deeply for the chat template.") from None
+        if variables["add_generation_prompt"] and messages and messages[-1].role == "tool":
+            rendered += template.missing_header(rendered)
         syntax = self._syntax(conversation, chat_format, rendered)
         if syntax.thinking and syntax.thinking_open and not variables["enable_thinking"]:
             rendered += syntax.thinking.ending  # some templates open the thoughts whatever they are told
@@ -147,7 +149,9 @@ class Chat:
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         config = self._config
-        variables: dict[str, Any] = {"enable_thinking": config.reasoning != "off", "preserve_reasoning": True}
+        # Thoughts that cannot be told from the answer are not asked for, as in llama-server.
+        thinks = config.reasoning == "on" or (config.reasoning != "off" and self.thinking_tags is not None)
+        variables: dict[str, Any] = {"enable_thinking": thinks, "preserve_reasoning": True}
         if config.reasoning_effort != "default":
             variables["reasoning_effort"] = config.reasoning_effort
         variables |= {**(config.chat_template_kwargs or {}), **conversation.variables}

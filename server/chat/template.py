@@ -53,6 +53,8 @@ class ChatTemplate:
         self._probe_thought_key()
         self._learn_format()
         self.caps |= self._probe_reasoning()
+        self._end_of_turn = self._try(_QUESTION, add_generation_prompt=False).rpartition(_QUESTION.content)[2]
+        self._header = self._after_question(None, thinking=True).removeprefix(self._end_of_turn)
         self.writes_system_last = self._probe_system_place()
 
     def variables(self, messages: Sequence[Message], tools: Sequence[Tool], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,6 +81,11 @@ class ChatTemplate:
         variables = self._with_written_calls(variables)
         return self._compiled.render({**_implied(variables), **variables, **self._constants}, limits)
 
+    def missing_header(self, prompt: str) -> str:
+        """Gemma 4's template ends the turn after the results of calls that had text beside them, and opens no other."""
+        has_ended = self._end_of_turn.strip() and prompt.endswith(self._end_of_turn)
+        return self._header if has_ended and not prompt.endswith(self._header) else ""
+
     def _written_thinking_tags(self) -> ThinkingTags | None:
         """Finds the tags around the thoughts of a reply, or around the empty ones that switch thinking off."""
         found = _THOUGHTS.search(self._with_thoughts() + self._try(_QUESTION, enable_thinking=False))
@@ -95,7 +102,10 @@ class ChatTemplate:
         return (found[1], found[2]) if found else (tags.opening + tags.padding, tags.ending)
 
     def _with_thoughts(self) -> str:
-        return self._try(_QUESTION, _THOUGHT, add_generation_prompt=False, preserve_reasoning=True)
+        """Some templates write thoughts only before a call."""
+        calling = replace(_THOUGHT, content="", tool_calls=PROBE_CALLS[:1])
+        answering = self._try(_QUESTION, _THOUGHT, add_generation_prompt=False, preserve_reasoning=True)
+        return answering + self._after_question(calling, thinking=True)
 
     def _message(self, message: Message, languages: Mapping[str, Any]) -> dict[str, Any]:
         content: Any = message.content
@@ -170,8 +180,7 @@ class ChatTemplate:
 
     def _probe_thought_key(self) -> None:
         for self._thought_key in (*_THOUGHT_KEYS, _THOUGHT_KEYS[0]):
-            calling = replace(_THOUGHT, content="", tool_calls=PROBE_CALLS[:1])
-            if _THOUGHT.reasoning in self._with_thoughts() + self._after_question(calling, thinking=True):
+            if _THOUGHT.reasoning in self._with_thoughts():
                 return
 
     def _learn_format(self) -> None:
@@ -179,9 +188,10 @@ class ChatTemplate:
         self.format = next(filter(None, detected), CONTENT_ONLY)
         in_source = (tags for tags in THINKING_TAGS if tags.closing in self.source)
         self.thinking_tags = self.format.own_thinking or next(in_source, None) or self._written_thinking_tags()
-        if self.format is CONTENT_ONLY and self.caps["supports_tool_calls"]:
+        if self.caps["supports_tool_calls"]:
             learner = Learner(self._after_question, self.thinking_tags)
-            if layout := learner.layout():
+            # A template may wrap a known format's calls in markers of its own.
+            if not learner.reads_back(self.format) and (layout := learner.layout()):
                 self.format, self.thinking_tags = layout, learner.tags
 
     def _after_question(self, reply: Message | None, *, thinking: bool = False) -> str:

@@ -1,7 +1,5 @@
 """Sends the same requests to llama-server and to manyslot. LLAMA_SERVER names the binary."""
 
-import os
-import shutil
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,6 +9,7 @@ import pytest
 
 from tests.differential.cases import EMBEDDINGS, GENERATION, INFILL, TOOL_USE
 from tests.differential.outline import outline
+from tests.differential.peer import llama_server
 from tests.support.server import running_server
 
 HERE = Path(__file__).parent
@@ -42,10 +41,7 @@ def surprises(case, theirs, ours):
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", SETUPS)
 def test_only_the_listed_differences_show(setup, smollm_q4_0, tmp_path_factory):
-    binary = shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))
-    assert binary, "Set LLAMA_SERVER to the path of a llama-server binary."
     cases, flags = SETUPS[setup]
-    libraries = {"LD_LIBRARY_PATH": f"{Path(binary).parent}:{Path(binary).parents[1] / 'lib'}"}
     with ExitStack() as running:
         theirs, ours = (
             running.enter_context(
@@ -54,7 +50,7 @@ def test_only_the_listed_differences_show(setup, smollm_q4_0, tmp_path_factory):
                     **options,
                 )
             )
-            for options in ({"command": [binary], "env": libraries}, {})
+            for options in (llama_server(), {})
         )
         found = [line for case in cases for line in surprises(case, send(theirs, case), send(ours, case))]
     assert not found, "\n".join(["", *found])

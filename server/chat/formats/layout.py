@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from manyslot.native.grammar.schema.characters import verbatim
-from manyslot.server.chat.formats.base import CONTENT_ONLY, ChatFormat, ReplySyntax, parse_thoughts
+from manyslot.server.chat.formats.base import CONTENT_ONLY, ChatFormat, ReplySyntax, ThinkingTags, parse_thoughts
 from manyslot.server.chat.formats.parameters import Parameters
 from manyslot.server.chat.formats.phrases import (
     NAME,
@@ -40,6 +40,7 @@ class Layout(ChatFormat):
     separator: Phrase | None  # None: a reply has one call
     trailer: Phrase
     has_text_after_calls: bool
+    stray_thinking: ThinkingTags | None  # are looked for within the text too
     example: str  # of a call, as the template writes it
 
     name = "learned"
@@ -50,13 +51,15 @@ class Layout(ChatFormat):
         if self.parameters:
             self.markers += self.parameters.markers
             self.notation = self.parameters.notation()
+        if self.stray_thinking:
+            self.markers += self.stray_thinking[:2]
         if self.headings:
             self.heading = "".join(self.headings[0])
         elif self.openings:
             self.call_in_thoughts = "".join(fixed_start(self.first_opening))
 
     def without_tools(self) -> ChatFormat:
-        return self if self.headings else CONTENT_ONLY
+        return self if self.headings or self.stray_thinking else CONTENT_ONLY
 
     def parse_reply(self, parser: ReplyParser, syntax: ReplySyntax) -> Reading[None]:
         yield from parse_thoughts(parser, syntax)
@@ -65,7 +68,13 @@ class Layout(ChatFormat):
                 if (yield from parse_phrase(parser, heading)):
                     break
         markers = (*map(self._trigger, self.openings if parser.tools else ()), *filter(is_tag, solid(self.ending)[:1]))
-        while marker := (yield from parser.until(markers, parser.add_content)):
+        stray_tags = self.stray_thinking[:2] if self.stray_thinking and not syntax.thoughts_in_content else ()
+        while marker := (yield from parser.until(markers + stray_tags, parser.add_content)):
+            if marker in stray_tags:
+                yield from parser.skip_blank(parser.add_content)
+                if not (yield from parser.accept(*stray_tags[1:])):
+                    yield from parse_thoughts(parser, syntax._replace(thinking=self.stray_thinking))
+                continue
             for opening in self.openings:
                 if (yield from parser.attempt(self._parse_calls(parser, opening))):
                     break
@@ -77,7 +86,8 @@ class Layout(ChatFormat):
     def _trigger(self, opening: Phrase) -> str:
         """Text ends at this start of an opening: up to its first tag or bracket that no answer ends with."""
         parts, shared = fixed_start(opening), len(common_start(opening, self.ending))
-        ends = (place + 1 for place, part in enumerate(parts) if place >= shared and (is_tag(part) or part in "[{"))
+        brackets = ("[", "{") if parts[0].isalpha() else ()  # one after a code fence would be too common
+        ends = (at + 1 for at, part in enumerate(parts) if at >= shared and (is_tag(part) or part in brackets))
         return "".join(parts[: next(ends, None)])
 
     def _parse_ending(self, parser: ReplyParser) -> Reading[bool]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Final, Protocol
 
 from manyslot.server.chat.conversation import Message, Tool
-from manyslot.server.chat.formats.base import PROBE_CALLS, ReplySyntax, ThinkingTags
+from manyslot.server.chat.formats.base import PROBE_CALLS, ChatFormat, ReplySyntax, ThinkingTags
 from manyslot.server.chat.formats.layout import Layout
 from manyslot.server.chat.formats.literals import PYTHON_QUOTES, Literals
 from manyslot.server.chat.formats.parameters import CDATA, Parameters, RawStrings
@@ -23,7 +23,7 @@ from manyslot.server.chat.formats.phrases import (
     stripped,
     without_end,
 )
-from manyslot.server.chat.parser import whole_message
+from manyslot.server.chat.parser import Part, whole_message
 
 ANSWER: Final = "probe-answer"
 THOUGHT: Final = "probe-thought"
@@ -71,16 +71,20 @@ class Learner:
             self.tags = ThinkingTags(opening, closing, "") if opening and closing else None
 
     def layout(self) -> Layout | None:
-        """Returns None unless calls that the template writes are then read back as they were."""
         try:
             layout = self._layout()
         except _Unreadable:
             return None
+        return layout if self.reads_back(layout) else None
+
+    def reads_back(self, chat_format: ChatFormat) -> bool:
+        """Says whether a call that the template writes is read as it was, with no text before it."""
         samples = {f"probe_{kind}": value for kind, value in _SAMPLES.items() if value is not None}
         schema = {"properties": {key: {"type": key.removeprefix("probe_")} for key in samples}}
-        parser = ReplySyntax(format=layout, tools=(Tool(_FIRST, "", schema),)).parser()
-        read = whole_message(parser.read(self._written(_calling(samples)), last=True))
-        return layout if [call.parsed_arguments() for call in read.tool_calls] == [samples] else None
+        parser = ReplySyntax(format=chat_format, tools=(Tool(_FIRST, "", schema),)).parser()
+        deltas = parser.read(self._written(_calling(samples)), last=True)
+        arguments = [call.parsed_arguments() for call in whole_message(deltas).tool_calls]
+        return arguments == [samples] and deltas[0].part is Part.CALL
 
     def _written(self, reply: Message) -> str:
         """Returns what the model would write of a reply, after any thoughts."""
@@ -110,7 +114,9 @@ class Learner:
         with_text = self._written(replace(_calling(_NUMBERS), content=ANSWER))
         before_text, has_text, _ = with_text.partition(ANSWER)
         _, has_call, last_words = before_text.partition(arguments_end)
-        has_text_after_calls = bool(has_text and has_call) and set(self._ending[:1]).isdisjoint(phrase_of(last_words))
+        has_text_after_calls = bool(has_text and has_call) and solid(phrase_of(tail)) == solid(
+            phrase_of(last_words) + self._ending
+        )
         tail = last_words if has_text_after_calls else two.rpartition(arguments_end)[2] if has_second else tail
         headings, openings = self._around_text(phrase_of(opening), with_text.partition(_FIRST)[0])
         trailer = self._last_words(tail)
@@ -127,6 +133,8 @@ class Learner:
             separator=separator,
             trailer=trailer,
             has_text_after_calls=has_text_after_calls,
+            # Gemma 4 thinks anywhere in a reply. Unlike `<think>`, such tags are not what an answer may quote.
+            stray_thinking=self.tags if self.tags and self.tags.opening.startswith("<|") and not headings else None,
             example=example.partition("".join(self._ending[:1]) or "\0")[0],
         )
 
@@ -138,7 +146,9 @@ class Learner:
             headings = (self._heading, *([phrase_of(heading)] if has_text and solid(phrase_of(heading)) else []))
             opening = left_stripped(phrase_of(between) if has_text else (*self._end_of_text(), *without_text))
             return tuple(dict.fromkeys(headings)), (opening,) if fixed_start(opening) else ()
-        if not fixed_start(first_opening) or first_opening[0] in "[{":
+        if not any(map(str.isalpha, "".join(fixed_start(first_opening)))) or "".join(solid(first_opening)).startswith(
+            ("{", "[{")
+        ):
             return (), ()
         if first_opening[-1] == "<function=" != first_opening[0]:  # Qwen3-Coder may leave `<tool_call>` out
             return (), (first_opening, first_opening[-1:])

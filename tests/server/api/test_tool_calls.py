@@ -6,6 +6,7 @@ import anthropic
 import openai
 import pytest
 
+from tests.server.chat.layouts import TEMPLATES
 from tests.server.chat.toy_chat import template_text
 from tests.server.talk import ACTOR, ROOT
 from tests.support.server import running_server
@@ -14,13 +15,21 @@ SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "require
 NAMES = ("weather", "time")
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in NAMES]
 CALLS = [("weather", {"city": 'Zürich "HB" }'}), ("time", {"city": "東京"})]
+OPENING = "<|im_start|>"  # a control token of the tiny model, as the markers of many models are
 QUESTION = [{"role": "user", "content": "Weather and time?"}]
 
 
 def spoken(family, calls):
     key = "parameters" if family == "llama" else "arguments"
     objects = [json.dumps({"name": name, key: arguments}, ensure_ascii=False) for name, arguments in calls]
+    parameters = (
+        "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in given.items()) for _, given in calls
+    )
     return {
+        "qwen": "".join(
+            f"{OPENING}\n<function={name}>\n{text}</function>\n</tool_call>"
+            for (name, _), text in zip(calls, parameters, strict=True)
+        ),
         "hermes": "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in objects),
         "llama": "; ".join(objects),
         "mistral_list": f"[TOOL_CALLS][{', '.join(objects)}]",
@@ -30,9 +39,10 @@ def spoken(family, calls):
     }[family]
 
 
-@pytest.fixture(scope="module", params=["hermes", "llama", "mistral_list", "mistral_named"])
+@pytest.fixture(scope="module", params=["hermes", "llama", "mistral_list", "mistral_named", "qwen"])
 def server(request, tiny_model):
-    flags = ("-m", tiny_model, "--temp", 0, "--chat-template", template_text(request.param))
+    source = TEMPLATES["qwen"].replace("<tool_call>", OPENING) if request.param == "qwen" else request.param
+    flags = ("-m", tiny_model, "--temp", 0, "--chat-template", template_text(source), "--reasoning", "off")
     with running_server(*flags, command=ACTOR, cwd=ROOT) as running:
         running.family = request.param
         yield running
@@ -67,8 +77,16 @@ def test_a_call_goes_back_with_its_result_and_the_model_may_then_just_answer(ser
     assert (choice.finish_reason, choice.message.content, calls_of(choice)) == ("stop", "It is sunny.", [])
 
 
+@pytest.mark.parametrize("server", ["qwen"], indirect=True)
+def test_a_call_that_ends_the_thoughts_is_not_cut_by_their_budget(server):
+    fields = {"cache_salt": "Hm" + spoken("qwen", CALLS), "enable_thinking": True, "reasoning_budget_tokens": 20}
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        choice = client.chat.completions.create(model="m", messages=QUESTION, tools=TOOLS, extra_body=fields).choices[0]
+    assert (choice.message.reasoning_content, calls_of(choice)) == ("Hm", CALLS)
+
+
 def test_with_tool_choice_none_a_call_stays_text(server):
-    line = spoken(server.family, CALLS[:1])
+    line = spoken(server.family, CALLS[:1]).replace(OPENING, "")
     choice = ask(server, line, tool_choice="none")
     assert (choice.finish_reason, choice.message.content, calls_of(choice)) == ("stop", line, [])
 

@@ -75,6 +75,8 @@ WAYS = {
         "{{ name }}(" + each("{{ key }}=" + PYTHON, ", ") + ")", "<|tool_call_start|>[%s]<|tool_call_end|>", ", "
     ),
     "nemotron": Way(OBJECT, "<TOOLCALL>[%s]</TOOLCALL>", ", "),
+    "wrapped": Way('{"name": "{{ name }}", "parameters": ' + JSON + "}", "<|action|><|plugin|>\n%s<|done|>", "\n"),
+    "fenced": Way("```json\n" + OBJECT + "\n```", separator="\n"),
     "typed": Way(
         '<use tool="{{ name }}" n="{{ number }}">'
         + each('<with key="{{ key }}" text="{{ "yes" if value is string else "no" }}">' + RAW + "</with>")

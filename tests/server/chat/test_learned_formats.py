@@ -160,6 +160,7 @@ BODY = "<function=f>\n<parameter=v>%s</parameter>\n</function>\n</tool_call>"
         ("qwen", "</think><tool_call>" + BODY % "a", "", "", "a"),
         ("qwen", "</think><tool_call>" + BODY % "\n", "", "", ""),
         ("gemma", '<|channel>thought\nHm<|tool_call>call:f{ v: <|"|>a<|"|> }<tool_call|>', "Hm", "", "a"),
+        ("gemma", 'A <|channel>thought\nHm<channel|>B<channel|><|tool_call>call:f{v:<|"|><|"|>}', "Hm", "A B", ""),
         ("lfm", r"""<|tool_call_start|>[f(v='it's \'\x41\u00e9\d')]""", "", "", "it's 'Aé\\d"),
     ],
 )
@@ -212,6 +213,19 @@ def test_calls_that_the_template_leaves_out_are_written(offer, expected):
     assert expected in prompt.text and "</s>" not in controls_in(prompt)
     called = prompt.text.partition(QUESTION.content + "<|end|>")[2].partition("<|end|>")[0]
     assert read(prompt.syntax, called)[2] == [(call.name, call.parsed_arguments()) for call in calls]
+
+
+def test_a_code_block_is_no_call():
+    text = 'Like this:\n```json\n{"a": 1}\n```'
+    assert allows("fenced", text) and parsed("fenced", text) == ("", text, [])
+
+
+def test_a_turn_that_the_template_ends_after_results_is_opened_again():
+    source = TEMPLATES["gemma"].replace(
+        "if add_generation_prompt", "if add_generation_prompt and messages[-1].role != 'tool'"
+    )
+    messages = QUESTION, Message("assistant", tool_calls=calls_of(FEW)), Message("tool", "ok")
+    assert prepare(source, *messages, tools=TOOLS).text.endswith("ok</s><|assistant|>")
 
 
 def test_a_format_that_cannot_be_read_back_is_not_used():

@@ -3,9 +3,11 @@ from array import array
 import pytest
 
 from manyslot.server.chat import escaping
-from manyslot.server.chat.conversation import Message, Tool, ToolCall, ToolChoice
+from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
 from manyslot.server.chat.formats import FORMATS
+from manyslot.server.chat.prompt import Chat
 from manyslot.server.chat.template import ChatTemplate
+from manyslot.server.flags.config import Config
 from manyslot.slots.errors import RequestError
 from tests.server.chat.toy_chat import (
     QUESTION,
@@ -114,6 +116,17 @@ def test_a_request_beats_the_flags():
     source = "{{ messages[0].content }}{{ a }}{{ b }}{{ enable_thinking }}"
     assert prepare(source, settings=flags, variables={"b": 3}).text == "Rain?13False"
     assert prepare(source, settings=flags, thinking=True).text == "Rain?12True"
+
+
+@pytest.mark.parametrize(
+    ("tags", "flag", "thinks"), [("", "auto", False), ("", "on", True), ("</think>", "auto", True)]
+)
+def test_thoughts_that_cannot_be_read_are_not_asked_for(tags, flag, thinks):
+    source = tags + "{{ messages[0].content }}{{ enable_thinking }}"
+    vocabulary = ByteVocabulary()
+    vocabulary.encode = lambda text, **_: list(text.encode())  # no tag is a token
+    chat = Chat(vocabulary, {}, Config(chat_template=source, reasoning=flag))
+    assert chat.prepare(Conversation((QUESTION,))).text.endswith(str(thinks))
 
 
 def test_a_template_that_changes_its_variables_leaves_nothing_for_the_next_request():

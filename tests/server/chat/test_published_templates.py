@@ -12,6 +12,8 @@ END_TOKENS = """
     <sep> <|tool_response> <seed:eos> <|END_OF_TURN_TOKEN|> <|ifm|im_end|> <|end_of_msg|> <end_of_sentence> [e~[
     <SPECIAL_12> <｜end▁of▁sentence｜> <|role_end|> </assistant> <｜hy_eos:opensource｜> <|content_model_end_sampling|>
 """.split()  # noqa: SIM905, RUF001
+# docs/tools.md gives the reasons.
+NOT_LEARNED = ("MiniMax-M3",)
 UNESCAPED_QUOTES = ("LFM2.5-8B-A1B", "LFM2.5-VL")
 
 
@@ -21,7 +23,9 @@ def test_what_the_template_writes_is_read_back(path):
     chat = chat_for(path.read_text(), False, "{}")
     if not chat.template.caps["supports_tool_calls"]:
         pytest.skip("It has no tool calls.")
-    assert chat.template.format is not CONTENT_ONLY
+    assert (chat.template.format is CONTENT_ONLY) == (path.stem in NOT_LEARNED)
+    if path.stem in NOT_LEARNED:
+        return
     calls = calls_of(ARGUMENTS | ({"text": "One line,\nand another."} if path.stem in UNESCAPED_QUOTES else {}))
     counts = []
     for thinking in (True, False):
@@ -31,5 +35,5 @@ def test_what_the_template_writes_is_read_back(path):
             if len(made) < 2 or chat.template.caps["supports_parallel_tool_calls"]:
                 reply = Message("assistant", content, THOUGHT * thinking, made)
                 prompt, text = written_reply(chat, reply, thinking, END_TOKENS)
-                counts += [assert_taken(prompt, text, reply, cuts=not content)] if text else []
+                counts += [assert_taken(prompt, text, reply)] if text else []
     assert any(counts)
