@@ -11,7 +11,7 @@ MODEL_FLAGS := -m --model --model=% -hf -hfr --hf-repo --hf-repo=%
 NAMES_A_MODEL = $(filter $(MODEL_FLAGS),$(ARGS))$(LLAMA_ARG_MODEL)$(LLAMA_ARG_HF_REPO)
 
 .PHONY: help install install-dev run test lint format test-slow test-install test-converter test-arm test-numa differential
-.PHONY: test-agents test-systemd test-container test-templates test-router test-rpc test-gpu fuzz soak
+.PHONY: test-agents test-lm-eval test-systemd test-container test-templates test-router test-rpc test-gpu fuzz soak
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -55,6 +55,9 @@ test-converter: install-dev ## Compare with llama.cpp's converter; needs LLAMA_C
 	@test -n "$$LLAMA_CONVERTER" || { echo "Set LLAMA_CONVERTER to llama.cpp's convert_hf_to_gguf.py."; exit 1; }
 	@$(BIN)/pytest -m slow tests/native/convert tests/native/models/test_families_converted.py \
 		tests/native/drafts/test_heads_converted.py $(ARGS)
+
+test-lm-eval: install-dev ## Compare lm-evaluation-harness's scores with transformers'; needs LM_EVAL, its command
+	@$(BIN)/pytest -m slow -s tests/clients/test_lm_eval.py $(ARGS)
 
 test-arm: install-dev ## Run the kernel tests on an emulated Arm CPU; needs qemu-user and mmdebstrap
 	@PYTHON=$(BIN)/python bash scripts/test_arm.sh $(ARGS)

@@ -38,9 +38,10 @@ _NAMES_BY_CURE: Final = {
     "Send the whole conversation with each request.": "session_params thread.previous_message_id compaction",
     "Run the tools in the client, and list them in 'tools'.": "web_search_options mcp_servers container.skills",
     "/completion gives ids with 'return_tokens', and odds with 'n_probs'.": """return_token_ids
-        return_tokens_as_token_ids return_logprob logprob_token_ids""",
-    "Leave it out.": """prompt_logprobs decoder_input_details return_hidden_states watermark watermarking
-        repetition_detection moderation""",
+        return_tokens_as_token_ids return_logprob logprob_token_ids token_ids_logprob""",
+    "Use /v1/completions or /v1/chat/completions.": "prompt_logprobs",
+    "Use TGI's /generate, without a stream.": "decoder_input_details",
+    "Leave it out.": "return_hidden_states watermark watermarking repetition_detection moderation",
 }
 _CURES: Final = {name: cure for cure, names in _NAMES_BY_CURE.items() for name in names.split()}
 _OFF: Final[tuple[Any, ...]] = (False, "", [], {})

@@ -14,12 +14,13 @@ from manyslot.server.chat.grammar import schema_constraint
 from manyslot.server.errors import ApiError
 from manyslot.server.generation.choice import Generation
 from manyslot.server.generation.options import Options, Prompt
+from manyslot.server.generation.scores import PromptScores
 from manyslot.server.generation.updates import NewText, Result, Stop
 from manyslot.server.http.body import read_body
 from manyslot.server.http.fields import FLOAT32_MAX, MAX_LISTED_STRINGS, Fields
 from manyslot.server.http.responses import Json, json_list, json_reply, use_error_format
 from manyslot.server.http.streams import event_stream, sse
-from manyslot.slots.request import Constraint, GrammarKind
+from manyslot.slots.request import Constraint, GrammarKind, Scoring
 
 DEFAULT_NEW_TOKENS: Final = 100
 FINISH_REASONS: Final = {Stop.LIMIT: "length", Stop.TOKEN: "eos_token", Stop.STRING: "stop_sequence"}
@@ -79,12 +80,16 @@ async def _start(http: Request, body: Fields, *, stream: bool, full_text: bool =
     service, inputs, parameters = service_of(http), body.required_string("inputs"), body.object("parameters")
     if not inputs:
         raise body.error("inputs", "must not be empty.")
-    details = parameters.boolean("details", False)
+    scores_prompt = not stream and parameters.boolean("decoder_input_details", False)
+    details = parameters.boolean("details", False) or scores_prompt
+    parameters = parameters.without("decoder_input_details") if scores_prompt else parameters
     echo = inputs if parameters.boolean("return_full_text", full_text) else ""
     options = await service.threads.run_if_long(
         body.size_bytes, lambda: _read_options(service, parameters, stream or details)
     )
-    options = replace(options, cache_salt=read_cache_salt(body, parameters))
+    options = replace(
+        options, cache_salt=read_cache_salt(body, parameters), scoring=Scoring() if scores_prompt else None
+    )
     kept_tokens = parameters.integer("truncate", 0, 1)
     tokens = await service.encode(inputs, add_special=True, parse_special=True)
     generation = await service.submit(http, [Prompt(tokens[-kept_tokens:], options)])
@@ -141,7 +146,11 @@ class _Answer:
         (result,) = await self.generation.results()
         reply: Json = {"generated_text": self.echo + result.text}
         if self.details:
-            reply["details"] = {**self._details(result), "prefill": [], "tokens": tokens}
+            scores = result.prompt_scores
+            prefill = (
+                await self.service.threads.run_if_long(scores.entries, lambda: self._prefill(scores)) if scores else []
+            )
+            reply["details"] = {**self._details(result), "prefill": prefill, "tokens": tokens}
             if result.options.sampling.n_probs:
                 reply["details"]["top_tokens"] = top_tokens
         return reply
@@ -164,6 +173,13 @@ class _Answer:
     def _details(self, result: Result) -> Json:
         seed = result.seed if self.sampled else None
         return {"finish_reason": FINISH_REASONS[result.stop], "generated_tokens": len(result.tokens), "seed": seed}
+
+    def _prefill(self, scores: PromptScores) -> orjson.Fragment:
+        text = self.service.spelled_out.whole_characters
+        return json_list(
+            {"id": token, "text": text(token), "logprob": probabilities and probabilities.drawn}
+            for token, probabilities, _ in scores.tokens(0)
+        )
 
     def _tokens(self, piece: NewText) -> Iterator[Json]:
         for event in piece.tokens:

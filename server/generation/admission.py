@@ -15,6 +15,7 @@ from manyslot.server.generation.detokeniser import Pieces
 from manyslot.server.generation.memory import Account
 from manyslot.server.generation.open_requests import OpenRequests
 from manyslot.server.generation.options import RANDOM_SEED, Options, Prompt
+from manyslot.server.generation.scores import PromptScores
 from manyslot.server.model.facts import ModelFacts
 from manyslot.server.threads import WorkQueue
 from manyslot.slots.request import Constraint, Pooling, Request
@@ -26,6 +27,7 @@ MAX_SALT_CHARACTERS: Final = 1 << 16  # a slot keeps its last one
 PROMPT_TOKEN_BYTES: Final = 16  # in both processes, and on the way between them
 RESULT_BYTES: Final = 8192
 EMBEDDING_VALUE_BYTES: Final = 24  # as a float and as text
+SCORE_BYTES: Final = 512  # of a scored token or an alternative to it, while a reply is written and sent
 
 
 @dataclass(frozen=True)
@@ -54,15 +56,17 @@ class Admission:
         generation = Generation(self.open_requests.cancel, account, arrived_at, is_streamed)
         for tokens, options in prompts:
             tokens = tokens if isinstance(tokens, array) else array("I", tokens)
+            scores = options.scoring and PromptScores(tokens, options.scoring)
             for completion in range(options.completions):
                 request = self._request(tokens, options, completion, enforced.get(options.sampling.constraint), owner)
                 generation.choices.append(Choice(generation, options, request, self.shown, self.spelled_out))
+                generation.choices[-1].prompt_scores = scores
         generation.unsent.extend(generation.choices[at_once:])
         self.open_requests.admit(generation.choices[:at_once])
         return generation
 
     def _set_memory_aside(self, prompts: Sequence[Prompt], account: Account) -> None:
-        held_bytes = copied_bytes = sure_bytes = probabilities = results = 0
+        held_bytes = copied_bytes = sure_bytes = score_bytes = probabilities = results = 0
         for index, (tokens, options) in enumerate(prompts):
             try:
                 self._check(len(tokens), options)
@@ -74,6 +78,9 @@ class Admission:
             if options.pooling is not None:
                 rows = len(tokens) if options.pooling is Pooling.NONE else 1
                 held_bytes += rows * self.model.embedding_width * EMBEDDING_VALUE_BYTES
+            if options.scoring:
+                listings = options.score_listings * options.completions
+                score_bytes += PromptScores(tokens, options.scoring).entries * listings * SCORE_BYTES
             limit = self.context_tokens if options.max_new_tokens is None else options.max_new_tokens
             most_tokens = min(limit, self.context_tokens - len(tokens)) * options.completions
             if (n_probs := options.sampling.n_probs or 0) > FREE_N_PROBS:
@@ -92,6 +99,8 @@ class Admission:
                 f"{MAX_COPIED_BYTES >> 20} MiB. Ask for fewer results at a time.",
             )
         account.hold(held_bytes + copied_bytes, "its prompts and results")
+        if score_bytes:
+            account.hold(score_bytes, "the log-probabilities of its prompts")
         account.check(sure_bytes, "its answers")
 
     def _check(self, prompt_tokens: int, options: Options) -> None:
@@ -131,6 +140,7 @@ class Admission:
             slot=None if options.slot is None else options.slot % self.slots,
             report_progress=True,  # /slots and /status show it
             pooling=options.pooling,
+            scoring=None if completion else options.scoring,  # the other answers can then share its pages
         )
 
 

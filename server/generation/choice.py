@@ -1,8 +1,8 @@
 """A request's answers in the making. The engine's events go in, and a dialect reads updates out."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Final, NamedTuple
 
@@ -13,6 +13,7 @@ from manyslot.server.errors import CLIENT_GONE, ApiError, client_gone
 from manyslot.server.generation.detokeniser import Detokeniser, Pieces
 from manyslot.server.generation.memory import Account
 from manyslot.server.generation.options import Options
+from manyslot.server.generation.scores import PromptScores
 from manyslot.server.generation.updates import NewText, PromptProgress, Result, Stop, Timings, Update
 from manyslot.slots.events import Finish, Progress, Started, Token
 from manyslot.slots.request import Request
@@ -83,6 +84,21 @@ class Generation:
             f"queued {1000 * (first.started_at - first.arrived_at):.0f} ms, "
             f"first token at {1000 * (first.first_token_at - first.arrived_at):.0f} ms, ended by {ending}"
         )
+
+    def after_scores(self) -> AsyncIterator[Update]:
+        """The updates, held back until their prompt is scored. In the engine, only its first answer waits for that."""
+        return self._held_until_scored() if any(choice.prompt_scores for choice in self.choices) else self
+
+    async def _held_until_scored(self) -> AsyncIterator[Update]:
+        held: defaultdict[PromptScores | None, list[Update]] = defaultdict(list)
+        async for update in self:
+            if isinstance(update, PromptProgress):
+                yield update
+                continue
+            held[scores := self.choices[update.index].prompt_scores].append(update)
+            if not (scores and scores.missing_tokens):
+                for released in held.pop(scores):
+                    yield released
 
     def __aiter__(self) -> "Generation":
         return self
@@ -167,6 +183,7 @@ class Choice:
         self._drafted_tokens = self._accepted_tokens = 0
         self.tokens: list[Token] = []
         self.embedding: NDArray[np.float32] | None = None
+        self.prompt_scores: PromptScores | None = None
         self.arrived_at = self.started_at = self.first_token_at = self.last_token_at = generation.arrived_at
         self._shown = shown
         self._spelled_out = spelled_out
@@ -271,6 +288,7 @@ class Choice:
             timings=self.timings(),
             elapsed_s=at - self.arrived_at,
             embedding=self.embedding,
+            prompt_scores=self.prompt_scores,
         )
 
     def _tokens_within(self, text: str) -> int:

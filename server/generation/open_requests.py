@@ -19,6 +19,7 @@ from manyslot.slots.events import (
     Finished,
     Progress,
     Report,
+    Scored,
     SlotDone,
     Started,
     Token,
@@ -132,6 +133,8 @@ class OpenRequests:
                 self.metrics.count_start(choice)
             case Progress():
                 choice.advance(event)
+            case Scored() if choice.prompt_scores:
+                choice.prompt_scores.add(event.scores)
             case Embedded():
                 choice.embedding = event.rows
             case Finished():

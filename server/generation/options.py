@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 from manyslot.server.chat.formats.base import ReplySyntax
-from manyslot.slots.request import Pooling, Sampling
+from manyslot.slots.request import Pooling, Sampling, Scoring
 
 RANDOM_SEED: Final = 2**32 - 1
 ENTRY_BYTES: Final = 32  # a logit bias, as a reply repeats it
@@ -30,6 +30,8 @@ class Options:
     newline_deadline_ms: float = -1
     least_indent: int = 0
     pooling: Pooling | None = None  # asks for an embedding instead of text
+    scoring: Scoring | None = None  # also asks for the log-probabilities of the prompt's tokens
+    score_listings: int = 1  # the reply has them in so many forms
     stream: bool = False
     ping_interval_s: float = -1
     return_tokens: bool = False

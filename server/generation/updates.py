@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.server.generation.options import Options
+from manyslot.server.generation.scores import PromptScores
 from manyslot.slots.events import Token
 
 
@@ -92,11 +93,13 @@ class Result:
     timings: Timings
     elapsed_s: float  # since arrival
     embedding: NDArray[np.float32] | None  # rows, not normalised; only with `options.pooling`
+    prompt_scores: PromptScores | None  # only with `options.scoring`
 
     @property
     def token_entries(self) -> int:
-        """The drawn tokens and their listed alternatives: a measure of the work of writing the reply."""
-        return len(self.tokens) * (1 + (self.options.sampling.n_probs or 0))
+        """The drawn and scored tokens and their listed alternatives: a measure of the work of writing the reply."""
+        scored = self.prompt_scores.entries if self.prompt_scores else 0
+        return scored + len(self.tokens) * (1 + (self.options.sampling.n_probs or 0))
 
 
 Update = NewText | PromptProgress | Result

@@ -57,6 +57,10 @@ NO_PROGRESS_TOKEN = allowed("`tokens` in a progress event", "-first().tokens.ite
 EMPTY_INPUT = allowed(
     "The start of a streamed `tool_use` block", "+event(content_block_start).content_block.input: object"
 )
+OPENAIS_ARRAYS = allowed(
+    "`logprobs` of a text completion",
+    *(f"+*.logprobs.{name}*" for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")),
+)
 MORE_METRICS = allowed("Metrics", "+vllm:*", "+manyslot:*", "+last_finished_request_*")
 
 GENERATION = [
@@ -114,7 +118,8 @@ GENERATION = [
     Case("bad grammar", "/completion", TEXT | {"grammar": "root ::= ("}),
     *both_ways("long prompt", "/completion", {"prompt": LONG}),
     *both_ways("text", "/v1/completions", TEXT),
-    *both_ways("text, logprobs", "/v1/completions", TEXT | {"logprobs": 2, "n": 2}),
+    Case("text, logprobs", "/v1/completions", TEXT | {"logprobs": 2, "n": 2}, **OPENAIS_ARRAYS),
+    Case("text, logprobs, streamed", "/v1/completions", TEXT | {"logprobs": 2, "stream": True}, **OPENAIS_ARRAYS),
     Case("text, verbose", "/v1/completions", TEXT | {"verbose": True}),
     *both_ways("text, progress", "/v1/completions", TEXT | WATCHED),
     *both_ways("chat", OPENAI, CHAT),

@@ -32,6 +32,7 @@ COMPLETIONS = [
     SETTINGS | {"prompt": [[5, "a"], {"prompt_string": "b"}], "stream": True, "sse_ping_interval": 1},
     {"prompt": "a", "grammar": 'root ::= "a" [b-d]{1,2} root?', "grammar_lazy": True, "grammar_triggers": TRIGGERS},
     {"prompt": [5, 6], "json_schema": SCHEMA},
+    {"prompt": ["a é", [5]], "echo": True, "logprobs": 1, "max_tokens": 0, "n": 2, "stream": True},
     {
         **{"prompt": ["a b", [5]], "echo": True, "verbose": True, "max_tokens": 4, "min_tokens": 2, "best_of": 1},
         **{"stop_token_ids": [7], "bad_words": ["c"], "repetition_penalty": 1.1, "skip_special_tokens": False},
@@ -53,6 +54,7 @@ CHATS = [
         "tool_choice": {"type": "function", "function": {"name": "f"}},
         **{"max_tokens": 4, "stream": True, "stream_options": {"include_usage": True}, "reasoning_effort": "low"},
     },
+    {"messages": MESSAGES[3:], "prompt_logprobs": 1, "max_tokens": 1},
     {"messages": MESSAGES[3:], "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
     {
         "messages": [
@@ -114,6 +116,7 @@ TGIS = [
     {"inputs": "a", "parameters": {"max_new_tokens": 4, "grammar": {"type": "json", "value": SCHEMA}}},
 ]
 SGLANGS = [
+    {"text": "a b c", "return_logprob": True, "logprob_start_len": 1, "top_logprobs_num": 2},
     {"text": ["a", "b"], "rid": ["c", "d"], "sampling_params": [SAMPLING, {"n": 2, "regex": "a+"}], "stream": True},
     {"input_ids": [5, 6], "sampling_params": {"max_new_tokens": 4, "stop_token_ids": [7], "json_schema": "{}"}},
 ]
@@ -127,7 +130,7 @@ VALID_BODIES = {
     ),
     **dict.fromkeys(("/embedding", "/embeddings", "/v1/embeddings"), EMBEDDINGS),
     **dict.fromkeys(("/", "/generate_stream"), TGIS),
-    "/generate": TGIS + SGLANGS,
+    "/generate": [*TGIS, {"inputs": "a b", "parameters": {"decoder_input_details": True}}, *SGLANGS],
     **dict.fromkeys(("/apply-template", "/chat/completions/input_tokens", "/v1/chat/completions/input_tokens"), CHATS),
     "/infill": [
         SAMPLING | {"input_prefix": ["a", 5], "input_suffix": "b", "prompt": "c", "input_extra": [{"text": "d"}]},

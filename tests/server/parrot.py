@@ -13,7 +13,7 @@ import numpy as np
 
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.server.model.backend import Backend
-from manyslot.slots.events import Probabilities
+from manyslot.slots.events import Probabilities, Scores
 from manyslot.slots.runner import PAGE_TOKENS, Drawn, Outputs
 
 
@@ -57,6 +57,12 @@ class Parrot:
 
     def draw(self, logits, requests):
         return [self.next_token(self.requests[request]) for request in requests]
+
+    def score(self, logits, tokens, alternatives):
+        """With as many digits as real ones, and tokens that fit any vocabulary."""
+        logprobs = np.full((len(tokens), 1 + alternatives), -math.pi)
+        top_tokens = np.tile(100 + np.arange(alternatives) % 100, (len(tokens), 1))
+        return Scores(logprobs[:, 0].copy(), np.ones(len(tokens), np.int64), top_tokens, logprobs[:, 1:].copy())
 
     def next_token(self, request):
         count = self.counts[request.id]

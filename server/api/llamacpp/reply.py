@@ -10,13 +10,14 @@ from manyslot.server.api.service import Service
 from manyslot.server.flags.config import NGRAM_DRAFTS
 from manyslot.server.generation.detokeniser import Pieces
 from manyslot.server.generation.options import RANDOM_SEED, Options
+from manyslot.server.generation.scores import ScoredToken
 from manyslot.server.generation.updates import Result, Stop
 from manyslot.server.http.fields import FLOAT32_MAX
 from manyslot.server.http.responses import json_list
 from manyslot.slots.events import Token
 
 
-def probabilities_json(tokens: Iterable[Token], pieces: Pieces, post_sampling: bool) -> orjson.Fragment:
+def probabilities_json(tokens: Iterable[Token | ScoredToken], pieces: Pieces, post_sampling: bool) -> orjson.Fragment:
     """`pieces` is usually `service.shown`. JSON has no infinity, so log 0 is the lowest float32."""
     key, top_key = ("prob", "top_probs") if post_sampling else ("logprob", "top_logprobs")
 
@@ -26,8 +27,9 @@ def probabilities_json(tokens: Iterable[Token], pieces: Pieces, post_sampling: b
 
     entries = (
         entry(event.token, scores.drawn) | {top_key: [entry(*candidate) for candidate in scores.top]}
-        for event in tokens
         if (scores := event.probabilities)
+        else entry(event.token, 0) | {key: None, top_key: []}  # nothing predicts a prompt's first token
+        for event in tokens
     )
     return json_list(entries, at_a_time=16)
 

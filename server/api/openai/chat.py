@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 from manyslot.server.api.chat import chat_prompt, submit_chat
 from manyslot.server.api.openai.conversation import last_reply, read_conversation, uses_functions
 from manyslot.server.api.openai.reply import envelope, finish_reason, logprobs, usage, verbose_details, whole_reply
+from manyslot.server.api.openai.scores import prompt_logprobs, read_prompt_logprobs, with_scoring
 from manyslot.server.api.service import Service, service_of
 from manyslot.server.chat.conversation import Message
 from manyslot.server.chat.formats.base import ReplySyntax
@@ -35,6 +36,7 @@ class _Form(NamedTuple):
     shows_thoughts: bool
     as_function_call: bool
     include_usage: bool
+    prompt_alternatives: int | None  # of `prompt_logprobs`
 
     def finish_reason(self, result: Result, has_calls: bool) -> str:
         reason = finish_reason(result, has_calls)
@@ -65,13 +67,14 @@ async def render_chat(http: Request) -> Response:
 @router.post("/chat/completions")
 async def chat_completions(http: Request) -> Response:
     service, body = service_of(http), await read_body(http)
-    options = _with_logprobs(body, await service.read_options(body), service.vocabulary.size)
+    options = _with_logprobs(body, await service.read_options(body.without("prompt_logprobs")), service.vocabulary.size)
     form = await _read_form(service, body)
-    generation = await submit_chat(http, body, read_conversation, options)
+    generation = await submit_chat(http, body, read_conversation, with_scoring(options, form.prompt_alternatives))
     if options.stream:
         return await event_stream(generation, _chunks(service, options, generation, form))
-    choice = partial(_whole_choice, service, form)
-    return await whole_reply(service, "chat.completion", await generation.results(), choice)
+    results = await generation.results()
+    scores = partial(prompt_logprobs, service, results[0].prompt_scores, form.prompt_alternatives)
+    return await whole_reply(service, "chat.completion", results, partial(_whole_choice, service, form), scores)
 
 
 async def _read_form(service: Service, body: Fields) -> _Form:
@@ -82,6 +85,7 @@ async def _read_form(service: Service, body: Fields) -> _Form:
         shows_thoughts=body.boolean("include_reasoning", not body.object("reasoning").boolean("exclude", False)),
         as_function_call=uses_functions(body),
         include_usage=body.object("stream_options").boolean("include_usage", False),
+        prompt_alternatives=read_prompt_logprobs(body, service.vocabulary.size),
     )
 
 
@@ -153,7 +157,8 @@ async def _chunks(service: Service, options: Options, generation: Generation, fo
     shared = envelope(service, "chat.completion.chunk")
     choices = [_StreamedChoice(form, choice.options.reply_syntax) for choice in generation.choices]
     results: list[Result] = []
-    async for update in generation:
+    unsent_scores = generation.choices[0].prompt_scores
+    async for update in generation.after_scores():
         choice, reason = choices[update.index], None
         extras: Json = {}
         if isinstance(update, NewText):
@@ -174,6 +179,10 @@ async def _chunks(service: Service, options: Options, generation: Generation, fo
             continue
         if options.timings_per_token and not isinstance(update, Result):
             extras["timings"] = generation.timings_at(update).as_json()
+        if unsent_scores and not unsent_scores.missing_tokens:
+            write = partial(prompt_logprobs, service, unsent_scores, form.prompt_alternatives)
+            extras |= await service.threads.run_if_long(unsent_scores.entries, write)
+            unsent_scores = None
         for delta in deltas[:-1]:
             yield sse({"choices": [{"index": update.index, "delta": delta, "finish_reason": None}], **shared})
         last: Json = {"index": update.index, "delta": deltas[-1], "finish_reason": reason}

@@ -31,7 +31,11 @@ def envelope(service: Service, kind: str) -> Json:
 
 
 async def whole_reply(
-    service: Service, kind: str, results: Sequence[Result], choice: Callable[[Result], Json]
+    service: Service,
+    kind: str,
+    results: Sequence[Result],
+    choice: Callable[[Result], Json],
+    extras: Callable[[], Json] = dict,
 ) -> Response:
     def reply() -> Json:
         totals = {"usage": usage(results), "timings": results[0].timings.as_json()}
@@ -39,6 +43,7 @@ async def whole_reply(
             "choices": list(map(choice, results)),
             **envelope(service, kind),
             **totals,
+            **extras(),
             **_verbose(service, results[0]),
         }
 

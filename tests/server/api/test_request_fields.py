@@ -126,7 +126,7 @@ REFUSED = [
     ("allowed_token_ids", [0]),
     ("bad_words", ["1234"]),
     ("suffix", "}"),
-    ("prompt_logprobs", 0),
+    ("return_token_ids", True),
     ("stop_regex", "a+"),
     ("lora", [{"id": 0, "scale": 1}]),
     ("web_search_options", {}),
@@ -198,7 +198,6 @@ def test_echo_puts_each_prompt_before_its_answers(parrot, prompt, texts):
     *chunks, _ = stream_data(parrot.http.post("/v1/completions", json=body | {"stream": True}))
     pieces = [chunk["choices"][0] for chunk in chunks]
     assert ["".join(piece["text"] for piece in pieces if piece["index"] == at) for at in range(len(texts))] == texts
-    assert parrot.http.post("/v1/completions", json=body | {"logprobs": 0}).status_code == 400
 
 
 def whole_and_streamed(actor, body, key):
