@@ -1,11 +1,15 @@
-"""The part of sampling that needs the tokens' text: grammars, the thinking budget and DRY's breakers.
+"""The part of sampling that needs the tokens' text: grammars, the thinking budget, DRY's breakers and infill.
 
 Work that may be slow runs on a side thread while the request sits the steps out. Where it runs never changes a token.
 """
 
 import time
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from manyslot.native.grammar.thinking import Thinking
 from manyslot.native.sampling.layout import NO_TOKEN
@@ -95,6 +99,11 @@ class Guide:
         sampling = self._request.sampling
         if "d" in self._state.chain:
             self._breakers = Breakers(sampling.dry_sequence_breakers, vocabulary, self._state)
+        if "i" in self._state.chain:
+            self._infill_tables = _infill_tables(vocabulary)  # the record holds only their addresses
+            for name, table in self._infill_tables.items():
+                self._record[name] = table.ctypes.data
+            self._record["infill_end"] = vocabulary.eot if vocabulary.eot >= 0 else vocabulary.eos
         if sampling.thinking_budget:
             self._thinking = Thinking(sampling.thinking_budget, vocabulary)
         if sampling.constraint:
@@ -122,6 +131,16 @@ class Guide:
         if self._parser is not None and self._masker is not None:
             self._parser.may_trigger = self._thinking is None or not self._thinking.is_open
             self._masker.begin(ahead=ahead)
+
+
+@lru_cache(maxsize=1)
+def _infill_tables(vocabulary: Vocabulary) -> dict[str, NDArray[np.integer]]:
+    pieces = [vocabulary.piece(token, special=False) for token in range(vocabulary.size)]
+    return {
+        "piece_bytes": np.frombuffer(b"".join(pieces), np.uint8),
+        "piece_starts": np.cumsum([0, *map(len, pieces)], dtype=np.int64),
+        "end_flags": np.isin(np.arange(vocabulary.size), list(vocabulary.end_tokens)).view(np.uint8),
+    }
 
 
 class Breakers:

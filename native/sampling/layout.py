@@ -11,7 +11,7 @@ LOGITS, ROW_BYTES, VOCABULARY_SIZE, SCRATCH, RESULTS, STATES = range(6)
 NOT_FINITE, NOTHING_LEFT = -1, -2
 
 # A chain is a zero-ended string of llama.cpp's letters, with one of ours for a temperature of zero.
-PENALTIES, DRY, TOP_N_SIGMA, TOP_K, TYPICAL, TOP_P, MIN_P, XTC, TEMPERATURE, GREEDY = b"edskypmxtg"
+PENALTIES, DRY, TOP_N_SIGMA, TOP_K, TYPICAL, TOP_P, MIN_P, XTC, TEMPERATURE, INFILL, GREEDY = b"edskypmxtig"
 
 PLAIN_DRAW, MIROSTAT_1, MIROSTAT_2, ADAPTIVE_DRAW = range(4)
 NO_REPORT, RAW_REPORT, FINAL_REPORT = range(3)
@@ -57,6 +57,10 @@ STATE = np.dtype(
         ("shortlist", np.int64),  # address of int64s: the best tokens before the chain's first cut
         ("shortlist_wanted", np.int64),
         ("shortlist_count", np.int64),
+        ("piece_bytes", np.int64),  # for the infill stage: address of all tokens' texts, end to end
+        ("piece_starts", np.int64),  # address of int64s: where each token's begins, and the last one's ends
+        ("end_flags", np.int64),  # address of a byte for each token: whether it ends generation
+        ("infill_end", np.int64),  # the token that it gives when it is sure of no text
         ("forced_token", np.int64),
         ("report", np.int64),
         ("report_wanted", np.int64),

@@ -49,7 +49,7 @@ class NativeSampler:
     def open(self, request: Request) -> None:
         state = self._states[request.id] = RequestState(request)
         sampling = request.sampling
-        if sampling.constraint or sampling.thinking_budget or "d" in state.chain:
+        if sampling.constraint or sampling.thinking_budget or "d" in state.chain or "i" in state.chain:
             self._guides[request.id] = Guide(request, state, self._vocabulary, self._side_threads)
         if sampling.n_probs is not None:
             self._reporting.add(request.id)

@@ -35,6 +35,7 @@ def _active_chain(sampling: Sampling) -> str:
         "m": sampling.min_p > 0,
         "x": sampling.xtc_probability > 0 and sampling.xtc_threshold <= 0.5,
         "t": sampling.temperature != 1 or dynamic,
+        "i": True,
     }
     chain = "".join(stage for stage in ("t" if sampling.mirostat else sampling.chain) if acts.get(stage))
     if sampling.temperature <= layout.GREEDY_TEMPERATURE and not dynamic:

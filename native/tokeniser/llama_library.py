@@ -113,6 +113,7 @@ class LlamaLibrary:
         self.size = bind(quick, "vocab_n_tokens", c_int32, c_void_p)
         self.bos = bind(quick, "vocab_bos", c_int32, c_void_p)
         self.eos = bind(quick, "vocab_eos", c_int32, c_void_p)
+        self.eot = bind(quick, "vocab_eot", c_int32, c_void_p)
         self.adds_bos = bind(quick, "vocab_get_add_bos", c_bool, c_void_p)
         self.adds_eos = bind(quick, "vocab_get_add_eos", c_bool, c_void_p)
         self.ends_generation = bind(quick, "vocab_is_eog", c_bool, c_void_p, c_int32)

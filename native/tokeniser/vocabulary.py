@@ -62,7 +62,7 @@ def _stack_bytes(characters: int) -> int:
 
 
 class Vocabulary:
-    """A vocabulary is immutable, so threads may share it. `bos` and `eos` are -1 where the model has none."""
+    """A vocabulary is immutable, so threads may share it. `bos`, `eos` and `eot` are -1 where the model has none."""
 
     def __init__(self, path: Path | str, overrides: Sequence[Override] = ()) -> None:
         self._library = library = llama_library()
@@ -76,6 +76,7 @@ class Vocabulary:
         self.size: int = library.size(self.address)
         self.bos: int = library.bos(self.address)
         self.eos: int = library.eos(self.address)
+        self.eot: int = library.eot(self.address)
         self.adds_bos: bool = library.adds_bos(self.address)
         if (self.adds_bos and self.bos < 0) or (library.adds_eos(self.address) and self.eos < 0):
             raise StartupError(f"{path} asks for a BOS or EOS token that it does not name. Convert the model again.")

@@ -33,8 +33,9 @@ def infill_prompt(body: Fields, max_new_tokens: int | None, service: Service) ->
     prefix = _last(prefix, 3 * (batch_tokens // 4))
     suffix = suffix[: max(batch_tokens // 4 - 2 - len(begun), 0)]
     file = around_gap(prefix + begun, suffix, service)
-    # The room seldom depends on the file, so the other files stay in the cache while the user types.
-    room = service.context_tokens - max(len(file), batch_tokens + 2) - (max_new_tokens or batch_tokens // 4)
+    # The room seldom depends on the file or the answer, so the other files stay in the cache while the user types,
+    # cut as they were for the request with which the editor warmed it.
+    room = service.context_tokens - max(len(file), batch_tokens + 2) - max(max_new_tokens or 0, batch_tokens // 4)
     return array("I", _last(_other_files(body, service), room)) + file
 
 

@@ -26,6 +26,7 @@ SAMPLER_NAMES: Final = {
     "x": "xtc",
     "t": "temperature",
     "a": "adaptive_p",
+    "i": "infill",
 }
 _RETIRED_STEP: Final = "f"  # tail-free sampling: llama.cpp has dropped it, but saved chains still name it
 _LETTERS: Final = {name.replace("_", ""): letter for letter, name in SAMPLER_NAMES.items()} | {

@@ -40,7 +40,11 @@ def evaluate(folder, model, arguments):
     assert command, "Set LM_EVAL to an lm_eval with its `api` and `hf` extras."
     flags = ("--model", model, "--model_args", arguments, "--tasks", ",".join(TASKS), "--include_path", folder)
     flags += ("--device", "cpu", "--batch_size", 8, "--log_samples", "--output_path", folder / model)
-    environment = os.environ | {"HF_DATASETS_CACHE": str(folder), "HF_UPDATE_DOWNLOAD_COUNTS": "0", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {
+        "HF_DATASETS_CACHE": str(folder),
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        "OMP_NUM_THREADS": "1",
+    }
     subprocess.run([command, *map(str, flags)], env=environment, check=True, timeout=600)
     (summary,) = (folder / model).rglob("results*.json")
     samples = {task: next((folder / model).rglob(f"samples_{task}*")).read_text().splitlines() for task in TASKS}

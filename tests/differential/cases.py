@@ -186,5 +186,7 @@ GAP = GREEDY | {"input_prefix": "def one():\n", "input_suffix": "\nprint(one())"
 INFILL = [
     Case("infill", "/infill", GAP | {"prompt": "  ret", "input_extra": [{"filename": "a", "text": "b"}]}, exact=True),
     Case("infill, cut", "/infill", GAP | {"input_prefix": LONG, "input_suffix": LONG}, exact=True),
+    Case("infill, warm-up", "/infill", GAP | {"n_predict": 0, "samplers": [], "response_fields": [""]}, exact=True),
+    Case("infill, its sampler", "/infill", GAP | {"samplers": ["top_k", "top_p", "infill"], "response_fields": []}),
     *both_ways("infill, whole reply", "/infill", GAP | {"response_fields": []}),
 ]

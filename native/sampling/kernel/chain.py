@@ -18,6 +18,7 @@ from manyslot.native.sampling.kernel.candidates import (
     top_logit,
     weigh,
 )
+from manyslot.native.sampling.kernel.infill import infill
 from manyslot.native.sampling.kernel.maths import exp, log, power
 from manyslot.native.sampling.kernel.primitives import (
     LN_2,
@@ -193,6 +194,8 @@ def run_chain(work: Workspace, state: State) -> int:
             count = _min_p(work, count, state)
         elif stage == layout.XTC:
             count = _xtc(work, count, state)
+        elif stage == layout.INFILL:
+            count = infill(work, count, state)
         else:
             count = _temperature(work, count, state)
         index += 1

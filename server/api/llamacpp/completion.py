@@ -44,6 +44,7 @@ async def infill(http: Request) -> Response:
 
 async def _complete(http: Request, body: Fields, options: Options, prompts: Sequence[Sequence[int]]) -> Response:
     service, kept_fields = service_of(http), bounded_strings(body, "response_fields")
+    kept_fields = kept_fields or body.strings("response_fields", ())[:1]  # llama.vim names "" to get nothing
     generation = await service.submit(http, [Prompt(tokens, options) for tokens in prompts])
     if options.stream:
         return await event_stream(generation, _events(generation, options, kept_fields, service))

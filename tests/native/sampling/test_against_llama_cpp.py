@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from manyslot.slots.request import Sampling
-from tests.native.sampling.harness import NEUTRAL, draw, open_request, random_logits
+from tests.native.sampling.harness import NEUTRAL, draw, encode, open_request, random_logits
 
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 EVERYTHING = {"n_probs": 60_000, "post_sampling_probs": True}
@@ -38,6 +38,7 @@ def their_steps(s, size, vocabulary):
         "m": ("min_p", s.min_p, s.min_keep),
         "x": ("xtc", s.xtc_probability, s.xtc_threshold, s.min_keep, 1),
         "t": ("temp_ext", s.temperature, s.dynatemp_range, s.dynatemp_exponent),
+        "i": ("infill", ctypes.cast(vocabulary.address, llama.llama_vocab_p_ctypes)),
     }
     for letter in s.chain.replace("a", ""):
         name, *arguments = steps[letter]
@@ -142,6 +143,38 @@ def test_dry(sampler, vocabulary, chain, window, breakers):
     settings = {"chain": chain, "top_k": 12, "dry_multiplier": 0.8, "dry_allowed_length": 1}
     settings |= {"dry_penalty_last_n": window, "dry_sequence_breakers": breakers}
     follow(sampler, vocabulary, settings, prompt, rows)
+
+
+def unsure_logits(vocabulary, seed):
+    """They favour words that begin alike, and at times an end token."""
+    words = (" re", " ret", " return", " returns", " result", " x", " ", "\n", "(", "()", "):")
+    favourites = [*(token for word in words for token in encode(vocabulary, word)), *vocabulary.end_tokens]
+    logits = random_logits(seed, vocabulary.size, 1.0)
+    logits[favourites] = 7 + logits[favourites] * (0.3, 1, 2)[seed % 3]
+    logits[list(vocabulary.end_tokens)] -= seed % 7
+    return logits
+
+
+@pytest.mark.parametrize("chain", ["kpi", "kit"])
+def test_infill(sampler, vocabulary, chain):
+    settings = {"chain": chain, "top_k": 60, "top_p": 0.9}
+    request, kinds = open_request(sampler, **settings, **EVERYTHING), set()
+    for seed in range(80):
+        logits = unsure_logits(vocabulary, seed)
+        theirs = their_probabilities(Sampling(**settings), (), logits, vocabulary)
+        assert_same(draw(sampler, logits, request), theirs)
+        kinds.add(min(len(theirs.keys() - vocabulary.end_tokens), 2))
+    assert kinds == {0, 1, 2}
+
+
+def test_infill_ends_the_text_when_it_is_unsure_unless_that_is_banned(sampler, vocabulary):
+    logits = random_logits(0, vocabulary.size, 0.1)
+    logits[list(vocabulary.end_tokens)] = -50
+    (end,) = their_probabilities(Sampling(chain="ki"), (), logits, vocabulary)
+    for chain in ("ki", "i"):
+        assert draw(sampler, logits, open_request(sampler, chain=chain)).token == end in vocabulary.end_tokens
+        banned = open_request(sampler, chain=chain, logit_bias=((end, -math.inf),))
+        assert draw(sampler, logits, banned).token == logits.argmax()
 
 
 @pytest.mark.parametrize("version", [1, 2])

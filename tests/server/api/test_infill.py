@@ -39,6 +39,17 @@ def test_the_text_nearest_to_the_gap_is_kept(coder):
     assert set(others) == {"1"} and len(others) > 150
 
 
+def test_llama_vims_warm_up_caches_the_other_files_as_its_next_request_cuts_them(coder):
+    others = [{"text": "".join(map(str, range(200))), "time": [1, 2], "filename": "a.py"}]
+    shared = {"id_slot": 0, "input_extra": others, "cache_prompt": True, "model": "", "t_max_prompt_ms": 1}
+    nothing = {"input_prefix": "", "input_suffix": "", "prompt": "", "n_predict": 0, "samplers": []}
+    assert coder.http.post("/infill", json=shared | nothing | {"response_fields": [""]}).json() == {}
+    fields = {"samplers": ["top_k", "top_p", "infill"], "stop": [], "n_indent": 0, "t_max_predict_ms": 250}
+    kept = ["content", "timings/prompt_n", "truncated", "tokens_cached"]
+    reply = coder.http.post("/infill", json=shared | GAP | fields | {"response_fields": kept}).json()
+    assert list(reply) == kept and reply["tokens_cached"] - reply["timings/prompt_n"] == 160
+
+
 @pytest.mark.parametrize(("flags", "file"), [((), "<12>34|"), (("--spm-infill",), ">34<12|")])
 def test_a_model_without_marks_for_files(tiny_model, flags, file):
     with coder_server(tiny_model, ("pre", "suf", "mid"), *flags) as server:
