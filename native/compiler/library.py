@@ -17,7 +17,7 @@ from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import Value
 from manyslot.native.errors import StartupError
 
-FASTEST_FIRST = (x86.Avx512Vnni(), x86.AvxVnni(), x86.Avx2(), arm.ArmDotProduct(), Isa())
+FASTEST_FIRST = (x86.Avx512Vnni(), x86.AvxVnni(), x86.Avx512Bw(), x86.Avx2(), arm.ArmDotProduct(), Isa())
 
 
 class Kernel(Protocol):

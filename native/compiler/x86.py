@@ -36,6 +36,25 @@ class Avx2(Modern):
         return x.view(I16).call("llvm.x86.avx2.pmadd.wd", y.view(I16), result=self.integers)
 
 
+class Avx512Bw(Avx2):
+    name = "avx512bw"
+    features: tuple[str, ...] = (*Avx2.features, "prfchw", "avx512f", "avx512bw", "avx512dq", "avx512vl")
+    lanes, panels, tile_tokens, float_tile_tokens = 16, 2, 6, 10
+    attention_rows, attention_vectors = 6, 4
+
+    def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
+        return byte_table(table, nibbles).call("llvm.x86.avx512.pshuf.b.512", nibbles.view(I8)).view(I32)
+
+    def dot4(self, partial: Value, weights: Value, activations: Value, *, signed: bool) -> Value:
+        w, a = weights.view(I8), activations.view(I8)
+        if signed:  # `vpsignb` has no form of this width, so a mask moves the signs
+            w, a = (w.like(0) - w).where(w < 0, w), (a.like(0) - a).where(w < 0, a)
+        return (partial.view(I16) + w.call("llvm.x86.avx512.pmaddubs.w.512", a, result=vector(I16, 32))).view(I32)
+
+    def _pair_sums(self, x: Value, y: Value) -> Value:
+        return x.view(I16).call("llvm.x86.avx512.pmaddw.d.512", y.view(I16), result=self.integers)
+
+
 class AvxVnni(WidePartials, Avx2):
     name = "avx-vnni"
     features: tuple[str, ...] = (*Avx2.features, "prfchw", "avxvnni")
@@ -51,12 +70,7 @@ class AvxVnni(WidePartials, Avx2):
         return total.call(f"llvm.x86.avx512.vpdpwssd.{32 * self.lanes}", x, y)
 
 
-class Avx512Vnni(AvxVnni):
+class Avx512Vnni(AvxVnni, Avx512Bw):
     name = "avx512-vnni"
-    features = (*Avx2.features, "prfchw", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    features: tuple[str, ...] = (*Avx512Bw.features, "avx512vnni")
     extras = ("avx512vbmi", "gfni")
-    lanes, panels, tile_tokens, float_tile_tokens = 16, 2, 6, 10
-    attention_rows, attention_vectors = 6, 4
-
-    def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
-        return byte_table(table, nibbles).call("llvm.x86.avx512.pshuf.b.512", nibbles.view(I8)).view(I32)

@@ -25,7 +25,7 @@ from manyslot.native.layers.rope import Rope, cosines_and_sines
 from manyslot.native.loader import read_model
 from manyslot.slots.runner import Span
 from tests.support.exact_models import ExactRandom, digest, write_exact_model
-from tests.support.instruction_sets import REAL_ISAS
+from tests.support.instruction_sets import DAILY_ISAS, REAL_ISAS
 from tests.support.models import FAMILY_SHAPES, SLOW_QUANTS
 from tests.support.references import decoded, float_logits, kl_divergence, llama_cpp_logits
 from tests.support.runners import open_runner
@@ -76,7 +76,11 @@ def marks_of(name, isa=REAL_ISAS[0]):
     is_cheap = (
         isa == REAL_ISAS[0] and name not in SLOW_QUANTS and (name in QUICK_AND_WIDE or not name.startswith("wide-"))
     )
-    return [] if is_cheap or name in QUICK_ON_EVERY_SET else [pytest.mark.slow]
+    return (
+        []
+        if is_cheap or (name in QUICK_ON_EVERY_SET and (isa in DAILY_ISAS or isa not in REAL_ISAS))
+        else [pytest.mark.slow]
+    )
 
 
 def tokens_of(case):

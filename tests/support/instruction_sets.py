@@ -5,7 +5,7 @@ import pytest
 from manyslot.native.compiler import library
 from manyslot.native.compiler.isa import Isa, low_bytes
 from manyslot.native.compiler.value import I16, I32
-from manyslot.native.compiler.x86 import Avx2, Avx512Vnni, AvxVnni
+from manyslot.native.compiler.x86 import Avx2, Avx512Bw, Avx512Vnni, AvxVnni
 
 
 class WrittenOut:
@@ -38,6 +38,8 @@ def quick_only_on(names):
     return [pytest.param(isa.name, marks=[pytest.mark.slow] * (isa.name not in names)) for isa in library.host_isas()]
 
 
-ISAS = quick_only_on(REAL_ISAS)
+# AVX-512BW has AVX2's logic at AVX-512's width, so its proof is enough for every day, unless it is the CPU's best.
+DAILY_ISAS = [name for name in REAL_ISAS if name == REAL_ISAS[0] or name != Avx512Bw.name]
+ISAS = quick_only_on(DAILY_ISAS)
 # Every family has many kernels to compile, so by default only the CPU's best instruction set runs them all.
 ISAS_OF_FAMILIES = quick_only_on(REAL_ISAS[:1])
