@@ -1,5 +1,6 @@
 """Reads the body of an Anthropic messages request as a conversation."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import takewhile
@@ -8,7 +9,6 @@ from typing import Any, Final
 from manyslot.server.api.chat import (
     definition_text,
     has_billing_header,
-    json_text,
     nearest_effort,
     read_thinking,
     read_tool,
@@ -26,6 +26,7 @@ _CHOICES: Final = {
     "any": ToolChoice.REQUIRED,
     "tool": ToolChoice.REQUIRED,
 }
+_FIRST_ARGUMENT: Final = re.compile(r'\{"(\w+)": (true|false), ')
 
 
 def with_extra_params(body: Fields) -> Fields:
@@ -123,12 +124,10 @@ def _with_definitions(blocks: list[Any], undefined: dict[str, Tool]) -> list[Any
 
 
 def _as_written(call: ToolCall, tools: dict[str, Tool]) -> ToolCall:
-    """It puts an option's default before the model's arguments, as `replace_all` in each edit."""
-    arguments, tool = call.parsed_arguments(), tools.get(call.name)
+    """It puts a switch's default before the model's arguments, as `replace_all` in each edit."""
+    first, tool = _FIRST_ARGUMENT.match(call.arguments), tools.get(call.name)
     properties = tool.parameters.get("properties") if tool else None
-    if not (isinstance(arguments, dict) and isinstance(properties, dict) and len(arguments) > 1):
+    if not (first and isinstance(properties, dict) and isinstance(schema := properties.get(first[1]), dict)):
         return call
-    (name, value), *rest = arguments.items()
-    schema = properties.get(name)
-    is_default = isinstance(schema, dict) and "default" in schema and schema["default"] == value
-    return replace(call, arguments=json_text(dict(rest))) if is_default and name != next(iter(properties)) else call
+    is_added = schema.get("default") is (first[2] == "true") and first[1] != next(iter(properties))
+    return replace(call, arguments="{" + call.arguments[first.end() :]) if is_added else call

@@ -87,6 +87,19 @@ ANTHROPIC = {
 ANTHROPICS = [
     ANTHROPIC | {"tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": {"type": "tool", "name": "f"}},
     ANTHROPIC | {"stream": True, "output_config": {"format": {"schema": SCHEMA}}, "extra_params": SAMPLING},
+    {
+        "messages": [
+            {"role": "user", "content": "a"},
+            {"role": "system", "content": [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}}]},
+            {"role": "assistant", "content": [USE | {"input": {"c": False, "a": [1]}}]},
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "content": [{"type": "tool_reference", "name": "f"}]}],
+            },
+        ],
+        "tools": [{"name": "ToolSearch"}, {"name": "f", "input_schema": SCHEMA, "defer_loading": True}],
+        "max_tokens": 4,
+    },
 ]
 FUNCTION = {"type": "function", "name": "f", "description": "g", "parameters": SCHEMA}
 CUSTOM = {"type": "custom", "name": "h", "format": {"type": "grammar", "syntax": "regex", "definition": "a+"}}
