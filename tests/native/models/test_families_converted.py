@@ -64,6 +64,8 @@ CONFIGS = {
     "qwen3_next": DELTA_NET | SHARED_EXPERT,
     "gemma4_text e2b": GEMMA4 | SMALL_GEMMA4,
     "gemma4_text e2b fused": GEMMA4 | SMALL_GEMMA4,
+    "gemma4_text e4b": GEMMA4 | SMALL_GEMMA4 | {"use_double_wide_mlp": False},
+    "gemma4_unified_text 12b": GEMMA4 | LARGE_GEMMA4,
     "gemma4_text 26b": GEMMA4 | LARGE_GEMMA4 | GEMMA4_EXPERTS,
     "gemma4_text 31b": GEMMA4 | LARGE_GEMMA4,
     "gpt_oss": GPT_OSS,
@@ -102,6 +104,8 @@ def test_all_three_agree(tmp_path, case):
     subprocess.run([python, "-P", script, folder, json.dumps(order)], check=True)
     config = folder / "config.json"  # under this one name, transformers would replace the vocabulary's own split
     config.write_text(config.read_text().replace('"qwen3_5_moe_text"', '"qwen3_5_text"'))
+    # The converter knows the 12B model only by the name of the whole, with vision and audio.
+    config.write_text(config.read_text().replace("UnifiedForCausalLM", "UnifiedForConditionalGeneration"))
     if "mtp" in case:
         add_mtp_head(folder)
     elif "linear_num_key_heads" in CONFIGS[case]:
@@ -109,7 +113,7 @@ def test_all_three_agree(tmp_path, case):
     if CONFIGS[case].get("vocab_size") == 49152:  # the converter wants a byte-level vocabulary that it knows
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(hf_hub_download(SMOLLM_REPO, name), folder / name)
-    elif model_type == "gemma4_text":
+    elif model_type.startswith("gemma4"):
         write_byte_fallback_bpe(folder)
     else:
         write_sentencepiece(folder)
