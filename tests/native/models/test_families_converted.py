@@ -16,6 +16,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file, save_file
 
+from manyslot.native.convert.quantiser import quantise
 from tests.support.checkpoints import write_sentencepiece
 from tests.support.models import SMOLLM_REPO, random_tokens
 from tests.support.references import kl_divergence, llama_cpp_logits
@@ -96,7 +97,9 @@ def add_mtp_head(folder):
 
 @pytest.mark.parametrize("case", CONFIGS)
 def test_all_three_agree(tmp_path, case):
-    model_type, flags = case.split()[0], ["--fuse-qkv", "--fuse-gate-up-exps"] if "fused" in case else []
+    model_type, flags = case.split()[0], ["--fuse-qkv"] if "fused" in case else []
+    if flags and model_type != "gpt_oss":  # whose experts the converter cannot fuse
+        flags.append("--fuse-gate-up-exps")
     python, path = os.environ.get("LLAMA_CONVERTER_PYTHON", sys.executable), tmp_path / "model.gguf"
     (folder := tmp_path / "random").mkdir()
     order = {"model_type": model_type, "config": SIZES | CONFIGS[case], "tokens": TOKENS}
@@ -124,3 +127,8 @@ def test_all_three_agree(tmp_path, case):
     assert ours.std() > 0.3
     assert kl_divergence(llama_cpp_logits(path, TOKENS), ours) < 1e-5
     assert kl_divergence(np.load(folder / "logits.npy"), ours) < 1e-4
+
+    # The quantiser reshapes some tensors, and picks formats of its own.
+    quantise(path, quantised := tmp_path / "quantised.gguf", "MXFP4_MOE" if model_type == "gpt_oss" else "Q4_K_M")
+    with open_runner(quantised) as runner:
+        assert kl_divergence(llama_cpp_logits(quantised, TOKENS), alone(runner, TOKENS)) < 5e-3
