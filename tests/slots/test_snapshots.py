@@ -2,9 +2,12 @@
 
 import pytest
 
+from manyslot.native.runtime.kv_pool import page_stride
+from manyslot.native.settings import NativeSettings
 from manyslot.slots.events import Failed, Token
 from manyslot.slots.request import Cancel, Sampling
 from manyslot.slots.runner import DUMMY_PAGE, PAGE_TOKENS
+from tests.native.test_budget import model_of
 from tests.slots.driver import Driver, text
 from tests.slots.fakes import PAGE_BYTES, POISON, FakeSampler
 
@@ -149,18 +152,19 @@ def test_any_prefix_whose_window_is_cached_is_a_hit():
 
 
 def test_a_long_sequence_of_gemma_4s_shape_holds_under_900_mib():
-    """The 26B model has 20 KiB of full KV for a token, and 200 KiB in a window of 1,024."""
-    driver, held_kib = Driver.with_snapshots("windowed", 32768, window_tokens=1024), []
+    model, settings = model_of("gemma4-26b-a4b"), NativeSettings()
+    full, window = (page_stride(layouts(settings).values()) for layouts in (model.kv_layouts, model.window_layouts))
+    driver, held_bytes = Driver.with_snapshots("windowed", 32768, window_tokens=model.window_tokens), []
 
     def weigh(plan):
         (span,) = plan
         if len(span.tokens) == 1:
-            held_kib.append(PAGE_TOKENS * (20 * len(span.pages) + 200 * len({*span.window_pages} - {DUMMY_PAGE})))
+            held_bytes.append(full * len(span.pages) + window * len({*span.window_pages} - {DUMMY_PAGE}))
 
     driver.runner.inspect = weigh
     driver.runner.machine.position_ms = 0
     computed_for(driver, text(1, 32700), None)
-    assert len(held_kib) >= 67 and max(held_kib) < 900 << 10
+    assert len(held_bytes) >= 67 and 840 << 20 < max(held_bytes) < 900 << 20
 
 
 @both_kinds
