@@ -84,6 +84,10 @@ class RuleBuilder:
     def rule(self, body: str) -> str:
         return self.define("r" + digest(body), body)
 
+    def lazy(self, body: str) -> str:
+        """Defines a terminal that ends at its shortest match."""
+        return self.define(f"l{digest(body)}[lazy]", self.terminal(body)).removesuffix("[lazy]")
+
     def either(self, ways: Iterable[str | None]) -> str | None:
         """None stands for a rule that nothing fits."""
         distinct = [way for way in dict.fromkeys(ways) if way is not None]

@@ -50,10 +50,13 @@ def quoted(text: str) -> str:
     return f'/"{spellings(text)}"/'
 
 
-def plain(ranges: Ranges, but: str = "") -> str:
-    """Matches one character of `ranges` as it is, unless `but` holds it."""
-    allowed = _within(_within(ranges, *EVERY), *complement(union((ord(letter),) * 2 for letter in but)))
-    ends = (dict.fromkeys(pair) for pair in allowed)
+def without(ranges: Ranges, letters: str) -> Ranges:
+    return _within(ranges, *complement(union((ord(letter),) * 2 for letter in letters)))
+
+
+def plain(ranges: Ranges) -> str:
+    """Matches one character of `ranges` as it is."""
+    ends = (dict.fromkeys(pair) for pair in _within(ranges, *EVERY))
     members = "".join("-".join(verbatim(chr(code)) for code in pair) for pair in ends)
     return f"[{members}]" if members else r"[^\s\S]"
 

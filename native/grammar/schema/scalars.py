@@ -6,7 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Final
 
-from manyslot.native.grammar.schema.builder import CHARACTERS_PER_WORK, RuleBuilder, counts
+from manyslot.native.grammar.schema.builder import CHARACTERS_PER_WORK, RuleBuilder
 from manyslot.native.grammar.schema.document import Keywords
 from manyslot.native.grammar.schema.numbers import Bound, between, exact, number_spellings, whole_bound
 from manyslot.native.grammar.schema.patterns import FORMATS, MAX_REPEAT, BrokenPattern, Translation, translate
@@ -62,6 +62,9 @@ def string_body(builder: RuleBuilder, parts: list[Keywords], listed: list[str] |
             terms.clear()
     wanted = list(_patterns(builder, parts, quoting))
     if not terms:
+        if quoting.is_lazy and least > 1:
+            builder.unenforced.add("minLength")
+            least = 1
         if most is not None and not (most <= MAX_REPEAT and builder.may_count((least, most, *wanted), most)):
             builder.unenforced.add("maxLength")
             most = None
@@ -69,7 +72,7 @@ def string_body(builder: RuleBuilder, parts: list[Keywords], listed: list[str] |
             builder.unenforced.add("minLength")
             least = 0
         if least or most is not None:
-            length = quoting.counted(counts(least, most)) if most != 0 else quoting.around("")
+            length = quoting.counted(least, most) if most != 0 else quoting.around("")
             if not wanted:
                 return length
             wanted.append((" ".join(["minLength"] * bool(least) + ["maxLength"] * (most is not None)), length))

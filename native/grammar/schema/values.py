@@ -120,8 +120,9 @@ class ValueWriter:
             if "integer" in kinds:
                 yield "number", number_rule(builder, parts, values("integer", "number"), whole="number" not in kinds)
             for quoting in notation.quotings if "string" in kinds else ():
-                if body := string_body(builder, parts, values("string"), quoting):
-                    yield "string", builder.terminal(body)
+                body = string_body(builder, parts, values("string"), quoting)
+                if body and (listed is not None or quoting.takes_limits or body == quoting.any()):
+                    yield "string", builder.lazy(body) if quoting.is_lazy else builder.terminal(body)
             for kind, write in (("array", self._array), ("object", self._object)):
                 if kind in kinds and listed is None:
                     yield kind, write(parts, depth)

@@ -17,8 +17,10 @@ from manyslot.server.chat.formats.phrases import (
     common_end,
     common_start,
     fixed_start,
+    is_tag,
     left_stripped,
     phrase_of,
+    right_stripped,
     solid,
     stripped,
     without_end,
@@ -119,10 +121,12 @@ class Learner:
         )
         tail = last_words if has_text_after_calls else two.rpartition(arguments_end)[2] if has_second else tail
         headings, openings = self._around_text(phrase_of(opening), with_text.partition(_FIRST)[0])
-        trailer = self._last_words(tail)
+        tags, trailer = self.tags, self._last_words(tail)
         if ID in first_opening and not openings:
             raise _Unreadable
         example = self._written(_calling({"PARAMETER": "VALUE"})).replace(_FIRST, "NAME").strip()
+        # Gemma 4 does. Unlike `<think>`, such tags are not what an answer may quote.
+        thinks_anywhere = tags and tags.opening.startswith("<|") and is_tag(tags.closing) and not headings
         return Layout(
             headings=headings,
             ending=self._ending,
@@ -133,8 +137,7 @@ class Learner:
             separator=separator,
             trailer=trailer,
             has_text_after_calls=has_text_after_calls,
-            # Gemma 4 thinks anywhere in a reply. Unlike `<think>`, such tags are not what an answer may quote.
-            stray_thinking=self.tags if self.tags and self.tags.opening.startswith("<|") and not headings else None,
+            stray_thinking=tags if thinks_anywhere else None,
             example=example.partition("".join(self._ending[:1]) or "\0")[0],
         )
 
@@ -166,7 +169,7 @@ class Learner:
         after_value = common_start(phrase_of(between), phrase_of(tail))
         to_next_key, ending = phrase_of(between)[len(after_value) :], stripped(phrase_of(tail)[len(after_value) :])
         before_key = common_end(phrase_of(head), to_next_key)
-        number_lead = stripped(phrase_of(lead))
+        number_lead = right_stripped(phrase_of(lead))
         if not (ending and number_lead) or {NAME, ID} & {*to_next_key, *after_value, *number_lead, ending[0]}:
             raise _Unreadable
         written = {kind: self._after_key(value) for kind, value in _SAMPLES.items()}
@@ -180,7 +183,7 @@ class Learner:
             quotes = PYTHON_QUOTES if quote in PYTHON_QUOTES else (quote,)
         else:
             quotes = PYTHON_QUOTES if "'probe-value'" in written["object"] + written["array"] else ()
-            leads |= {kind: stripped(phrase_of(text))[: len(number_lead)] for kind, text in written.items() if text}
+            leads |= {kind: phrase_of(text)[: len(number_lead)] for kind, text in written.items() if text}
             if not (closing := "".join(stripped(after_value))):
                 raise _Unreadable
             blank_before = before_string[len(before_string.rstrip()) :]

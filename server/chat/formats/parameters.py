@@ -128,9 +128,8 @@ class Parameters:
         closings: tuple[str, ...] = (raw.blank_after + raw.closing, raw.closing)
         if raw.has_cdata and parser.take(len((yield from parser.ahead(CDATA[0])))):
             closings = (CDATA[1] + raw.closing,)
-        elif parser.take(len((yield from parser.ahead(raw.blank_before)))):
+        elif parser.take(len((yield from parser.ahead(raw.blank_before)))) and "string" in types:
             closings = closings if (yield from parser.ahead(raw.closing)) else closings[:1]
-            closings = closings if "string" in types else (raw.closing,)
         if closing := (yield from parser.until(closings, value.add, trim=False)):
             parser.take(len(closing))
             value.finish()

@@ -19,7 +19,7 @@ ID: Final = "\0id"  # stands for a call's id or number, which the server replace
 _ID_CHARACTERS: Final = "[A-Za-z0-9_-]"
 _ID_RUN: Final = re.compile(_ID_CHARACTERS + "*")
 _TAG: Final = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]{2,}\]")
-_PART: Final = re.compile(rf'{_TAG.pattern}|<[^<>\s"]+|\w+|\s+|.')
+_PART: Final = re.compile(rf'{_TAG.pattern}|<[^<>\s"]+|[^\W\d]+|\d+|\s+|.')
 _LABEL: Final = re.compile(r"(probe_called\d|probe000\d)")
 _JSON_SIGNS: Final = frozenset('{}[],:"')
 
@@ -47,8 +47,12 @@ def left_stripped(phrase: Phrase) -> Phrase:
     return tuple(dropwhile(str.isspace, phrase))
 
 
+def right_stripped(phrase: Phrase) -> Phrase:
+    return left_stripped(phrase[::-1])[::-1]
+
+
 def stripped(phrase: Phrase) -> Phrase:
-    return left_stripped(left_stripped(phrase)[::-1])[::-1]
+    return right_stripped(left_stripped(phrase))
 
 
 def fixed_start(phrase: Phrase) -> Phrase:

@@ -78,7 +78,7 @@ WAYS = {
     "wrapped": Way('{"name": "{{ name }}", "parameters": ' + JSON + "}", "<|action|><|plugin|>\n%s<|done|>", "\n"),
     "fenced": Way("```json\n" + OBJECT + "\n```", separator="\n"),
     "typed": Way(
-        '<use tool="{{ name }}" n="{{ number }}">'
+        '<use tool="{{ name }}" id="call_{{ number }}">'
         + each('<with key="{{ key }}" text="{{ "yes" if value is string else "no" }}">' + RAW + "</with>")
         + "</use>"
     ),
@@ -95,6 +95,6 @@ WAYS = {
         thoughts=" for myself<|sep|>%s<|done|>next",
         text=" for you<|sep|>%s{{ '<|done|>next' if turn.tool_calls }}",
     ),
-    "unmarked": Way("{{ name }}(" + each("{{ key }}=" + PYTHON, ", ") + ")", "[%s]", ", "),
+    "unmarked": Way("{{ name }}(" + each("{{ key }} = " + PYTHON, ", ") + ")", "[%s]", ", "),
 }
 TEMPLATES = {name: way.template() for name, way in WAYS.items()}

@@ -140,9 +140,11 @@ def test_the_schema_gives_an_unquoted_value_its_type(schema, text, value):
 
 @pytest.mark.parametrize("name", ["qwen", "gemma", "lfm", "cdata"])
 def test_a_string_keeps_its_limits_and_an_open_schema_takes_anything(name):
-    tools = tool_of(day=TEXT | {"format": "date"}, short=TEXT | {"maxLength": 2})
-    assert allows(name, call_text(name, {"day": "2024-02-29", "short": "雨<"}, "f"), tools)
-    for wrong in ({"day": "2023-02-29"}, {"short": "abc"}):
+    tools = tool_of(
+        day=TEXT | {"format": "date"}, short=TEXT | {"minLength": 1, "maxLength": 2}, long=TEXT | {"maxLength": 2000}
+    )
+    assert allows(name, call_text(name, {"long": "é" * 1500, "day": "2024-02-29", "short": "雨<"}, "f"), tools)
+    for wrong in ({"day": "2023-02-29"}, {"short": "abc"}, {"short": ""}):
         assert not allows(name, call_text(name, wrong, "f"), tools)
     anything = {"a": {"b c": [1, {"d": "e"}, []], "f": {}}, "g": "h"}
     text, tools = call_text(name, anything, "f"), (Tool("f", "", {}),)
