@@ -56,6 +56,8 @@ class Isa:
     attention_rows, attention_vectors = 3, 4
     register_class = {"x86_64": "v", "aarch64": "w"}.get(platform.machine())
     unpacks_small_blocks = False  # as well as K-quants, for a large batch
+    rounds_to_unpack = 4  # from which that pays
+    prefetch_bytes = 2048  # how far a single round reads ahead, over all stripes
     signed_offset = 0  # what signed weights must be raised by to suit `dot4`
 
     @property

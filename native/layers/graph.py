@@ -17,6 +17,7 @@ from manyslot.native.kernels.rows import CopyRows, DecodeRows, LookUpArguments
 from manyslot.native.runtime.pass_inputs import AttentionWork
 from manyslot.native.runtime.table import Count, Label, Numbers, Table
 from manyslot.native.runtime.weights import ExpertMatrices, Matrix
+from manyslot.native.settings import LARGEST_PASS_TOKENS
 
 
 def row_stride(row_bytes: int) -> int:
@@ -64,6 +65,7 @@ Reads = tuple[Matrix | ExpertMatrices | AttentionWork | StateLayout, Rows]
 
 class Graph:
     def __init__(self, library: Library, most_tokens: int, widest_row: int, workers: int) -> None:
+        assert most_tokens <= LARGEST_PASS_TOKENS, "the matmul has room for no more"
         self.table, self.library, self.workers = Table(), library, workers
         self._most_tokens, self._widest_row = most_tokens, widest_row
         self._buffers: dict[tuple[str, int, int], NDArray[np.uint8]] = {}

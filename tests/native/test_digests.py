@@ -20,7 +20,7 @@ from manyslot.native.compiler.library import host_isas
 from manyslot.native.convert.llama_shape import LlamaShape
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.kernels.matmul.formats import FORMATS
-from manyslot.native.kernels.matmul.matmul import MOST_COLUMNS_TO_UNPACK
+from manyslot.native.kernels.matmul.matmul import STRIP_COLUMNS
 from manyslot.native.layers.rope import Rope, cosines_and_sines
 from manyslot.native.loader import read_model
 from manyslot.slots.runner import Span
@@ -139,8 +139,8 @@ def test_a_reference_confirms_the_outputs_of_each_digest(stored, name):
     assert confirmed_digest(path, CASES[name]) == expected
 
 
-def test_wide_matrices_are_too_wide_to_unpack():
-    assert WIDE.feed_forward_width > MOST_COLUMNS_TO_UNPACK
+def test_wide_matrices_have_a_first_a_middle_and_a_last_strip():
+    assert WIDE.feed_forward_width > 2 * STRIP_COLUMNS
 
 
 def test_ropes_formulas_are_accurate_and_give_stored_bits():

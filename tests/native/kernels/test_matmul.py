@@ -21,7 +21,7 @@ from tests.support.guard_pages import guard_buffers
 from tests.support.instruction_sets import ISAS
 from tests.support.models import SLOW_QUANTS
 
-ROWS, COLUMNS, TOKENS = 75, 512, 27
+ROWS, COLUMNS, TOKENS = 75, 512, 50
 library = cache(Library)
 pytestmark = pytest.mark.parametrize("isa", ISAS)
 every_format = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
