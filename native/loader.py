@@ -73,7 +73,7 @@ def check_tensors(file: GgufFile, model: Model) -> None:
     scales = {scale_name(name): shape[:-2] or (1,) for name, shape in matrices.items() if EMBEDDING not in name}
     scales = {name: shape for name, shape in scales.items() if not name.endswith(ROUTER_INPUT_SCALE)}
     shapes |= {name: shape for name, shape in scales.items() if name in file.tensors}
-    known = {*shapes, *model.spare_tensors}
+    known = {*shapes, *model.spare_tensors, *map(scale_name, model.spare_tensors)}
     if unknown := [name for name in file.tensors if name not in known and not name.endswith(UNUSED_SCALES)]:
         raise Unsupported(f"has the tensor {min(unknown)[:80]!r}, without which it would run wrongly")
     for name, shape in shapes.items():

@@ -1,5 +1,6 @@
 """No tensor that llama.cpp can use costs a file the native back end."""
 
+import re
 from dataclasses import replace
 from itertools import cycle
 
@@ -52,6 +53,26 @@ def test_scale_tensors_multiply_their_matrices_and_each_expert(tmp_path, name, q
     expected = llama_cpp_logits(scaled, TOKENS)
     assert kl_divergence(expected, native_logits(scaled)) < (1e-4 if quant == "F16" else 5e-3)
     assert kl_divergence(expected, native_logits(plain)) > 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tiny-qwen35", "tiny-qwen35moe", "tiny-gemma4", "tiny-gemma4moe"])
+def test_so_they_do_in_the_newer_families(tmp_path, name):
+    """NVFP4 files have a delta net's tensors apart, and may have K and V in layers that read another's."""
+    shape, random = SHAPES[name], np.random.default_rng(0)
+    shape = replace(shape, fused=()) if "qwen" in name else shape
+    plain = write_random_model(tmp_path / "plain.gguf", shape, "F16")
+    shapes = {name: tensor.shape for name, tensor in GgufFile(plain).tensors.items()}
+    unread = {f"blk.2.attn_{part}.weight": (256, 256) for part in "kv" if name == "tiny-gemma4"}
+    added = [floats(name, np.ones(sizes)) for name, sizes in unread.items()]
+    for tensor, sizes in (shapes | unread).items():
+        if len(sizes) > 1 and re.search(
+            r"attn_|ffn_(gate|up|gate_up|down)(_exps|_shexp)?\.|ssm_(out|alpha|beta)", tensor
+        ):
+            added.append(floats(scale_name(tensor), random.uniform(0.5, 1.3, sizes[:-2] or 1)))
+    scaled = changed(plain, shape, *added)
+    expected = llama_cpp_logits(scaled, TOKENS)
+    assert kl_divergence(expected, native_logits(scaled)) < 1e-4 < 1e-2 < kl_divergence(expected, native_logits(plain))
 
 
 def test_a_scale_of_the_wrong_shape_is_refused(tmp_path):
