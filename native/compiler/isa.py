@@ -57,7 +57,7 @@ class Isa:
     register_class = {"x86_64": "v", "aarch64": "w"}.get(platform.machine())
     unpacks_small_blocks = False  # as well as K-quants, for a large batch
     rounds_to_unpack = 4  # from which that pays
-    prefetch_bytes = 2048  # how far a single round reads ahead, over all stripes
+    most_prefetch_bytes = 2048
     signed_offset = 0  # what signed weights must be raised by to suit `dot4`
 
     @property

@@ -21,6 +21,7 @@ from manyslot.native.settings import LARGEST_PASS_TOKENS
 
 T = TypeVar("T")
 STRIP_COLUMNS = 2048
+PREFETCH_BYTES = 2048  # over all stripes
 
 
 class MatmulArguments(NamedTuple, Generic[T]):
@@ -69,7 +70,7 @@ class Matmul:
         pace = (rounds + (CACHE_LINE_BYTES - 1)) // rounds.at_least(1)
         carried = e.stack(LARGEST_PASS_TOKENS * 4 * isa.tile_rows)
         block_bytes = Encoding.for_weights(weights, isa).block_bytes
-        near_blocks = -(-isa.prefetch_bytes // (weights.block_bytes * isa.tile_rows))
+        near_blocks = blocks_ahead(weights, isa, tokens)
 
         with e.loop(0, blocks, width := strip_blocks(weights, a.columns, rounds)) as start:
             count, packed = width.at_most(blocks - start), tile_start.moved(start)
@@ -154,6 +155,12 @@ class Matmul:
                     total.set(total.get() + e.load(places[cell], isa.floats))
             for cell, total in sums.items():
                 e.store(places[cell], total.get())
+
+
+def blocks_ahead(weights: Format, isa: Isa, tokens: Value) -> Value:
+    """Says how far a single round prefetches. More tokens leave the core less room to run ahead by itself."""
+    distance = ((tokens - 1) * PREFETCH_BYTES).at_least(PREFETCH_BYTES).at_most(isa.most_prefetch_bytes)
+    return (distance - 1) // (weights.block_bytes * isa.tile_rows) + 1
 
 
 def strip_blocks(weights: Format, columns: Value, rounds: Value) -> Value:
