@@ -11,7 +11,7 @@ MODEL_FLAGS := -m --model --model=% -hf -hfr --hf-repo --hf-repo=%
 NAMES_A_MODEL = $(filter $(MODEL_FLAGS),$(ARGS))$(LLAMA_ARG_MODEL)$(LLAMA_ARG_HF_REPO)
 
 .PHONY: help install install-dev run test lint format test-slow test-install test-converter test-arm test-numa differential
-.PHONY: test-agents test-lm-eval test-systemd test-container test-templates test-router test-rpc test-gpu fuzz soak
+.PHONY: test-amx test-agents test-lm-eval test-systemd test-container test-templates test-router test-rpc test-gpu fuzz soak
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -61,6 +61,9 @@ test-lm-eval: install-dev ## Compare lm-evaluation-harness's scores with transfo
 
 test-arm: install-dev ## Run the kernel tests on an emulated Arm CPU; needs qemu-user and mmdebstrap
 	@PYTHON=$(BIN)/python bash scripts/test_arm.sh $(ARGS)
+
+test-amx: install-dev ## Run the AMX kernels written out, and on an emulated Xeon; needs binutils and mmdebstrap
+	@PYTHON=$(BIN)/python bash scripts/test_amx.sh $(ARGS)
 
 test-systemd: install-dev ## Check the unit and the notify protocol; needs systemd-analyze
 	@$(BIN)/pytest -m '' tests/deploy/test_systemd.py $(ARGS)

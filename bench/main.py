@@ -111,6 +111,16 @@ def run_sweep(session: Session) -> None:
         Sweep(targets, workloads, options.users, session.model, seed, *sizes, gauge, windows).run(results.runs, record)
 
 
+def run_evidence(session: Session) -> None:
+    from manyslot.bench.modes import evidence  # loads the compiler
+
+    if session.options.url:
+        raise BenchError("Evidence is about this machine's own server. Drop --url.")
+    session.record(evidence.check_instruction_sets, len(evidence.provable_sets()) + 1)
+    run_sweep(session)
+    print(f"Please send {session.options.json} to manyslot's maintainers.", file=sys.stderr)
+
+
 def _targets(session: Session) -> list[Target]:
     options, targets = session.options, []
     if not options.model and (not options.url or options.peer or options.peer_results):
@@ -192,6 +202,7 @@ def run_soak(session: Session) -> None:
 
 MEASURING_MODES: Final[dict[str, Callable[[Session], None]]] = {
     "sweep": run_sweep,
+    "evidence": run_evidence,
     "scenarios": run_scenarios,
     "engine": run_engine,
     "overhead": run_overhead_or_idle,

@@ -5,6 +5,7 @@ import json
 import math
 import shlex
 import sys
+import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Final
@@ -19,6 +20,7 @@ RESERVED_FIELDS: Final = ("prompt", "stream", "n_predict", "max_tokens", "max_co
 FLAG_LISTS: Final = ("--flags", "--peer-flags")
 MODES: Final = {
     "sweep": "Speed and latency over HTTP as users are added. This is the default mode.",
+    "evidence": "The proof of every instruction set of this CPU, and then the sweep, saved in a file to send us.",
     "scenarios": "Eight situations in which servers are known to fail.",
     "engine": "Steps of chosen sizes without HTTP, split by kernel, waiting and Python.",
     "overhead": "Streamed tokens/s through the real server and engine, with a model that costs nothing.",
@@ -130,8 +132,9 @@ def _add_engine(add: Callable[..., Any]) -> None:
 
 
 def _add_shared(mode: str, add: Callable[..., Any]) -> None:
-    add("--json", type=Path, metavar="FILE", help="save the results here, after every point")
-    if mode in ("sweep", "report"):
+    saved = f"evidence-{time.strftime('%Y%m%d-%H%M%S')}.json" if mode == "evidence" else None
+    add("--json", type=Path, default=saved, metavar="FILE", help="save the results here, after every point")
+    if mode in ("sweep", "evidence", "report"):
         add("--plot", type=Path, metavar="FILE", help="draw speed against users: .png, .svg or .pdf")
     if mode == "report":
         return
@@ -140,7 +143,7 @@ def _add_shared(mode: str, add: Callable[..., Any]) -> None:
     if mode != "engine":
         add("--flags", type=_words, default=[], help='more flags for manyslot, such as "-ub 128"')
         add("--timeout", type=_positive, default=1800.0, help="seconds for a start or a request (%(default)g)")
-    if mode in ("sweep", "scenarios"):
+    if mode in ("sweep", "evidence", "scenarios"):
         add("--peer", metavar="BINARY", help="a llama-server, or a command with its flags, to start and compare")
         add("--peer-flags", type=_words, default=[], help="more flags for the peer")
         add("--only-peer", action="store_true", help="leave manyslot out")
@@ -155,6 +158,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         add[mode] = modes.add_parser(mode, help=description, description=description, allow_abbrev=False).add_argument
         _add_shared(mode, add[mode])
     _add_sweep(add["sweep"])
+    _add_sweep(add["evidence"])
     _add_engine(add["engine"])
     names = ", ".join(SCENARIOS)
     add["scenarios"]("--only", type=_some_of(SCENARIOS), default=list(SCENARIOS), metavar="NAMES", help=names)

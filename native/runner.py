@@ -13,6 +13,7 @@ from manyslot.native.host.topology import Host, read_host
 from manyslot.native.layers.forward import Forward
 from manyslot.native.layers.passes import Passes
 from manyslot.native.loader import read_model
+from manyslot.native.runtime.isa_choice import proven_library
 from manyslot.native.runtime.kv_pool import KvPool
 from manyslot.native.runtime.pass_inputs import PassInputs
 from manyslot.native.runtime.state_pool import StatePool
@@ -28,15 +29,20 @@ class NativeRunner:
     """A paged `Runner`. The thread that makes it becomes worker 0, and should be the one that runs it."""
 
     def __init__(
-        self, file: GgufFile, settings: NativeSettings, host: Host | None = None, draft: DraftNeeds | None = None
+        self,
+        file: GgufFile,
+        settings: NativeSettings,
+        host: Host | None = None,
+        draft: DraftNeeds | None = None,
+        library: Library | None = None,
     ) -> None:
         host = host or read_host()
         self.model = model = read_model(file, settings)
         self.budget = budget = plan_memory(model, settings, loaded_bytes(file), host.available_bytes, draft)
         self.pool_pages = budget.pool_pages
-        self.library = Library(settings.isa)
+        self.library = library or proven_library(settings.isa)
         self.workers = Workers(self.library, place_workers(host, settings))
-        log.info("Kernels: %s, on %d workers.", self.library.isa.name, self.workers.count)
+        log.info("Kernels: %s, on %d workers.", self.library.description, self.workers.count)
         self.weights = Weights(file, self.library, self.workers)
         self.pool = KvPool(model.kv_layouts(settings), self.pool_pages, self.workers)
         self.page_bytes = self.pool.page_bytes

@@ -63,7 +63,7 @@ class Trace(Forward):
         self.attention: Counter[AttentionWork] = Counter()
         self.delta_rules: Counter[StateLayout] = Counter()
         self.others: Counter[tuple[Label, int]] = Counter()  # by label and tiles per token
-        no_compiler: Any = SimpleNamespace(isa=isa, address=lambda kernel: 0)
+        no_compiler: Any = SimpleNamespace(isa=isa, matrix_unit_tokens={}, address=lambda kernel: 0)
         no_workers: Any = SimpleNamespace(seats=[Seat()])
         inputs = PassInputs(1, workers, model.vocabulary)
         pools = [KvPool(model.kv_layouts(settings) | model.window_layouts(settings), 1, no_workers)]

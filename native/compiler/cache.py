@@ -48,14 +48,14 @@ class KernelCache:
         identity = f"{llvmlite.__version__} {llvm.llvm_version_info} {llvm.get_process_triple()} {cpu} {features}"
         texts = sorted(source.read_bytes() for source in with_imports([Path(__file__), *sources]))
         self.digest = hashlib.sha256(b"\0".join([f"{identity} {variant}".encode(), *texts])).hexdigest()[:24]
-        self._directory = cache_directory() / folder / self.digest
+        self.directory = cache_directory() / folder / self.digest
         self._engines: list[Any] = []
         self._warned = False
         self.compiled = 0
 
     def load(self, name: str, build_ir: Callable[[], str], symbol: str = "kernel") -> int:
         """The address of `symbol`. `name` must change whenever anything outside the sources changes the IR."""
-        path = self._directory / f"{name}.o"
+        path = self.directory / f"{name}.o"
         code = self._read(path)
         if code is None:
             log.info("Compiling the kernel %s for this CPU, once.", name)

@@ -72,6 +72,10 @@ class Isa:
     def tile_rows(self) -> int:
         return self.lanes * self.panels
 
+    def is_permitted(self) -> bool:
+        """Asks the operating system, on a CPU that has the features."""
+        return True
+
     def in_order(self, value: Value) -> Value:
         """Costs no instruction, but makes the compiler compute this here. Left alone, it loads first and spills."""
         if not self.register_class:

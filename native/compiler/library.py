@@ -10,14 +10,14 @@ from typing import Protocol
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from manyslot.native.compiler import arm, x86
+from manyslot.native.compiler import amx, arm, x86
 from manyslot.native.compiler.cache import KernelCache
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import Value
 from manyslot.native.errors import StartupError
 
-FASTEST_FIRST = (x86.Avx512Vnni(), x86.AvxVnni(), x86.Avx512Bw(), x86.Avx2(), arm.ArmDotProduct(), Isa())
+FASTEST_FIRST = (amx.Amx(), x86.Avx512Vnni(), x86.AvxVnni(), x86.Avx512Bw(), x86.Avx2(), arm.ArmDotProduct(), Isa())
 
 
 class Kernel(Protocol):
@@ -36,7 +36,7 @@ def host_features() -> frozenset[str]:
 def host_isas() -> list[Isa]:
     """Lists the instruction sets that this CPU can run, fastest first."""
     features = host_features()
-    return [isa for isa in FASTEST_FIRST if features.issuperset(isa.features)]
+    return [isa for isa in FASTEST_FIRST if features.issuperset(isa.features) and isa.is_permitted()]
 
 
 def module_text(kernel: Kernel, isa: Isa) -> str:
@@ -68,8 +68,8 @@ class Library:
         if isa_name != "auto" and isa_name not in runnable:
             raise StartupError(f"This CPU cannot run --isa {isa_name}. Choose from: auto, {', '.join(runnable)}.")
         self.isa = runnable.get(isa_name, fastest)
-        # A slower set gets none of the host's extras, so that its code is what such a CPU would run.
-        extras = host_features().intersection(self.isa.extras if self.isa is fastest else ())
+        # Only a set that the fastest builds on gets the host's extras. Another's code is what its own CPUs run.
+        extras = host_features().intersection(self.isa.extras if isinstance(fastest, type(self.isa)) else ())
         self.cache = KernelCache(
             "kernels",
             [
@@ -81,7 +81,16 @@ class Library:
             ",".join(f"+{name}" for name in (*self.isa.features, *self.isa.tuning, *sorted(extras))),
             describe(self.isa),
         )
+        # From how many tokens AMX pays, for each way of using it. It changes no bit, so it is no part of the digest.
+        self.matrix_unit_tokens: dict[str, int] = {}
         self._addresses: dict[Kernel, int] = {}
+
+    @property
+    def description(self) -> str:
+        if not isinstance(self.isa, amx.Amx):
+            return self.isa.name
+        uses = [f"from {tokens} tokens for weights in {way}" for way, tokens in self.matrix_unit_tokens.items()]
+        return f"{self.isa.name} ({', '.join(uses) or 'unused, since VNNI was timed to be as fast'})"
 
     def address(self, kernel: Kernel) -> int:
         if kernel not in self._addresses:

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from manyslot.native.files.keys import Keys, Unsupported
 from manyslot.native.kernels import moe
-from manyslot.native.kernels.matmul.matmul import Matmul
+from manyslot.native.kernels.matmul.on_amx import matmul_for
 from manyslot.native.layers.forward import Forward, Projection, Shapes, tensor_name
 from manyslot.native.layers.graph import Graph, Rows, width_limit
 from manyslot.native.runtime.table import Count, Label, Numbers
@@ -203,7 +203,7 @@ def grouped_matmul(
     for part, activations in zip(parts, inputs, strict=True):
         matrix = part.matrices[0]
         arguments = moe.GroupedMatmulArguments(
-            matmul=g.library.address(Matmul(matrix.format, activations.stride)),
+            matmul=g.library.address(matmul_for(g.library, matrix.format, activations.stride)),
             groups=groups.address,
             group_count_at=groups.count.address,
             portions=part.portions.ctypes.data,

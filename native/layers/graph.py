@@ -12,7 +12,8 @@ from manyslot.native.host.memory import reserve
 from manyslot.native.kernels.delta_net import StateLayout
 from manyslot.native.kernels.matmul.encode import RUN_VALUES, Encode, EncodeArguments, Encoding, Source
 from manyslot.native.kernels.matmul.finish import Finish, FinishedMatmul
-from manyslot.native.kernels.matmul.matmul import Matmul, MatmulArguments
+from manyslot.native.kernels.matmul.matmul import MatmulArguments
+from manyslot.native.kernels.matmul.on_amx import matmul_for
 from manyslot.native.kernels.rows import CopyRows, DecodeRows, LookUpArguments
 from manyslot.native.runtime.pass_inputs import AttentionWork
 from manyslot.native.runtime.table import Count, Label, Numbers, Table
@@ -171,7 +172,7 @@ class Graph:
             arguments: tuple[int, ...] = MatmulArguments(
                 matrix.portions.ctypes.data, matrix.columns, activations.address, rows.count.address, *place, adds
             )
-            kernel: Kernel = Matmul(matrix.format, activations.stride)
+            kernel = matmul_for(self.library, matrix.format, activations.stride)
             if matrix.biases is not None or cap:
                 operand = float_bits(cap) if matrix.biases is None else matrix.biases.ctypes.data
                 arguments += Finish(self.library.address(kernel), operand)

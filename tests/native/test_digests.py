@@ -11,21 +11,24 @@ from itertools import accumulate, pairwise, product
 from pathlib import Path
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 import pytest
 
 from manyslot.bench.model_shapes import SHAPES
 from manyslot.native.compiler.isa import Modern
-from manyslot.native.compiler.library import host_isas
+from manyslot.native.compiler.library import Library, host_isas
 from manyslot.native.convert.llama_shape import LlamaShape
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.kernels.matmul.matmul import STRIP_COLUMNS
 from manyslot.native.layers.rope import Rope, cosines_and_sines
 from manyslot.native.loader import read_model
+from manyslot.native.runtime import proof
+from manyslot.native.runtime.isa_choice import STORED_DIGEST
 from manyslot.slots.runner import Span
 from tests.support.exact_models import ExactRandom, digest, write_exact_model
-from tests.support.instruction_sets import DAILY_ISAS, REAL_ISAS
+from tests.support.instruction_sets import ONLY_PROVED, REAL_ISAS
 from tests.support.models import FAMILY_SHAPES, SLOW_QUANTS
 from tests.support.references import decoded, float_logits, kl_divergence, llama_cpp_logits
 from tests.support.runners import open_runner
@@ -69,18 +72,17 @@ ISAS = [isa.name for isa in host_isas() if isinstance(isa, Modern)]
 # Compiling is what takes time. Other tests have compiled most of these kernels for the CPU's best set, but not for the
 # other sets, nor for wide rows.
 QUICK_ON_EVERY_SET = ("Q8_0", "mixtral-Q4_K_M", "gemma3-kv-q8_0")
+DAILY_PROOFS = {REAL_ISAS[0], *ONLY_PROVED}
 QUICK_AND_WIDE = ("wide-F16", "wide-Q4_K")
 
 
 def marks_of(name, isa=REAL_ISAS[0]):
+    if (name, isa) == ("mixtral-Q4_K_M", "emulated-amx"):  # experts
+        return []
     is_cheap = (
         isa == REAL_ISAS[0] and name not in SLOW_QUANTS and (name in QUICK_AND_WIDE or not name.startswith("wide-"))
     )
-    return (
-        []
-        if is_cheap or (name in QUICK_ON_EVERY_SET and (isa in DAILY_ISAS or isa not in REAL_ISAS))
-        else [pytest.mark.slow]
-    )
+    return [] if is_cheap or (name in QUICK_ON_EVERY_SET and isa not in ONLY_PROVED) else [pytest.mark.slow]
 
 
 def tokens_of(case):
@@ -143,6 +145,29 @@ def test_wide_matrices_have_a_first_a_middle_and_a_last_strip():
     assert WIDE.feed_forward_width > 2 * STRIP_COLUMNS
 
 
+def confirmed_proof():
+    for kind in proof.KINDS:
+        blocks = proof.noisy_blocks(kind, 64, 768)
+        floats = np.where(proof.noise("signs", 45, 768) < 128, np.float32(-1), np.float32(1))  # quantised without loss
+        product, weights = proof.Product(Library(), kind, blocks, floats), gguf.dequantize(blocks.reshape(64, -1), kind)
+        error = product.multiply(proof.vector_matmul(product.weights), 45) - floats @ weights.T.astype(np.float64)
+        assert (np.abs(error) < 2e-6 * np.abs(weights).sum(axis=1)).all()
+    (only,) = set(proof.digests_of(Library()))
+    return only
+
+
+@pytest.mark.skipif(not ISAS, reason="needs fused multiply-add")
+def test_a_reference_confirms_the_proof():
+    assert confirmed_proof() == STORED_DIGEST.read_text().strip()
+
+
+@pytest.mark.parametrize(
+    "isa", [pytest.param(isa, marks=[pytest.mark.slow] * (isa not in DAILY_PROOFS)) for isa in ISAS]
+)
+def test_the_proof_has_its_stored_digest(isa):
+    assert set(proof.digests_of(Library(isa))) == {STORED_DIGEST.read_text().strip()}
+
+
 def test_ropes_formulas_are_accurate_and_give_stored_bits():
     frequencies = Rope(128, 5e5).frequencies()
     np.testing.assert_allclose(frequencies, 5e5 ** -(np.arange(64) / 64), rtol=1e-15)
@@ -158,3 +183,4 @@ if __name__ == "__main__":
             weights = write_exact_model(path, case.shape, case.quant)
             digests[name] = {"weights": weights, "outputs": confirmed_digest(path, case)}
     DIGESTS.write_text(json.dumps(digests, indent=1) + "\n")
+    STORED_DIGEST.write_text(confirmed_proof() + "\n")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from manyslot.native.compiler.library import Library
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import describe, place_workers
 from manyslot.native.host.shares import node_tiles, node_workers, share
@@ -56,7 +57,7 @@ def local_fraction(what, regions, node):
 
 
 def least_local(folder, seats):
-    with closing(NativeRunner(GgufFile(folder / "model.gguf"), SETTINGS)) as runner:
+    with closing(NativeRunner(GgufFile(folder / "model.gguf"), SETTINGS, library=Library())) as runner:
         assert np.array_equal(runner.run(PLAN).logits, np.load(folder / "logits.npy")), "the logits differ"
         pins = [os.sched_getaffinity(thread.native_id) for thread in threading.enumerate()]
         assert pins == [{seat.cpu} for seat in seats], f"the workers run on {pins}"
@@ -79,7 +80,7 @@ def prepare(folder):
 
     shape = replace(SHAPES["tiny-llama-3.2"], layers=8, kv_heads=4)
     model = write_random_model(folder / "model.gguf", shape, "Q4_0")
-    with closing(NativeRunner(GgufFile(model), replace(SETTINGS, threads=1))) as runner:
+    with closing(NativeRunner(GgufFile(model), replace(SETTINGS, threads=1), library=Library())) as runner:
         np.save(folder / "logits.npy", runner.run(PLAN).logits)
 
 

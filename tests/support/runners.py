@@ -7,13 +7,14 @@ from manyslot.native.host.topology import Cpu, Host
 from manyslot.native.runner import NativeRunner
 from manyslot.native.settings import NativeSettings
 from manyslot.slots.runner import Span
+from tests.support.instruction_sets import library_of
 
 
 class OnePoolRunner(NativeRunner):
     """For plans that are written by hand: page n stands for window page n + 1 too."""
 
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
+    def __init__(self, file, settings, host):
+        super().__init__(file, settings, host, library=library_of(settings.isa))
         self.page_bytes += self.windows.page_bytes if self.windows else 0
 
     def run(self, plan):

@@ -1,7 +1,8 @@
 """The body of a matmul's inner loop: one block of a tile's weights, times the same block of a few tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter, Variable
 from manyslot.native.compiler.isa import BlockOperands, Cell, GroupOperands, Isa
@@ -30,6 +31,37 @@ class Prefetcher:
             self._e.prefetch(self._address.get() + self._streams[fetch % count])
             if fetch % count == count - 1:
                 self._address.set(self._address.get() + self._stride)
+
+
+class Scaling(NamedTuple):
+    """Turns the integer dots of one panel's block into floats."""
+
+    scale: Value
+    bias: Value | None
+    bias_pairs: int  # of its groups' bias factors, if it has any
+    bias_pair: Callable[[int], Value]
+
+    @classmethod
+    def of(cls, weights: Quantised, reader: Quantised | Unpacked, header: Block, part: int) -> "Scaling":
+        bias = reader.bias(header) if weights.bias and reader.bias else None
+        pairs = weights.groups // 2 if weights.bias_factors else 0
+        return cls(reader.scale_of(header, part), bias, pairs, lambda pair: header["bias_pairs"].load(pair))
+
+    def in_registers(self) -> "Scaling":
+        return self._replace(bias_pair=[self.bias_pair(pair) for pair in range(self.bias_pairs)].__getitem__)
+
+    def term(self, e: Emitter, isa: Isa, dot: Value, sums_at: Value) -> Value:
+        """The bias multiplies the sum of a token's activations, each times its group's bias factor."""
+        term = dot.to(F32) * self.scale
+        if self.bias is None:
+            return term
+        if not self.bias_pairs:
+            return isa.fma(self.bias, e.load(sums_at, F32), term)
+        total = e.constant(0, isa.integers)
+        for pair in range(self.bias_pairs):
+            sums = e.load(sums_at + 4 * pair, I32).splat(isa.lanes)
+            total = isa.dot2(total, self.bias_pair(pair), sums)
+        return isa.fma(self.bias, total.to(F32), term)
 
 
 @dataclass(frozen=True)
@@ -66,13 +98,10 @@ class InnerLoop:
         for part in range(weights.scales):
             operands = self._operands(weights, unpacked if is_unpacked else weights, blocks, headers, part)
             dots = isa.block_dots(e, operands)
-            biases = [reader.bias(header) for header in headers] if weights.bias and reader.bias else []
-            scales = [reader.scale_of(header, part) for header in headers]
+            scalings = [Scaling.of(weights, reader, header, part) for header in headers]
             for token, token_scale in self._broadcasts(self.encoding.scale_at):
-                for panel, scale in enumerate(scales):
-                    term = dots[token, panel].to(F32) * scale
-                    if biases:
-                        term = isa.fma(biases[panel], self._activation_sum(weights, token, headers[panel]), term)
+                for panel, scaling in enumerate(scalings):
+                    term = scaling.term(e, isa, dots[token, panel], self._address(token, self.encoding.extras_at))
                     total = self.sums[token, panel]
                     total.set(isa.in_order(isa.fma(term, token_scale, total.get())))
 
@@ -100,17 +129,6 @@ class InnerLoop:
 
         signed, offset, largest = weights.signed, self.encoding.offset, weights.largest_weight
         return BlockOperands(self.tokens, weights.laps, count, quads, signed, offset, largest, group)
-
-    def _activation_sum(self, weights: Quantised, token: int, header: Block) -> Value:
-        """Returns what the bias multiplies: the sum of a token's activations, each times its group's bias factor."""
-        e, isa, sums_at = self.e, self.isa, self.encoding.extras_at
-        if not weights.bias_factors:
-            return e.load(self._address(token, sums_at), F32).splat(isa.lanes)
-        total = e.constant(0, isa.integers)
-        for pair in range(weights.groups // 2):
-            sums = e.load(self._address(token, sums_at + 4 * pair), I32).splat(isa.lanes)
-            total = isa.dot2(total, header["bias_pairs"].load(pair), sums)
-        return total.to(F32)
 
     def _prefetch(self, part: int, parts: int) -> None:
         for prefetcher in self.prefetchers:

@@ -6,6 +6,7 @@ import pytest
 from manyslot.bench.limits import ModelCosts
 from manyslot.bench.main import main
 from manyslot.bench.modes.overhead import STEP_RECORD, idle_seconds
+from tests.support.instruction_sets import REAL_ISAS
 from tests.support.server import running_server
 
 
@@ -66,6 +67,13 @@ def test_every_scenario_plays_and_the_counted_ones_hold(bench, tiny_model):
     assert all(finding.values for finding in played.results.findings), played.out
     holding = {finding.name for finding in played.results.findings if finding.holds}
     assert holding >= {"long-chat", "taking-turns", "shared-prompt", "full-pool", "same-answers"}, played.out
+
+
+@pytest.mark.slow
+def test_evidence_holds_a_proof_of_each_instruction_set_and_the_sweep(bench, tiny_model):
+    results = bench("evidence", "-m", tiny_model, "--users", "2", "--lengths", "8/4", "--no-limit").results
+    assert [finding.name for finding in results.findings if finding.holds] == REAL_ISAS[:-1]
+    assert [(run.users, run.measures.failures) for run in results.runs] == [(2, {})]
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def test_a_second_start_compiles_only_what_was_damaged(tmp_path, monkeypatch):
     file = GgufFile(write_random_model(tmp_path / "model.gguf", "tiny", "Q8_0"))
 
     def start():
-        with closing(NativeRunner(file, NativeSettings(pool_tokens=64))) as runner:
+        with closing(NativeRunner(file, NativeSettings(pool_tokens=64), library=Library())) as runner:
             return runner.library.cache.compiled, runner.run([Span(0, 0, [1, 2, 3], [0], 1)]).logits.copy()
 
     compiled, logits = start()

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from manyslot.bench.random_model import FLOAT_KINDS, random_matrix, write_scales
-from manyslot.native.compiler.library import Library
 from manyslot.native.files.gguf_file import BLOCK_SIZES, GgufFile
 from manyslot.native.files.gguf_writer import PlannedTensor, write_gguf
 from manyslot.native.host.shares import Seat
@@ -18,11 +17,11 @@ from manyslot.native.runtime.table import Count, Numbers
 from manyslot.native.runtime.weights import Weights
 from manyslot.native.runtime.workers import Workers
 from tests.support.guard_pages import guard_buffers
-from tests.support.instruction_sets import ISAS
+from tests.support.instruction_sets import ISAS, library_of
 from tests.support.models import SLOW_QUANTS
 
 ROWS, COLUMNS, TOKENS = 75, 512, 50
-library = cache(Library)
+library = cache(library_of)
 pytestmark = pytest.mark.parametrize("isa", ISAS)
 every_format = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.name)
 some_slowly = pytest.mark.parametrize(
