@@ -30,6 +30,6 @@ def check_instruction_sets(program: Program, model: ModelCosts) -> Iterator[Find
             yield Finding(model.digest, "manyslot", name, f"It {failure}.", {}, holds=False)
         else:
             library.matrix_unit_tokens = timings.matrix_unit_tokens
-            rates = (f"{rate:,.0f} in {what[:-3]}" for what, rate in timings.gops.items() if what.endswith(" 64"))
-            summary = f"{library.description} gives the stored bits. GOP/s at 64 tokens: {', '.join(rates)}."
+            rates = (f"{rate:,.0f} for {what}" for what, rate in timings.gops.items() if what.endswith(" 64"))
+            summary = f"{library.description} gives the stored bits. One core's GOP/s: {', '.join(rates)}."
             yield Finding(model.digest, "manyslot", name, summary, timings.gops, holds=True)

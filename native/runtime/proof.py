@@ -127,7 +127,7 @@ def time_products(library: Library) -> dict[str, float]:
 
 
 def timing_name(kind: Kind, way: Way, tokens: int) -> str:
-    return f"{kind.name} {way.__name__} {tokens}"
+    return f"{kind.name}{' on AMX' if way is amx_matmul else ''} x {tokens}"
 
 
 def where_amx_pays(gops: Mapping[str, float]) -> dict[str, int]:

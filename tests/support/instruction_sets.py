@@ -131,7 +131,7 @@ def library_of(isa="auto"):
     """Skips the proof, and takes AMX from a count of tokens that leaves the vector units some to unpack for."""
     made = library.Library(isa)
     if isinstance(made.isa, Amx):
-        made.matrix_unit_tokens = {"one plane": 24, "two planes": 24}
+        made.matrix_unit_tokens = {"one plane": 47, "two planes": 47}
     return made
 
 

@@ -95,7 +95,7 @@ def test_timing_takes_whichever_is_faster(monkeypatch):
     monkeypatch.setattr(proof.time, "perf_counter", lambda: now[0])
     gops = proof.time_products(Library("emulated-amx"))
     assert proof.where_amx_pays(gops) == {"one plane": 32, "two planes": 48}
-    assert proof.where_amx_pays(gops | {"Q4_K amx_matmul 256": gops["Q4_K vector_matmul 256"]}) == {"one plane": 32}
+    assert proof.where_amx_pays(gops | {"Q4_K on AMX x 256": gops["Q4_K x 256"]}) == {"one plane": 32}
 
 
 @pytest.mark.slow
