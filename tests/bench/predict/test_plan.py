@@ -55,7 +55,7 @@ def test_smt_siblings_add_nothing_to_the_peaks():
         ("nodes = 2", "node = 2", "'node' is unknown"),
         ("= 384", "= nan", "core_int8_gops must be"),
         ('"0-47"', '"0-384"', "cpuset must be"),
-        ('"avx512-vnni"', '"amx"', "isa must be one of"),
+        ('"avx512-vnni"', '"sse2"', "isa must be one of"),
         ("version = 1", "version", "line 2"),
     ],
 )
