@@ -136,8 +136,13 @@ class HistoryRenderer:
         def label() -> str:
             return f"probe{next(numbers)}x"
 
+        def arguments(call: ToolCall) -> str:
+            """Keeps their form, since a template may skip all but an object."""
+            forms: dict[type, str] = {dict: '{"key": "%s"}', list: '["%s"]'}
+            return forms.get(type(call.parsed_arguments()), "%s") % label()
+
         def labelled(turn: Message) -> Message:
-            calls = tuple(ToolCall(call.id, label(), f'{{"key": "{label()}"}}') for call in turn.tool_calls)
+            calls = tuple(ToolCall(call.id, label(), arguments(call)) for call in turn.tool_calls)
             content = label() if turn.content.strip() else turn.content
             return Message(turn.role, content, turn.reasoning and "thought", calls, turn.tool_call_id, turn.name)
 

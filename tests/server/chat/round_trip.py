@@ -9,7 +9,8 @@ from manyslot.server.chat.sandbox import RenderLimits
 from tests.native.grammar.spelling import Speller
 
 TEXT = {"type": "string"}
-EDIT = {"type": "object", "properties": {"old": TEXT, "line": {"type": "integer"}}, "required": ["old"]}
+CLOSED = {"additionalProperties": False}  # Command R+'s template fails on an object without it
+EDIT = {"type": "object", "properties": {"old": TEXT, "line": {"type": "integer"}}, "required": ["old"]} | CLOSED
 WRITE = Tool(
     "write_file",
     "Writes a file.",
@@ -24,7 +25,7 @@ WRITE = Tool(
             "ratio": {"type": "number"},
             "force": {"type": "boolean"},
             "edits": {"type": "array", "items": EDIT},
-            "options": {"type": "object", "properties": {"deep": {"type": "boolean"}, "label": TEXT}},
+            "options": {"type": "object", "properties": {"deep": {"type": "boolean"}, "label": TEXT}} | CLOSED,
         },
         "required": ["path", "text"],
     },
@@ -57,12 +58,15 @@ def read(syntax, pieces):
     return message.reasoning, message.content, [(call.name, call.parsed_arguments()) for call in message.tool_calls]
 
 
-def written_reply(chat, reply, thinking, end_tokens):
-    """Returns the prompt, and what the template adds to it for `reply`, up to an end token. None if it adds nothing."""
+def written_reply(chat, reply, thinking, end_tokens, instructions="(?!)"):
+    """Returns the prompt, and what the template adds to it for `reply`, up to an end token. None if it adds nothing.
+
+    `instructions` matches what the template writes after the last message, whichever that is.
+    """
     prompt = chat.prepare(Conversation((QUESTION,), TOOLS, thinking=thinking, parallel_calls=True))
     given = {"enable_thinking": thinking, "preserve_reasoning": True, "add_generation_prompt": False}
     whole = chat.template.render(chat.template.variables([QUESTION, reply], TOOLS, given), RenderLimits())
-    header, whole = (text.rpartition(QUESTION.content)[2] for text in (prompt.text, whole))
+    header, whole = (re.sub(instructions, "", text.rpartition(QUESTION.content)[2]) for text in (prompt.text, whole))
     tags, thoughts = chat.thinking_tags, ""
     if prompt.syntax.thinking_open and tags.closing not in whole:  # the template leaves earlier thoughts out
         thoughts = THOUGHT + tags.closing

@@ -56,6 +56,9 @@ HABITS = {
     "refuses empty turns": refusing("not turn.content and not turn.tool_calls"),
     "wants results to have a name": refusing("turn.role == 'tool' and not turn.name"),
     "wants arguments to be an object": refusing("turn.tool_calls | rejectattr('function.arguments', 'mapping') | list"),
+    "skips arguments that are no object": each_turn(
+        TURN + CALLS.replace("tool_calls", "tool_calls if call.function.arguments is mapping")
+    ),
     "refuses thoughts beside a call": refusing("turn.tool_calls and turn.reasoning_content"),
     "takes a single message": "({{ messages[-1].content }})",
 }

@@ -12,8 +12,10 @@ END_TOKENS = """
     <sep> <|tool_response> <seed:eos> <|END_OF_TURN_TOKEN|> <|ifm|im_end|> <|end_of_msg|> <end_of_sentence> [e~[
     <SPECIAL_12> <｜end▁of▁sentence｜> <|role_end|> </assistant> <｜hy_eos:opensource｜> <|content_model_end_sampling|>
 """.split()  # noqa: SIM905, RUF001
+COMMAND_R_INSTRUCTIONS = r"(?s)<\|START_OF_TURN_TOKEN\|><\|SYSTEM_TOKEN\|>.*?<\|END_OF_TURN_TOKEN\|>"
 # docs/tools.md gives the reasons.
 NOT_LEARNED = ("MiniMax-M3",)
+TEXT_OUT_OF_PLACE = ("openai-gpt-oss-120b", "llm-jp-llm-jp-4.1-8b-thinking", "google-gemma-4-31B-it")
 UNESCAPED_QUOTES = ("LFM2.5-8B-A1B", "LFM2.5-VL")
 
 
@@ -29,11 +31,10 @@ def test_what_the_template_writes_is_read_back(path):
     calls = calls_of(ARGUMENTS | ({"text": "One line,\nand another."} if path.stem in UNESCAPED_QUOTES else {}))
     counts = []
     for thinking in (True, False):
-        # Harmony's templates write text beside a call as thoughts.
-        beside = ANSWER * (chat.template.format.name != "harmony")
+        beside = ANSWER * (path.stem not in TEXT_OUT_OF_PLACE)
         for content, made in ((ANSWER, ()), ("", calls[:1]), ("", calls), (beside, calls[:1])):
             if len(made) < 2 or chat.template.caps["supports_parallel_tool_calls"]:
                 reply = Message("assistant", content, THOUGHT * thinking, made)
-                prompt, text = written_reply(chat, reply, thinking, END_TOKENS)
+                prompt, text = written_reply(chat, reply, thinking, END_TOKENS, COMMAND_R_INSTRUCTIONS)
                 counts += [assert_taken(prompt, text, reply)] if text else []
     assert any(counts)
