@@ -96,7 +96,7 @@ class Lifecycle:
         thread.shutdown(wait=False)
         (model, defaults), ready = await asyncio.gather(loading, connection.ready)
         self._middleware.memory.grow_into(ready.spare_bytes)
-        open_requests = OpenRequests(self._config, connection.send, ready.pool_pages, model.facts.name)
+        open_requests = OpenRequests(self._config, connection.send, ready.load, model.facts.name)
         connection.on_report = open_requests.take_report
         return Service(self._config, model, defaults, ready, open_requests)
 

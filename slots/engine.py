@@ -18,6 +18,7 @@ from manyslot.slots.events import (
     Finished,
     Load,
     Report,
+    Shortage,
     Started,
     StepCost,
     failure,
@@ -73,7 +74,8 @@ class Engine:
         self._events: list[Event] = []
         self._queue = RequestQueue(settings.slots)
         snapshot_limits = settings.snapshot_bytes, settings.snapshots_per_request
-        self.scheduler = scheduler = Scheduler(runner, settings.running_slots, *snapshot_limits)
+        limit = Shortage.STATES if runner.states and settings.running_slots == settings.most_running else Shortage.BATCH
+        self.scheduler = scheduler = Scheduler(runner, settings.running_slots, limit, *snapshot_limits)
         self._speculator = Speculator(scheduler, settings.draft_model, clock) if settings.drafts else None
         self._planner = Planner(
             scheduler, sampler, settings.batch_tokens, settings.step_budget_ms, self._speculator, settings.scored_rows
@@ -126,7 +128,11 @@ class Engine:
     def load(self) -> Load:
         scheduler, pool = self.scheduler, self.scheduler.pool
         waiting = self._queue.waiting + len(scheduler.waiting)
-        return Load(scheduler.running, waiting, pool.size, pool.size - pool.available, len(pool.idle))
+        pages = pool.size, pool.size - pool.available, len(pool.idle)
+        load = scheduler.running, waiting, *pages, scheduler.shortage
+        if not (cache := scheduler.snapshots):
+            return Load(*load)
+        return Load(*load, cache.windows.usage, cache.states.usage, len(cache.snapshots), cache.cached_bytes)
 
     def _defect(self, tokens: Sequence[int]) -> str | None:
         vocabulary_size = self._settings.vocabulary_size

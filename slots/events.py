@@ -115,6 +115,23 @@ Ending = Finished | Failed | SlotDone
 Event = Started | Progress | Scored | Token | Embedded | Ending
 
 
+class Shortage(Enum):
+    """What keeps the oldest request that has a slot from running."""
+
+    KV_PAGES = auto()
+    WINDOW_PAGES = auto()
+    STATES = auto()
+    BATCH = auto()  # -b, or the runner's count of sequences, allows no more
+
+
+class Usage(NamedTuple):
+    """Counts window pages or recurrent states."""
+
+    total: int = 0
+    held: int = 0  # by running requests
+    cached: int = 0  # by snapshots alone
+
+
 class Load(NamedTuple):
     """The engine's state after a step."""
 
@@ -123,6 +140,11 @@ class Load(NamedTuple):
     pool_pages: int = 0
     held_pages: int = 0  # by running requests
     cached_pages: int = 0  # by the prefix cache alone
+    shortage: Shortage | None = None
+    window_pages: Usage = Usage()
+    states: Usage = Usage()
+    snapshots: int = 0
+    snapshot_bytes: int = 0  # that they alone hold
 
 
 class StepCost(NamedTuple):

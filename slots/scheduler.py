@@ -8,6 +8,7 @@ from manyslot.slots.cache.page_pool import PagePool, SharedPage, pages_for
 from manyslot.slots.cache.retention import REWRITTEN_TOKENS
 from manyslot.slots.cache.snapshots import SnapshotCache
 from manyslot.slots.cache.stock import Stock
+from manyslot.slots.events import Shortage
 from manyslot.slots.runner import PAGE_TOKENS, Runner, Span
 from manyslot.slots.slot import Slot
 
@@ -19,9 +20,17 @@ _PATIENCE_IN_OWN_LENGTHS = 2
 class Scheduler:
     """A slot is in one of three lists. The oldest that runs is never preempted for another, so every request ends."""
 
-    def __init__(self, runner: Runner, most_running: int, snapshot_bytes: int, snapshots_per_request: int) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        most_running: int,
+        running_limit: Shortage,
+        snapshot_bytes: int,
+        snapshots_per_request: int,
+    ) -> None:
+        """`running_limit` is what allows only `most_running`."""
         self._runner = runner
-        self._most_running = most_running
+        self._most_running, self._running_limit = most_running, running_limit
         self._sequences = count()
         self._prefill_chunks = 0
         self._lost: list[Slot] = []  # their states were in a batch that failed
@@ -31,6 +40,7 @@ class Scheduler:
         self.waiting: list[Slot] = []  # by arrival, without pages
         self.prefilling: list[Slot] = []  # in the order they are served
         self.decoding: list[Slot] = []
+        self.shortage: Shortage | None = None  # at the last admission
 
     @property
     def running(self) -> int:
@@ -88,13 +98,17 @@ class Scheduler:
 
     def admit_while_pages_last(self) -> list[Slot]:
         """Slots start in order of arrival, except that one which waits for a shared prefix holds up nobody."""
-        admitted = []
+        admitted, self.shortage = [], None
         for slot in self.waiting:
             if slot.leader in self.prefilling and len(slot.leader.shared) < slot.awaited_pages:
                 continue
             # Until pages are released or a prompt advances, looking up its prefix again would find the same.
             state = (self.pool.releases, self._prefill_chunks)
-            if self.running >= self._most_running or slot.refused_in_state == state:
+            if self.running >= self._most_running:
+                self.shortage = self._running_limit if self.pool.available else Shortage.KV_PAGES
+                break
+            if slot.refused_in_state == state:
+                self.shortage = slot.shortage
                 break
             cached = self.pool.longest_prefix(slot.request.cache_scope, slot.tokens, slot.reusable_tokens)
             hit = self.snapshots.longest_hit(cached) if self.snapshots else cached
@@ -102,8 +116,8 @@ class Scheduler:
             if slot.leader:
                 self._ask_for_snapshot(slot.leader, slot.awaited_pages)
                 continue
-            if not self._start(slot, hit):
-                slot.refused_in_state = state
+            if shortage := self._start(slot, hit):
+                slot.refused_in_state, slot.shortage, self.shortage = state, shortage, shortage
                 break
             if not slot.started:
                 self._ask_for_snapshot(slot, len(cached))
@@ -209,16 +223,17 @@ class Scheduler:
             # A chat's own next turn may miss by one page, if its template rewrites the end of the earlier prompt.
             marks[tokens] = marks.get(tokens, False) or pages > len(slot.shared) + 1
 
-    def _start(self, slot: Slot, hit: list[SharedPage]) -> bool:
-        if not self._fits(slot, hit):
-            return False
+    def _start(self, slot: Slot, hit: list[SharedPage]) -> Shortage | None:
+        """Returns what keeps it from starting, if anything does."""
+        if shortage := self._shortage(slot, hit):
+            return shortage
         sequence = next(self._sequences)
         granted = self._runner.fork(sequence, hit[-1].sequence if hit else None, len(hit) * PAGE_TOKENS)
         if granted < len(hit) * PAGE_TOKENS:
             hit = hit[: granted // PAGE_TOKENS]
-            if not self._fits(slot, hit):
+            if shortage := self._shortage(slot, hit):
                 self._runner.drop(sequence)
-                return False
+                return shortage
             if granted % PAGE_TOKENS:
                 self._runner.truncate(sequence, len(hit) * PAGE_TOKENS)
         self.pool.hold(hit)
@@ -228,17 +243,19 @@ class Scheduler:
         slot.pages = [shared.page for shared in hit]
         slot.pages += [self.pool.allocate() for _ in range(len(hit), pages_for(len(slot.tokens)))]
         self._join_prefills(slot)
-        return True
+        return None
 
-    def _fits(self, slot: Slot, hit: list[SharedPage]) -> bool:
-        if self.snapshots:
-            running = self.prefilling + self.decoding
-            reaches = ((other.holdings, len(other.tokens) + PAGE_TOKENS * other.may_grow) for other in running)
-            if not self.snapshots.fits(hit, len(slot.tokens), reaches):
-                return False
+    def _shortage(self, slot: Slot, hit: list[SharedPage]) -> Shortage | None:
+        """KV pages come first, since a small pool also caps the window pages and the states."""
         spare = self.pool.available - pages_for(len(slot.tokens)) + sum(shared.references > 0 for shared in hit)
         # Without a next page for those that run, the newcomer would be preempted as soon as its prompt was paid for.
-        return spare >= self.running or spare >= sum(other.may_grow for other in self.prefilling + self.decoding)
+        if spare < self.running and spare < sum(other.may_grow for other in self.prefilling + self.decoding):
+            return Shortage.KV_PAGES
+        if not self.snapshots:
+            return None
+        running = self.prefilling + self.decoding
+        reaches = ((other.holdings, len(other.tokens) + PAGE_TOKENS * other.may_grow) for other in running)
+        return self.snapshots.shortage(hit, len(slot.tokens), reaches)
 
     def _join_prefills(self, slot: Slot) -> None:
         place = self._place_among_prefills(slot.pending_tokens)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from manyslot.slots.cache.page_pool import SharedPage
 from manyslot.slots.cache.snapshots import Holdings
+from manyslot.slots.events import Shortage
 from manyslot.slots.request import Pooling, Request
 from manyslot.slots.runner import PAGE_TOKENS
 
@@ -41,6 +42,7 @@ class Slot:
     leader: "Slot | None" = None  # is computing a prefix that this one shares
     awaited_pages: int = 0
     refused_in_state: tuple[int, int] | None = None
+    shortage: Shortage | None = None  # why it was refused
 
     def __post_init__(self) -> None:
         self.tokens = array("I", self.request.tokens)

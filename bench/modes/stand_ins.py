@@ -31,7 +31,7 @@ def free(path: Path, config: Config) -> Backend:
         return Outputs(logits[: sum(span.logit_rows for span in plan)], hidden)
 
     backend.runner.run = run  # type: ignore[method-assign]
-    return backend._replace(checks_drafts=False)
+    return backend._replace(draft_types=())
 
 
 def watched(path: Path, config: Config) -> Backend:

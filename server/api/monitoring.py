@@ -88,6 +88,10 @@ async def status(http: Request) -> Response:
                 "held_pages": load.held_pages,
                 "cached_pages": load.cached_pages,
             },
+            "window_pages": load.window_pages._asdict(),
+            "states": load.states._asdict(),
+            "snapshots": {"count": load.snapshots, "bytes": load.snapshot_bytes},
+            "shortage": load.shortage.name.lower() if load.shortage else None,
             "totals": {
                 "prompt_tokens": totals.prompt_tokens,
                 "cached_tokens": totals.cached_tokens,

@@ -44,7 +44,7 @@ class Service:
     ) -> None:
         self.config = config
         self.model, self.vocabulary, self.chat = model.facts, model.vocabulary, model.chat
-        self.defaults = replace(defaults, drafts=ready.drafts)
+        self.defaults = replace(defaults, draft_types=ready.draft_types)
         self.context_tokens = ready.context_tokens  # n_ctx: the limit for one request
         self.backend, self.usable_slots = ready.backend, ready.slots
         self.open_requests = open_requests

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from manyslot.server.generation.choice import Choice
 from manyslot.server.generation.updates import ratio
 from manyslot.server.logs import dropped_lines
-from manyslot.slots.events import Load, Report, StepCost, Token
+from manyslot.slots.events import Load, Report, Shortage, StepCost, Token
 
 _MILLISECONDS: Final = (1, 2.5, 5, 10, 25, 50, 75, 100, 150, 250, 500)
 _SECONDS: Final = (*(bound / 1000 for bound in _MILLISECONDS), 1, 2.5, 5, 10, 30, 60, 180, 600)
@@ -53,9 +53,9 @@ class Totals:
 
 
 class Metrics(Collector):
-    def __init__(self, model_name: str, pool_pages: int, running_and_waiting: Callable[[], tuple[int, int]]) -> None:
+    def __init__(self, model_name: str, load: Load, running_and_waiting: Callable[[], tuple[int, int]]) -> None:
         self.totals, self._scraped = Totals(), Totals()
-        self.load = Load(pool_pages=pool_pages)
+        self.load = load
         self._model_name = model_name
         self._running_and_waiting = running_and_waiting
         self._registry = CollectorRegistry()
@@ -201,3 +201,19 @@ class Metrics(Collector):
         yield CounterMetricFamily("manyslot:log_lines_dropped", "Lines that a pipe or disk missed.", dropped_lines())
         yield GaugeMetricFamily("manyslot:pool_pages", "Pages in the KV pool.", load.pool_pages)
         yield GaugeMetricFamily("manyslot:cached_pages", "Pages that only the prefix cache holds.", load.cached_pages)
+        windows, states = load.window_pages, load.states
+        for name, meaning, value in (
+            ("window_pages", "Pages in the pool of the layers with a sliding window.", windows.total),
+            ("held_window_pages", "Window pages that running requests hold.", windows.held),
+            ("cached_window_pages", "Window pages that only snapshots hold.", windows.cached),
+            ("states", "Recurrent states, for running requests and snapshots.", states.total),
+            ("held_states", "States that running requests hold.", states.held),
+            ("cached_states", "States that only snapshots hold.", states.cached),
+            ("snapshots", "Snapshots in the cache.", load.snapshots),
+            ("snapshot_bytes", "Memory that only snapshots hold, which --cache-ram bounds.", load.snapshot_bytes),
+        ):
+            yield GaugeMetricFamily(f"manyslot:{name}", meaning, value)
+        shortage = GaugeMetricFamily("manyslot:shortage", "1 while a request waits for want of this.", labels=["of"])
+        for kind in Shortage:
+            shortage.add_metric([kind.name.lower()], kind is load.shortage)
+        yield shortage

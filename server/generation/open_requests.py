@@ -17,6 +17,7 @@ from manyslot.slots.events import (
     Fault,
     Finish,
     Finished,
+    Load,
     Progress,
     Report,
     Scored,
@@ -34,10 +35,10 @@ def _error_of(event: Failed) -> ApiError:
 
 
 class OpenRequests:
-    def __init__(self, config: Config, send: Callable[[Command], None], pool_pages: int, model_name: str) -> None:
+    def __init__(self, config: Config, send: Callable[[Command], None], load: Load, model_name: str) -> None:
         self.open: dict[int, Choice] = {}  # in order of arrival
         self.last_in_slot: dict[int, Choice | SlotUse] = {}
-        self.metrics = Metrics(model_name, pool_pages, self.running_and_waiting)
+        self.metrics = Metrics(model_name, load, self.running_and_waiting)
         self.closed: ApiError | None = None  # why nothing more is admitted
         self.capacity = config.slots + config.max_queue
         self._send = send

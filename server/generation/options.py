@@ -39,7 +39,7 @@ class Options:
     timings_per_token: bool = False
     verbose: bool = False  # an OpenAI reply also holds /completion's
     reply_syntax: ReplySyntax = ReplySyntax()  # noqa: RUF009 (frozen). Of a chat.
-    drafts: bool = False  # the server's choice, only reported
+    draft_types: tuple[str, ...] = ()  # the server's choice, only reported
 
     @property
     def size_bytes(self) -> int:

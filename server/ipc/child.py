@@ -89,9 +89,8 @@ def _start(link: Link, lifeline: Lifeline) -> Engine:
     settings = replace(settings, scored_rows=scored_rows(spare_bytes, backend.vocabulary_size))
     engine = Engine(backend.runner, backend.sampler, settings)
     gc.freeze()  # or each full collection would walk the libraries' objects in mid-step
-    pool_pages = backend.runner.pool_pages
-    slots = settings.running_slots
-    link.send(Ready(settings.context_tokens, pool_pages, backend.description, settings.drafts, slots, spare_bytes))
+    drafts, slots = backend.draft_types, settings.running_slots
+    link.send(Ready(settings.context_tokens, engine.load, backend.description, drafts, slots, spare_bytes))
     return engine
 
 

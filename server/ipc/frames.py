@@ -10,6 +10,8 @@ import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, NamedTuple
 
+from manyslot.slots.events import Load
+
 _LENGTH_BYTES: Final = 8
 
 
@@ -17,9 +19,9 @@ class Ready(NamedTuple):
     """This is the engine's first message, unless that is a `StartupError`. Reports follow."""
 
     context_tokens: int
-    pool_pages: int
+    load: Load
     backend: Mapping[str, Any]  # its description
-    drafts: bool
+    draft_types: tuple[str, ...]  # those in use, as --spec-type names them
     slots: int  # that can run at once
     spare_bytes: int  # of memory, once the KV pool is full
 

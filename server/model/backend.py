@@ -28,7 +28,7 @@ class Backend(NamedTuple):
     trained_tokens: int
     most_running: int | None = None
     description: Mapping[str, Any] = {"name": "native"}  # the `engine` of /props
-    checks_drafts: bool = False  # whether a token's logits are the same however many tokens follow it
+    draft_types: tuple[str, ...] = ()  # none unless a token's logits are the same however many tokens follow it
     pulse: Callable[[], bytes] = bytes  # changes while a step makes progress, since one may take minutes
     drafter: Drafter | None = None
     draft_cache_bytes: int = 0  # what its KV and states take once they are full
@@ -49,7 +49,7 @@ def engine_settings(config: Config, backend: Backend) -> EngineSettings:
         config.batch_tokens,
         step_budget_ms=config.step_budget_ms or EngineSettings.step_budget_ms,
         most_running=backend.most_running,
-        drafts=config.drafts and backend.checks_drafts,
+        drafts=bool(backend.draft_types),
         draft_model=DraftModel(backend.drafter, *draft_limits) if backend.drafter else None,
         snapshot_bytes=config.snapshot_bytes,
         snapshots_per_request=config.checkpoints,

@@ -12,7 +12,7 @@ from manyslot.native.host.topology import read_host
 from manyslot.native.runner import NativeRunner
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.settings import NativeSettings
-from manyslot.server.flags.config import Config
+from manyslot.server.flags.config import MODEL_DRAFTS, MTP_DRAFTS, NGRAM_DRAFTS, Config
 from manyslot.server.model.backend import Backend, rope_overrides, start_loading_vocabulary
 from manyslot.server.model.draft_source import find_draft
 from manyslot.server.model.processors import worker_settings
@@ -39,12 +39,14 @@ def load(file: GgufFile, config: Config) -> Backend:
     drafter = draft and NativeDraftRunner(draft, runner).drafter()
     sampler = NativeSampler(runner.workers, vocabulary.result())
     sizes = vocabulary.result().size, runner.model.trained_context, runner.budget.most_running
-    backend = Backend(runner, sampler, *sizes, checks_drafts=True, pulse=runner.workers.pulse)
+    draft_types = (NGRAM_DRAFTS,) if config.drafts else ()
+    backend = Backend(runner, sampler, *sizes, draft_types=draft_types, pulse=runner.workers.pulse)
     if not draft:
         return backend
     log.info("Drafts: %s%s, while they pay.", "the MTP head in " if draft.is_head else "", draft.file.path.name)
     cache_bytes = runner.pool_pages * draft.needs.page_bytes + draft.needs.state_bytes
-    return backend._replace(drafter=drafter, draft_cache_bytes=cache_bytes)
+    both_types = *draft_types, MTP_DRAFTS if draft.is_head else MODEL_DRAFTS
+    return backend._replace(draft_types=both_types, drafter=drafter, draft_cache_bytes=cache_bytes)
 
 
 def native_settings(config: Config) -> NativeSettings:

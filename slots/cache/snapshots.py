@@ -8,6 +8,7 @@ from itertools import compress, count, islice
 from manyslot.slots.cache.page_pool import Prefix, SharedPage, pages_for
 from manyslot.slots.cache.retention import REWRITTEN_TOKENS, Retention, Snapshot, Trail, page_end
 from manyslot.slots.cache.stock import Stock
+from manyslot.slots.events import Shortage
 from manyslot.slots.request import Request
 from manyslot.slots.runner import DUMMY_PAGE, NO_STATE, PAGE_TOKENS, Runner, Span
 
@@ -94,12 +95,12 @@ class SnapshotCache:
     def window_of(self, hit: Sequence[SharedPage]) -> list[int]:
         return [self.window_page_of[hit[index].prefix] for index in window_indices(len(hit), self.window_tokens)]
 
-    def fits(self, hit: list[SharedPage], tokens: int, running: Iterable[tuple[Holdings, int]]) -> bool:
-        """Says whether a newcomer of so many tokens gets a state, and a window once the others have reached theirs."""
+    def shortage(self, hit: list[SharedPage], tokens: int, running: Iterable[tuple[Holdings, int]]) -> Shortage | None:
+        """A newcomer of so many tokens needs a state, and a window once the others have reached theirs."""
         if self.states.size and not self.states.available:
-            return False
+            return Shortage.STATES
         if not self.window_tokens:
-            return True
+            return None
         most_pages = pages_for(self.window_tokens - 1) + 1
         owed = sum(
             max(min(pages_for(reach), most_pages) - len(held.window_pages) + held.released_pages, 0)
@@ -107,7 +108,8 @@ class SnapshotCache:
         )
         last_window = hit[window_indices(tokens // PAGE_TOKENS, self.window_tokens).start :]
         in_use = sum(self.window_page_of[shared.prefix] in self.windows.users for shared in last_window)
-        return self.windows.available >= owed + min(pages_for(tokens), most_pages) - in_use
+        fits = self.windows.available >= owed + min(pages_for(tokens), most_pages) - in_use
+        return None if fits else Shortage.WINDOW_PAGES
 
     def start(self, held: Holdings, hit: list[SharedPage]) -> None:
         window = self.window_of(hit)

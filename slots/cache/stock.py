@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from heapq import heappop, heappush
 
+from manyslot.slots.events import Usage
+
 
 class Stock:
     """Running sequences and saves use a number, and snapshots keep it. It is free once nobody does either."""
@@ -18,6 +20,10 @@ class Stock:
     def available(self) -> int:
         """So many are free, or would be without the snapshots."""
         return self.size - len(self.users)
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self.size, len(self.users), self.available - len(self.free))
 
     @property
     def cached_bytes(self) -> int:

@@ -57,4 +57,4 @@ def load(path, config):
         return run(plan)
 
     backend.runner.run = noted_run
-    return backend._replace(sampler=sampler, checks_drafts=False)
+    return backend._replace(sampler=sampler, draft_types=())

@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from manyslot.bench.random_model import write_random_model
-from tests.server.talk import speaking_to, status
+from tests.server.talk import speaking_to, status, streaming, wait_until_idle
 from tests.support.models import SNAPSHOT_SHAPES
 from tests.support.server import running_server
 
@@ -24,7 +25,7 @@ TEMPLATE = TURNS + "{% if add_generation_prompt %}<|im_start|>assistant\n<think>
 def server(request, tmp_path_factory):
     path = write_random_model(tmp_path_factory.mktemp("snapshots") / "model.gguf", request.param)
     flags = ("-m", path, "-t", 1, "-c", 8192, "--kv-unified-per-slot", CONTEXT_TOKENS, "--chat-template", TEMPLATE)
-    with running_server(*flags) as running, speaking_to(running):
+    with running_server(*flags, "--metrics") as running, speaking_to(running):
         yield running
 
 
@@ -77,6 +78,22 @@ def test_so_does_one_whose_template_strips_the_earlier_thoughts(server):
         earlier_tokens = reply["usage"]["prompt_tokens"]
         messages.append({"role": "assistant", "content": "ab"})
     assert reply["choices"] == chat(server, messages[:-1], max_tokens=120, cache_prompt=False)["choices"]
+
+
+def test_status_and_metrics_count_window_pages_states_and_snapshots(server):
+    wait_until_idle(server)
+    before = status(server)
+    kind = "states" if before["states"]["total"] else "window_pages"
+    with streaming(server, [*range(300, 400)], ignore_eos=True) as events:
+        next(events)
+        assert status(server)[kind]["held"] > 0
+    wait_until_idle(server)
+    after, families = status(server), text_string_to_metric_families(server.http.get("/metrics").text)
+    assert after[kind]["total"] > after[kind]["cached"] > after[kind]["held"] == 0 and after["shortage"] is None
+    gauges = {family.name.removeprefix("manyslot:"): [each.value for each in family.samples] for family in families}
+    assert gauges[kind] + gauges[f"held_{kind}"] + gauges[f"cached_{kind}"] == [*after[kind].values()]
+    assert gauges["snapshots"] + gauges["snapshot_bytes"] == [*after["snapshots"].values()]
+    assert all(after["snapshots"].values()) and not any(gauges["shortage"])
 
 
 def test_with_swa_full_any_cached_prefix_is_reused(tmp_path):

@@ -54,6 +54,8 @@ def test_metrics_and_slots_report_it(servers):
     assert counted("draft_tokens") - before[0] == timings["draft_n"] >= counted("drafts") - before[2] > 0
     assert counted("accepted_tokens") - before[1] == timings["draft_n_accepted"]
     assert [server.http.get("/slots").json()[0]["speculative"] for server in servers] == [True, False]
+    settings = [complete(server, "a", n_predict=1)["generation_settings"] for server in servers]
+    assert [each["speculative.types"] for each in settings] == ["ngram-simple", "none"]
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 
 from manyslot.native.runtime.kv_pool import page_stride
 from manyslot.native.settings import NativeSettings
-from manyslot.slots.events import Failed, Token
+from manyslot.slots.events import Failed, Shortage, Token
 from manyslot.slots.request import Cancel, Sampling
 from manyslot.slots.runner import DUMMY_PAGE, PAGE_TOKENS
 from tests.native.test_budget import model_of
@@ -63,6 +63,26 @@ def test_a_prefix_first_seen_inside_a_longer_prompt_is_computed_once_for_all_who
     driver.ask(SYSTEM + text("first", 400))
     assert crowd(driver, [SYSTEM + text(user, 50) for user in range(16)]) == 608 + 16 * 50
     assert computed_for(driver, SYSTEM + text("late", 50))[0] == 50
+
+
+@pytest.mark.parametrize(
+    ("kind", "pool_tokens", "settings", "shortage"),
+    [
+        ("windowed", 16384, {"sequences": 2}, Shortage.WINDOW_PAGES),
+        ("recurrent", 16384, {"sequences": 2}, Shortage.STATES),
+        ("recurrent", 16384, {"most_running": 2}, Shortage.STATES),
+        ("recurrent", 16384, {"batch_tokens": 2}, Shortage.BATCH),
+        ("windowed", 512, {"sequences": 2}, Shortage.KV_PAGES),
+        ("recurrent", 512, {"sequences": 2}, Shortage.KV_PAGES),
+    ],
+)
+def test_the_load_says_what_a_waiting_request_lacks(kind, pool_tokens, settings, shortage):
+    driver = Driver.with_snapshots(kind, pool_tokens, **settings)
+    for user in range(12):
+        driver.send(text(user, 200), 20)
+    assert [driver.step().load.shortage for _ in range(3)] == [shortage] * 3
+    driver.run()
+    assert driver.engine.load.shortage is None
 
 
 @both_kinds

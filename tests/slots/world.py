@@ -257,6 +257,7 @@ class World:
             kept = [each.states for each in snapshots] + [dict(held.planned).values() for held in running]
             idle = audit_stock(cache.states, range(states.count), used, kept)
             cached_bytes += states.layers * states.layer_bytes * idle
+        assert cached_bytes == self.driver.engine.load.snapshot_bytes
         assert cached_bytes <= self.driver.settings.snapshot_bytes, "snapshots are over their budget"
 
     def audit_end(self):

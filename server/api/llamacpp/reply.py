@@ -7,7 +7,6 @@ import orjson
 
 from manyslot.server.api.sampling import SAMPLER_NAMES, SAMPLING_NUMBERS, WHOLE_CONTEXT, WINDOWS
 from manyslot.server.api.service import Service
-from manyslot.server.flags.config import NGRAM_DRAFTS
 from manyslot.server.generation.detokeniser import Pieces
 from manyslot.server.generation.options import RANDOM_SEED, Options
 from manyslot.server.generation.scores import ScoredToken
@@ -50,7 +49,7 @@ def numeric_settings(options: Options) -> dict[str, Any]:
         "n_probs": sampling.n_probs or 0,
         "timings_per_token": options.timings_per_token,
         "post_sampling_probs": sampling.post_sampling_probs,
-        "speculative.types": NGRAM_DRAFTS if options.drafts else "none",
+        "speculative.types": ",".join(options.draft_types) or "none",
         "chat_format": syntax.format.name,
         "reasoning_format": "deepseek" if syntax.thinking and not syntax.thoughts_in_content else "none",
         # Features that have no counterpart here, as llama-server reports them when they are off.

@@ -41,7 +41,7 @@ def _slot(number: int, service: Service, owner: int) -> dict[str, Any]:
     entry = {
         "id": number,
         "n_ctx": service.context_tokens,
-        "speculative": service.defaults.drafts,
+        "speculative": bool(service.defaults.draft_types),
         "is_processing": use is not None and use.is_open,
     }
     if use is None:

@@ -139,6 +139,27 @@ def test_it_names_the_other_causes_of_slowness(page, state, queued, headline):
     expect(page.locator("#headline")).to_have_text(headline)
 
 
+@pytest.mark.parametrize(
+    ("kind", "headline", "title"),
+    [
+        ("states", "Every state is in use", "Recurrent states 8"),
+        ("window_pages", "The window pool is full", "Window pool 256 tokens"),
+    ],
+)
+def test_it_shows_windows_and_states_on_a_model_that_has_them(page, kind, headline, title):
+    def short_of_them(route):
+        status = route.fetch().json() | {kind: {"total": 8, "held": 6, "cached": 2}, "shortage": kind}
+        status["snapshots"] = {"count": 2, "bytes": 40 << 20}
+        status["queue"] |= {"length": 1, "oldest_wait_s": 100.0}
+        route.fulfill(json=status)
+
+    expect(page.locator("#pool-note")).not_to_be_empty()
+    expect(page.locator("#snapshots-card")).to_be_hidden()
+    page.route("**/status", short_of_them)
+    expect(page.locator("#headline")).to_have_text(headline)
+    expect(page.locator("#snapshots-card")).to_have_text(f"{title} 75% in use25% in 2 snapshots (40 MiB)")
+
+
 def test_it_says_when_the_server_is_gone(page):
     page.route("**/status", lambda route: route.abort())
     expect(page.locator("#headline")).to_have_text("No answer from the server")

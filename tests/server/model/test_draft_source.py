@@ -138,6 +138,19 @@ def test_a_head_that_nobody_asked_for_gives_way_to_the_pool(loaded, caplog):
         loaded(f"-m qwen -md head {largest}")
 
 
+@pytest.mark.parametrize(
+    ("line", "types"),
+    [
+        ("-m with-head", ("ngram-simple", "draft-mtp")),
+        ("-m qwen -md gemma", ("ngram-simple", "draft-simple")),
+        ("-m qwen --spec-type draft-mtp", ("ngram-simple",)),
+        ("-m with-head --spec-type none", ()),
+    ],
+)
+def test_the_types_that_are_reported_are_those_in_use(loaded, line, types):
+    assert loaded(f"{line} -c 64").draft_types == types
+
+
 def test_slot_files_are_the_same_with_a_head_and_without(loaded):
     drafting, plain = loaded("-m with-head -c 64"), loaded("-m with-head -c 64 --spec-type none")
     assert drafting.drafter and drafting.runner.fingerprint == plain.runner.fingerprint
