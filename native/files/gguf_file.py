@@ -36,6 +36,8 @@ SCALAR_CODES = {
 LENGTH = struct.Struct("<Q")
 MOST_ENTRIES = 1 << 20
 CUT_SHORT = "is cut short. Download or copy it again"
+# They lie beside models in their repositories. The key is `general.type`.
+COMPANIONS = {"mmproj": "a projector for images or sound", "imatrix": "an importance matrix", "adapter": "an adapter"}
 
 
 class NewerKind(IntEnum):
@@ -211,6 +213,8 @@ class GgufFile(GgufPart):
 
     def __init__(self, path: str | Path) -> None:
         super().__init__(path)
+        if companion := COMPANIONS.get(str(self.metadata.get("general.type"))):
+            raise self.error(f"is {companion}, not a model. Give -m the model's own file")
         count, number = self.metadata.get("split.count", 1), self.metadata.get("split.no", 0)
         if type(count) is not int or type(number) is not int:
             raise self.error("is damaged: split.count or split.no is not a whole number")

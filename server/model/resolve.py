@@ -40,7 +40,10 @@ def _local_model(path: str) -> Path:
             cure = "Remove the blank space or line ending around the path"
         raise StartupError(f"The model {path!r} {defect}. {cure}.")
     if not os.path.exists(os.path.join(folder, "config.json")):
-        example = next(iter(sorted(Path(folder).glob("*.gguf"))), "a GGUF file")
+        from manyslot.server.model.hub import choose_gguf, gguf_models
+
+        chosen = choose_gguf(gguf_models(sorted(path.name for path in Path(folder).glob("*.gguf"))), "")
+        example = os.path.join(folder, chosen) if chosen else "a GGUF file"
         raise StartupError(f"{folder} has no config.json, so it is not a checkpoint folder. Give -m {example} instead.")
 
     from manyslot.native.convert.conversion import converted
