@@ -110,6 +110,7 @@ def plan_memory(
     window_pages, state_count = (each.least + int(granted * (each.wanted - each.least)) for each in (windows, states))
     if window_pages:
         _log_windows(window_pages, windows, settings)
+    _warn_without_snapshots(model, settings, windows, state_count)
     return Budget(pages, window_pages, state_count, _share_states(state_count, states) if state_count else None)
 
 
@@ -127,10 +128,14 @@ def _window_demand(model: Model, settings: NativeSettings, pool_pages: int, cont
 def _state_demand(model: Model, settings: NativeSettings, pool_pages: int) -> Demand:
     if not (layouts := model.state_layouts.values()):
         return Demand()
-    state_bytes, draft_bytes = sum(each.state_bytes for each in layouts), sum(each.draft_bytes for each in layouts)
+    state_bytes, draft_bytes = _state_bytes(model), sum(each.draft_bytes for each in layouts)
     # A running request has a page of its own, and so has a snapshot.
     running, snapshots = min(settings.slots, pool_pages), min(settings.snapshot_bytes // state_bytes, pool_pages)
     return Demand(state_bytes + draft_bytes, 1, running, running + snapshots)
+
+
+def _state_bytes(model: Model) -> int:
+    return sum(each.state_bytes for each in model.state_layouts.values())
 
 
 def _log_windows(pages: int, demand: Demand, settings: NativeSettings) -> None:
@@ -140,6 +145,18 @@ def _log_windows(pages: int, demand: Demand, settings: NativeSettings) -> None:
     else:
         whole = (pages - 1) // (demand.least - 1)
         log.info("Window pool: %s. That is %d whole windows for %d slots; others wait.", size, whole, settings.slots)
+
+
+def _warn_without_snapshots(model: Model, settings: NativeSettings, windows: Demand, states: int) -> None:
+    """People give llama-server `--cache-ram 0` to save memory, and there an idle slot still continues its chat."""
+    needed_bytes = _state_bytes(model) + max(windows.least - 2, 0) * windows.item_bytes
+    if settings.snapshot_bytes < needed_bytes:
+        cure = f"Each takes up to {-(-needed_bytes >> 20):,} MiB of --cache-ram, and --ctx-checkpoints must be above 0"
+    elif states == 1:  # a window's snapshot is its own pages, but a state's is a copy
+        cure = "A smaller -c leaves room for some"
+    else:
+        return
+    log.warning("There is no room for snapshots, so A CHAT'S EVERY TURN COMPUTES ITS WHOLE PROMPT. %s.", cure)
 
 
 def _share_states(count: int, demand: Demand) -> int:

@@ -87,6 +87,23 @@ def test_a_model_whose_one_state_does_not_fit_is_refused():
     assert budget_of("qwen3.6-27b", 250 * MIB).most_running == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "spare_bytes", "cache_mib", "cure"),
+    [
+        ("qwen3.5-4b", 4 * GIB, 0, "up to 51 MiB of --cache-ram"),
+        ("qwen3.5-4b", 4 * GIB, 51, None),
+        ("qwen3.6-27b", 250 * MIB, 8192, "A smaller -c"),
+        ("gemma4-31b", 20 * GIB, 512, r"up to 80\d MiB of --cache-ram"),
+        ("gemma4-31b", 20 * GIB, 1024, None),
+        ("llama-3-8b", 4 * GIB, 0, None),
+    ],
+)
+def test_start_up_warns_if_no_snapshot_fits(caplog, name, spare_bytes, cache_mib, cure):
+    budget_of(name, spare_bytes, snapshot_bytes=cache_mib * MIB)
+    warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert [bool(re.search(f"WHOLE PROMPT.*{cure}", warning)) for warning in warnings] == ([True] if cure else [])
+
+
 def test_without_snapshots_every_state_serves_a_request(caplog):
     caplog.set_level(logging.INFO)
     budget = budget_of("qwen3.5-4b", 4 * GIB, snapshot_bytes=0)
