@@ -27,7 +27,7 @@ from manyslot.native.runtime.weights import loaded_bytes
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.parser import parse
 from manyslot.server.model.backend import Backend, engine_settings
-from manyslot.server.model.draft_source import find_draft
+from manyslot.server.model.draft_source import find_draft, within_memory
 from manyslot.server.model.facts import apply_overrides
 from manyslot.server.model.native_backend import native_settings
 from manyslot.server.model.resolve import resolve_model
@@ -95,8 +95,8 @@ def plan(arguments: Sequence[str]) -> None:
         f"Peaks: {peaks.int8_ops_per_second / 1e9:,.0f} int8 GOP/s with {machine.isa.name}, "
         f"{peaks.bytes_per_second / 1e9:,.1f} GB/s."
     )
-    draft = find_draft(file, config, settings)
-    budget = plan_memory(model, settings, loaded_bytes(file), machine.host.available_bytes, draft and draft.needs)
+    planned = partial(plan_memory, model, settings, loaded_bytes(file), machine.host.available_bytes)
+    budget, _ = within_memory(file, find_draft(file, config, settings), planned)
     pass_tokens = settings.most_pass_tokens
     costs = partial(step_seconds, trace=trace, machine=machine, pass_tokens=pass_tokens)
     windows = CountedWindows(budget.window_pages, model.window_tokens) if budget.window_pages else None

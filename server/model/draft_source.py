@@ -3,10 +3,12 @@
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
+from manyslot.native.budget import DraftNeeds, TooLittleMemory
 from manyslot.native.drafts.loader import Draft, has_head, read_draft
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
@@ -16,6 +18,7 @@ from manyslot.server.flags.config import MODEL_DRAFTS, MTP_DRAFTS, Config
 from manyslot.server.model.resolve import resolve_model
 
 log = logging.getLogger(__name__)
+Built = TypeVar("Built")
 
 
 def find_draft(target: GgufFile, config: Config, settings: NativeSettings) -> Draft | None:
@@ -42,6 +45,22 @@ def find_draft(target: GgufFile, config: Config, settings: NativeSettings) -> Dr
     elif asked := [kind for kind in config.spec_types if kind in (MODEL_DRAFTS, MTP_DRAFTS)]:
         log.warning("--spec-type %s has no model to draft with. Give one with -md or -hfd.", asked[0])
     return None
+
+
+def within_memory(
+    target: GgufFile, draft: Draft | None, build: Callable[[DraftNeeds | None], Built]
+) -> tuple[Built, Draft | None]:
+    """`build` plans the memory. If too little is left, a head in the model's own file gives way."""
+    try:
+        return build(draft and draft.needs), draft
+    except TooLittleMemory as lack:
+        if not draft:
+            raise
+        if draft.file is not target:
+            raise StartupError(f"{lack} These figures include the draft model.") from None
+    built = build(None)
+    log.warning("The model's MTP head is left unloaded, since its KV does not fit. A smaller -c makes room.")
+    return built, None
 
 
 def _about_the_draft(defect: StartupError) -> str:

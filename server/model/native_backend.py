@@ -2,10 +2,9 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
-from manyslot.native.budget import TooLittleMemory
 from manyslot.native.drafts.runner import NativeDraftRunner
-from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import describe
 from manyslot.native.host.topology import read_host
@@ -14,7 +13,7 @@ from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.settings import NativeSettings
 from manyslot.server.flags.config import MODEL_DRAFTS, MTP_DRAFTS, NGRAM_DRAFTS, Config
 from manyslot.server.model.backend import Backend, rope_overrides, start_loading_vocabulary
-from manyslot.server.model.draft_source import find_draft
+from manyslot.server.model.draft_source import find_draft, within_memory
 from manyslot.server.model.processors import worker_settings
 
 log = logging.getLogger(__name__)
@@ -27,15 +26,7 @@ def load(file: GgufFile, config: Config) -> Backend:
     for line in describe(host, settings):
         log.info("%s", line)
     vocabulary = start_loading_vocabulary(file.path, config)
-    try:
-        runner = NativeRunner(file, settings, host, draft and draft.needs)
-    except TooLittleMemory as lack:
-        if not draft:
-            raise
-        if draft.file is not file:
-            raise StartupError(f"{lack} These figures include the draft model.") from None
-        runner, draft = NativeRunner(file, settings, host), None
-        log.warning("The model's MTP head is left unloaded, since its KV does not fit. A smaller -c makes room.")
+    runner, draft = within_memory(file, draft, partial(NativeRunner, file, settings, host))
     drafter = draft and NativeDraftRunner(draft, runner).drafter()
     sampler = NativeSampler(runner.workers, vocabulary.result())
     sizes = vocabulary.result().size, runner.model.trained_context, runner.budget.most_running

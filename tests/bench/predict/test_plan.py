@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from manyslot.bench.head_shapes import HEAD_SHAPES
 from manyslot.bench.predict.burst import CountedWindows, Stopwatch, predict_burst
 from manyslot.bench.predict.costs import delta_rule_seconds
 from manyslot.bench.predict.machine import SHIPPED, described_machine
@@ -159,6 +160,14 @@ def test_a_plan_that_cannot_work_is_refused(tiny_model, flags, complaint):
     assert refused.returncode
     assert complaint in refused.stderr
     assert "Traceback" not in refused.stderr
+
+
+def test_as_at_start_up_the_models_own_head_gives_way_to_the_pool(tmp_path):
+    path = write_random_model(tmp_path / "model.gguf", HEAD_SHAPES["tiny-qwen35-mtp"])
+    flags = ("-m", path, "--machine", "genoa-48-nps1", "--users", 1)
+    largest = re.search(r"fits is -c (\d+)", plan(*flags, "-c", 2**31 - 1).stderr)[1]
+    planned = plan(*flags, "-c", largest)
+    assert not planned.returncode and "MTP head is left unloaded" in planned.stdout
 
 
 def test_another_machine_is_planned_only_for_the_native_engine(tiny_model, tmp_path):
