@@ -57,6 +57,7 @@ test-converter: install-dev ## Compare with llama.cpp's converter; needs LLAMA_C
 		tests/native/drafts/test_heads_converted.py $(ARGS)
 
 test-lm-eval: install-dev ## Compare lm-evaluation-harness's scores with transformers'; needs LM_EVAL, its command
+	@test -n "$$LM_EVAL" || { echo "Set LM_EVAL to an lm_eval with its api and hf extras."; exit 1; }
 	@$(BIN)/pytest -m slow -s tests/clients/test_lm_eval.py $(ARGS)
 
 test-arm: install-dev ## Run the kernel tests on an emulated Arm CPU; needs qemu-user and mmdebstrap

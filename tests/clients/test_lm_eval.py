@@ -10,7 +10,7 @@ import pytest
 from tests.support.models import SMOLLM_REPO
 from tests.support.server import running_server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.skipif("LM_EVAL" not in os.environ, reason="needs LM_EVAL")]
 
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Peru": "Lima", "Iceland": "Reykjavík", "Togo": "Lomé", "Fiji": "Suva"}
 CHOICES = list(CAPITALS.values())
@@ -36,8 +36,6 @@ TASKS = {
 
 def evaluate(folder, model, arguments):
     """Returns the summary, and what each task's requests were answered."""
-    command = os.environ.get("LM_EVAL")
-    assert command, "Set LM_EVAL to an lm_eval with its `api` and `hf` extras."
     flags = ("--model", model, "--model_args", arguments, "--tasks", ",".join(TASKS), "--include_path", folder)
     flags += ("--device", "cpu", "--batch_size", 8, "--log_samples", "--output_path", folder / model)
     environment = os.environ | {
@@ -45,7 +43,7 @@ def evaluate(folder, model, arguments):
         "HF_UPDATE_DOWNLOAD_COUNTS": "0",
         "OMP_NUM_THREADS": "1",
     }
-    subprocess.run([command, *map(str, flags)], env=environment, check=True, timeout=600)
+    subprocess.run([os.environ["LM_EVAL"], *map(str, flags)], env=environment, check=True, timeout=600)
     (summary,) = (folder / model).rglob("results*.json")
     samples = {task: next((folder / model).rglob(f"samples_{task}*")).read_text().splitlines() for task in TASKS}
     answers = {task: [json.loads(line)["filtered_resps"] for line in lines] for task, lines in samples.items()}
