@@ -15,6 +15,7 @@ from manyslot.server.api.chat import (
     read_turn,
     system_text,
     template_variables,
+    warn_of_left_out_tool,
 )
 from manyslot.server.api.constraints import read_grammar, read_schema
 from manyslot.server.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
@@ -85,7 +86,7 @@ def _tools(body: Fields) -> Iterator[Tool]:
         if kind == "custom" or "input_schema" in tool:
             yield read_tool(tool, "input_schema")
         elif not kind.startswith("tool_search_tool"):  # the model is shown every tool, so none is left to search for
-            raise tool.error("type", f"'{kind}' is one of Anthropic's own tools. Define yours with an 'input_schema'.")
+            warn_of_left_out_tool(kind)
 
 
 def _read_claude_code(body: Fields, tools: list[Tool]) -> tuple[list[Message], list[Tool]]:

@@ -4,10 +4,12 @@ Clients carry a history from one API to the other, so each dialect takes the con
 """
 
 import json
+import logging
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Final
 
 from starlette.requests import Request as HttpRequest
@@ -34,6 +36,8 @@ _BILLING_HEADER: Final = re.compile(
     rf"^[ \t]*+{_BILLING_NAME}(?:(?:[ \t]*+[\w.-]++=[^;\n]*+;)++[ \t]*+(?:[\w.-]++=\S*+[ \t]*+)?|.*)[\r\n]*",
     re.IGNORECASE | re.MULTILINE,
 )
+
+log = logging.getLogger(__name__)
 
 
 async def chat_prompt(http: HttpRequest, body: Fields, read: Callable[[Fields], Conversation]) -> ChatPrompt:
@@ -211,6 +215,15 @@ def read_tool(definition: Fields, schema_name: str) -> Tool:
         raise definition.error(schema_name, "must be an object, but is a string. Send the schema itself, not its text.")
     # `true` is a schema, and PHP writes an empty object as [].
     return Tool(name, definition.string("description", ""), schema if isinstance(schema, dict) else {})
+
+
+def warn_of_left_out_tool(kind: str) -> None:
+    warn_once(f"Tools of type {kind[:64]!r} are left out of requests: this server cannot run them.")
+
+
+@lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def definition_text(tool: Tool) -> str:

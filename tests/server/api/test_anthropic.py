@@ -6,6 +6,7 @@ from manyslot.server.chat.conversation import Message, ToolCall
 from manyslot.server.http.fields import Fields
 from tests.server.api.wire import CITY, QUESTION
 
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 ASK = {"model": "any", "messages": QUESTION, "max_tokens": 16}
 
 
@@ -42,9 +43,18 @@ def test_thoughts_then_a_tool_call(thinking_server):
     assert whole.content[1].input["city"] in CITY["properties"]["city"]["enum"]
 
 
+def test_anthropics_own_tools_are_left_out_and_logged_once(chat_server):
+    messages = sdk(chat_server).messages
+    plain = messages.create(**ASK)
+    assert messages.create(**ASK, tools=[SEARCH]).content == plain.content
+    counted = messages.count_tokens(model="m", messages=ASK["messages"], tools=[SEARCH])
+    assert counted == messages.count_tokens(model="m", messages=ASK["messages"])
+    assert chat_server.log().count("'web_search_20250305' are left out") == 1
+
+
 def test_errors_have_its_shape(chat_server):
-    with pytest.raises(anthropic.BadRequestError, match="input_schema") as raised:
-        sdk(chat_server).messages.create(**ASK, tools=[{"type": "web_search_20250305", "name": "web_search"}])
+    with pytest.raises(anthropic.BadRequestError, match="asks for 'web_search'") as raised:
+        sdk(chat_server).messages.create(**ASK, tools=[SEARCH], tool_choice={"type": "tool", "name": "web_search"})
     assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", "invalid_request_error")
 
 

@@ -1,13 +1,11 @@
 """Shows the model each tool of a Responses request as a plain function, and remembers what it really is."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 from itertools import takewhile
 from typing import Any, Final, NamedTuple
 
-from manyslot.server.api.chat import read_tool
+from manyslot.server.api.chat import read_tool, warn_of_left_out_tool, warn_once
 from manyslot.server.api.openai.conversation import read_mode
 from manyslot.server.chat.conversation import Conversation, Tool, ToolChoice
 from manyslot.server.http.fields import Fields
@@ -15,8 +13,6 @@ from manyslot.server.http.fields import Fields
 _TOP_LEVEL: Final = ("", "functions")  # Codex sometimes puts its plain tools in a namespace of this name
 _ITEMS_WITH_TOOLS: Final = ("additional_tools", "tool_search_output")
 _ASKING_ROLES: Final = ("system", "developer", "user")
-
-log = logging.getLogger(__name__)
 
 
 class ClientTool(NamedTuple):
@@ -66,7 +62,7 @@ def client_tools(holder: Fields, namespace: str = "") -> Iterator[ClientTool]:
     for tool in holder.objects("tools"):
         kind = tool.string("type", "function")
         if not is_served(tool):
-            _warn_once(f"Tools of type {kind[:64]!r} are left out of requests: this server cannot run them.")
+            warn_of_left_out_tool(kind)
         elif kind != "namespace":
             function = _as_function(kind, tool.object(kind) if kind in tool else tool)  # chat nests a definition
             shown = replace(function, name=function_name(function.name, namespace))
@@ -104,14 +100,9 @@ def _with_text_input(function: Tool, wanted: Fields) -> Tool:
         if syntax == "regex":
             text["pattern"] = f"^(?:{definition})$"
         else:
-            _warn_once(f"The grammar of the tool {function.name[:64]!r} is shown to the model, but not enforced.")
+            warn_once(f"The grammar of the tool {function.name[:64]!r} is shown to the model, but not enforced.")
     schema = {"type": "object", "properties": {"input": text}, "required": ["input"], "additionalProperties": False}
     return replace(function, parameters=schema)
-
-
-@lru_cache(maxsize=256)
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
 
 
 def with_tools(conversation: Conversation, body: Fields, toolbox: Toolbox) -> Conversation:
