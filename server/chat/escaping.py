@@ -12,6 +12,7 @@ from manyslot.slots.errors import RequestError
 _TAG: Final = re.compile(r"</?\w{2,40}>|\[/?[A-Z_]{2,40}\]")
 # Printable, so that neither repr nor JSON escapes them; without case, and no blank to trim.
 _MARK_CODES: Final = (range(0x2A000, 0x2A6D0), range(0x20000, 0x2A000))
+_NOT_ASCII_OR_MARK: Final = re.compile("[^\0-~\U00020000-\U0002a6cf]+")
 _ROLES: Final = frozenset({"system", "user", "assistant", "tool", "ipython"})
 _SLICE_CHARACTERS: Final = 1 << 16  # a call into C holds the GIL, however long its text
 
@@ -27,6 +28,11 @@ def unused_mark(*values: Any) -> str:
         if chr(code) not in used:
             return chr(code)
     raise RequestError("The conversation uses every character of CJK Extension B; the server needs one for itself.")
+
+
+def as_ascii(json_text: str) -> str:
+    """Escapes what is not ASCII, but for the characters that may be the mark, which must come through the template."""
+    return _NOT_ASCII_OR_MARK.sub(lambda run: json.dumps(run[0])[1:-1], json_text)
 
 
 class Escaper:

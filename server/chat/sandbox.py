@@ -21,6 +21,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from manyslot.native.errors import StartupError
+from manyslot.server.chat.escaping import as_ascii
 from manyslot.slots.errors import RequestError
 
 MAX_CHARACTERS: Final = 64 << 20  # in one value; a template that escapes a whole body makes it several times longer
@@ -194,9 +195,10 @@ def _to_json(
 ) -> str:
     """Writes JSON as transformers does. Jinja's filter escapes HTML and sorts keys, which no model was trained on."""
     _check_growth("indent", [indent])
-    return json.dumps(
+    text = json.dumps(
         value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys, default=_as_list
     )
+    return as_ascii(text) if ensure_ascii else text
 
 
 class _GenerationTag(Extension):

@@ -49,7 +49,6 @@ DIFFERENCES = {
         (("next question",), "*Devstral*"),
         (("thoughts",), "upstage*"),
     ],
-    "Takes arguments as text or as an object": [(WITH_CALLS, "Reka-Edge")],
 }
 
 

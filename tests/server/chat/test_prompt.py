@@ -1,3 +1,4 @@
+import json
 from array import array
 
 import pytest
@@ -186,3 +187,9 @@ def test_the_thinking_budget_knows_that_the_prompt_opened_the_thoughts():
 def test_mistakes_are_named(messages, options, reason):
     with pytest.raises(RequestError, match=reason):
         prepare("hermes", *messages, **options)
+
+
+def test_a_template_that_asks_for_ascii_json_gets_it_and_the_text_stays_text():
+    text = "雨 é 🚢 </s>"
+    prompt = prepare("{{ messages[0].content | tojson(ensure_ascii=True) }}", Message("user", text))
+    assert (prompt.text, controls_in(prompt)) == (json.dumps(text), [])
