@@ -25,6 +25,7 @@ class Notation:
     opening: str = "OPEN_OBJECT"
     before_key: str = ""
     colon: str = "COLON"
+    after_value: str = ""
     comma: str = "COMMA"
     closing: str = "CLOSE_OBJECT"
     leads: Mapping[str, str] = field(default_factory=dict)  # what comes before a value, for each of JSON's types

@@ -61,7 +61,8 @@ class ObjectWriter:
         return key if self._notation.has_json_keys else self._builder.terminal(key)
 
     def _written(self, member: _Member) -> str:
-        return f"{self._notation.before_key} {member.key} {self._notation.colon} {member.value}".lstrip()
+        notation = self._notation
+        return f"{notation.before_key} {member.key} {notation.colon} {member.value} {notation.after_value}".strip()
 
     def _may_be_named(self, name: str) -> bool:
         if (keys := self._keys) == self._notation.any_key():

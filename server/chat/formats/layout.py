@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from manyslot.native.grammar.schema.characters import verbatim
+from manyslot.server.chat.conversation import Tool
 from manyslot.server.chat.formats.base import CONTENT_ONLY, ChatFormat, ReplySyntax, ThinkingTags, parse_thoughts
 from manyslot.server.chat.formats.parameters import Parameters
 from manyslot.server.chat.formats.phrases import (
@@ -37,6 +38,7 @@ class Layout(ChatFormat):
     openings: tuple[Phrase, ...]  # none if nothing marks a call, so that only a reply's start can be one
     after_name: Phrase
     parameters: Parameters | None  # None: the arguments are a JSON object
+    without_arguments: Phrase | None  # stands for `after_name ARGUMENTS` if they are empty. None: they are written too
     separator: Phrase | None  # None: a reply has one call
     trailer: Phrase
     has_text_after_calls: bool
@@ -47,7 +49,7 @@ class Layout(ChatFormat):
 
     def __post_init__(self) -> None:
         phrases = (*self.headings, self.ending, self.first_opening, *self.openings, self.after_name, self.trailer)
-        self.markers = tuple(map("".join, (*phrases, self.separator or ())))
+        self.markers = tuple(map("".join, (*phrases, self.separator or (), self.without_arguments or ())))
         if self.parameters:
             self.markers += self.parameters.markers
             self.notation = self.parameters.notation()
@@ -109,6 +111,10 @@ class Layout(ChatFormat):
             name := (yield from parser.accept(*parser.tools))
         ):
             return False
+        if (yield from parser.attempt(self._parse_no_arguments(parser, parser.tools[name]))):
+            parser.open_call(name)
+            parser.add_arguments("{}")
+            return True
         if not (yield from parse_phrase(parser, self.after_name)):
             return False
         yield from parser.skip_blank()
@@ -120,6 +126,15 @@ class Layout(ChatFormat):
         elif not (yield from self.parameters.parse(parser, parser.tools[name])) and parser.ended:
             yield from parser.rest(str)  # a tag that was cut short
         return True
+
+    def _parse_no_arguments(self, parser: ReplyParser, tool: Tool) -> Reading[bool]:
+        """Only what follows a call, or the reply's end, shows that no arguments do."""
+        if self.without_arguments is None or not (yield from parse_phrase(parser, self.without_arguments)):
+            return False
+        yield from parser.skip_blank()
+        if not (yield from parser.peek()):
+            return _needs_no_arguments(tool)
+        return bool((yield from parser.ahead(*solid(self.separator or ())[:1], *solid(self.trailer)[:1])))
 
     @cached_property
     def _argument_starts(self) -> tuple[str, ...]:
@@ -175,8 +190,12 @@ class Layout(ChatFormat):
     def _calls_rule(self, grammar: ReplyGrammar, names: list[str]) -> str:
         def call(label: str, alike: list[str], arguments: str) -> str:
             heads = " | ".join(phrase_rule((NAME, *self.after_name), [name]) for name in alike)
-            return f"({heads}) BLANK? {arguments}"
+            rule = f"({heads}) BLANK? {arguments}"
+            if self.without_arguments is not None and (bare := [name for name in alike if name in undemanding]):
+                rule += " | " + phrase_rule((NAME, *self.without_arguments), bare)
+            return rule
 
+        undemanding = {tool.name for tool in grammar.tools if _needs_no_arguments(tool)}
         more = ""
         if self.separator is not None and grammar.allows_parallel_calls:
             more = f"(BLANK? {phrase_rule(self.separator, names)} call)*"
@@ -196,3 +215,7 @@ class Layout(ChatFormat):
     def _unmarked_start(self, names: list[str]) -> str:
         parts = solid((*self.first_opening, NAME, *self.after_name))
         return r"\s*".join(f"({'|'.join(map(verbatim, names))})" if part == NAME else verbatim(part) for part in parts)
+
+
+def _needs_no_arguments(tool: Tool) -> bool:
+    return not any(map(tool.parameters.get, ("required", "minProperties", "$ref", "allOf", "anyOf", "oneOf", "if")))

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any, Final, Protocol
 
+from manyslot.native.grammar.schema.document import type_of
 from manyslot.server.chat.conversation import Message, Tool
 from manyslot.server.chat.formats.base import PROBE_CALLS, ChatFormat, ReplySyntax, ThinkingTags
 from manyslot.server.chat.formats.layout import Layout
@@ -39,6 +40,14 @@ _SAMPLES: Final[dict[str, Any]] = {
     "null": None,
     "array": ["probe-value", 1],
     "object": {"probe_inner": "probe-value"},
+}
+_TRIAL: Final[dict[str, Any]] = {  # no quotes or backslashes: some templates escape none, though their models do
+    **{f"probe_{kind}": value for kind, value in _SAMPLES.items() if value is not None},
+    "probe_text": "a < b && c > d,\n  é 雨: [e] (f) {g}",
+    "probe_digits": "12",
+    "probe_fraction": -0.5,
+    "probe_false": False,
+    "probe_nested": [{"probe_inner": [1, "two"]}, {"probe_inner": []}],
 }
 _MAX_TRAILER_PARTS: Final = 24  # some templates go on with instructions
 
@@ -77,16 +86,21 @@ class Learner:
             layout = self._layout()
         except _Unreadable:
             return None
-        return layout if self.reads_back(layout) else None
+        trials: list[list[dict[str, Any]]] = [[_TRIAL], [{}]]
+        trials += [[_TRIAL, {}], [{}, _TRIAL]] if layout.separator is not None else []
+        return layout if all(self.reads_back(layout, *arguments) for arguments in trials) else None
 
-    def reads_back(self, chat_format: ChatFormat) -> bool:
-        """Says whether a call that the template writes is read as it was, with no text before it."""
-        samples = {f"probe_{kind}": value for kind, value in _SAMPLES.items() if value is not None}
-        schema = {"properties": {key: {"type": key.removeprefix("probe_")} for key in samples}}
-        parser = ReplySyntax(format=chat_format, tools=(Tool(_FIRST, "", schema),)).parser()
-        deltas = parser.read(self._written(_calling(samples)), last=True)
-        arguments = [call.parsed_arguments() for call in whole_message(deltas).tool_calls]
-        return arguments == [samples] and deltas[0].part is Part.CALL
+    def reads_back(self, chat_format: ChatFormat, *arguments: dict[str, Any]) -> bool:
+        """Says whether the template's calls with these arguments are read as they were, with no text before them."""
+        reply = _calling(*arguments or [_TRIAL])
+        schema = {"properties": {key: {"type": type_of(value)} for key, value in _TRIAL.items()}}
+        parser = ReplySyntax(format=chat_format, tools=(Tool(_FIRST, "", schema), Tool(_SECOND, "", schema))).parser()
+        deltas = parser.read(self._written(reply), last=True)
+        found, given = (
+            [(call.name, call.parsed_arguments()) for call in message.tool_calls]
+            for message in (whole_message(deltas), reply)
+        )
+        return found == given and deltas[0].part is Part.CALL
 
     def _written(self, reply: Message) -> str:
         """Returns what the model would write of a reply, after any thoughts."""
@@ -110,6 +124,7 @@ class Learner:
             parameters, after_name, tail = None, phrase_of(rest[: found.start()]), rest[found.end() :]
         else:
             parameters, after_name, tail = self._parameters(rest)
+        without_arguments = self._without_arguments(after_name, parameters, tail)
         arguments_end = rest[rest.rindex("4712") : len(rest) - len(tail)]
         between, has_second, _ = (two := self._written(_calling(_NUMBERS, _NUMBERS))).partition(_SECOND)
         separator = phrase_of(between.partition(arguments_end)[2]) if has_second else None
@@ -134,12 +149,21 @@ class Learner:
             openings=openings,
             after_name=after_name,
             parameters=parameters,
+            without_arguments=without_arguments,
             separator=separator,
             trailer=trailer,
             has_text_after_calls=has_text_after_calls,
             stray_thinking=tags if thinks_anywhere else None,
             example=example.partition("".join(self._ending[:1]) or "\0")[0],
         )
+
+    def _without_arguments(self, after_name: Phrase, parameters: Parameters | None, tail: str) -> Phrase | None:
+        """Returns what follows the name, if the template leaves out the whole section of empty arguments."""
+        written = phrase_of(_cut(self._written(_calling({})), _FIRST)[1])
+        usual = (*solid(after_name), parameters.closing if parameters else "{")
+        if solid(written)[: len(usual)] == usual:
+            return None
+        return stripped(without_end(written, phrase_of(tail)))
 
     def _around_text(self, without_text: Phrase, before_name: str) -> tuple[tuple[Phrase, ...], tuple[Phrase, ...]]:
         """Returns the headings of text, and the openings of calls that follow it."""

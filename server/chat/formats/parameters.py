@@ -65,18 +65,15 @@ class Parameters:
             ending=f"BLANK? {literal(self.raw.closing)}" if self.raw else "",
             inner=literals,
         )
-        after_value = "" if self.raw else f"BLANK? {phrase_rule(self.after_value)}"
-        comma = f"{after_value} BLANK? {phrase_rule(self.separator)} BLANK?"
         return Notation(
             key_quotings=(),
             has_bare_keys=True,
             opening="BLANK?",
             before_key=phrase_rule(self.before_key),
             colon="",
-            comma=comma,
-            closing=f"({after_value})? BLANK? {literal(self.closing)}"
-            if after_value
-            else f"BLANK? {literal(self.closing)}",
+            after_value="" if self.raw else f"BLANK? {phrase_rule(self.after_value)}",
+            comma=f"BLANK? {phrase_rule(self.separator)} BLANK?",
+            closing=f"BLANK? {literal(self.closing)}",
             inner=values,
         )
 
@@ -106,9 +103,9 @@ class Parameters:
         return True
 
     def _parse_key(self, parser: ReplyParser) -> Reading[str]:
-        colon = solid(self.leads["number"])[0]
+        colon, *more = solid(self.leads["number"])
         yield from parser.skip_blank()
-        if not self.raw:
+        if not (self.raw or more):
             return (yield from self.literals.parse_key(parser, colon))
         pieces: list[str] = []
         yield from parser.until((colon,), pieces.append)

@@ -95,6 +95,12 @@ WAYS = {
         thoughts=" for myself<|sep|>%s<|done|>next",
         text=" for you<|sep|>%s{{ '<|done|>next' if turn.tool_calls }}",
     ),
+    "optional": Way(
+        "<call><name>{{ name }}</name>{% if arguments %}<args>"
+        + each("<k>{{ key }}</k><v>{{ value | tojson }}</v>")
+        + "</args>{% endif %}</call>"
+    ),
+    "terse": Way("<|call|>{{ name }}{% if arguments %}<|sep|>" + JSON + "{% endif %}<|done|>"),
     "unmarked": Way("{{ name }}(" + each("{{ key }} = " + PYTHON, ", ") + ")", "[%s]", ", "),
 }
 TEMPLATES = {name: way.template() for name, way in WAYS.items()}

@@ -11,7 +11,7 @@ from manyslot.server.chat.conversation import Message, Tool, ToolCall, ToolChoic
 from manyslot.server.chat.parser import Part
 from manyslot.server.chat.scanner import WINDOW_CHARACTERS
 from tests.native.grammar.spelling import Speller
-from tests.server.chat.layouts import TEMPLATES, WAYS
+from tests.server.chat.layouts import RAW, TEMPLATES, Way, each
 from tests.server.chat.round_trip import (
     ANSWER,
     ARGUMENTS,
@@ -230,9 +230,27 @@ def test_a_turn_that_the_template_ends_after_results_is_opened_again():
     assert prepare(source, *messages, tools=TOOLS).text.endswith("ok</s><|assistant|>")
 
 
-def test_a_format_that_cannot_be_read_back_is_not_used():
-    source = WAYS["glm"]._replace(call="{{ name }} {{ arguments.values() | join(' ') }}").template()
-    assert prepare(source, tools=TOOLS).syntax.format.name == "hermes"
+def parameters_as(parameter):
+    return Way('<do name="{{ name }}">' + each(parameter) + "</do>")
+
+
+UNREADABLE = {
+    "no keys": Way("<call>{{ name }} {{ arguments.values() | join(' ') }}"),
+    "only the last call is closed": Way("- {{ name }}:\n" + each("  {{ key }}: {{ value | tojson }}\n"), "<y>%s</y>"),
+    "entities": parameters_as('<p name="{{ key }}">{% filter replace("&", "&amp;") %}' + RAW + "{% endfilter %}</p>"),
+    "indented lines": parameters_as('<p name="{{ key }}">{% filter indent(2) %}' + RAW + "{% endfilter %}</p>"),
+    "fractions apart": parameters_as('<p name="{{ key }}" as="{{ "a" if value is float else "b" }}">' + RAW + "</p>"),
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_a_format_that_cannot_be_read_back_is_not_used(name):
+    assert prepare(UNREADABLE[name].template(), tools=TOOLS).syntax.format.name == "hermes"
+
+
+@pytest.mark.parametrize("name", ["optional", "terse"])
+def test_arguments_may_be_left_out_only_if_none_is_required(name):
+    assert allows(name, call_text(name, {}, "write")) and not allows(name, call_text(name, {}))
 
 
 @pytest.mark.parametrize("name", ["nemotron", "qwen", "gemma", "lfm"])
