@@ -63,6 +63,7 @@ def found(folder, monkeypatch):
         ("-m with-head --spec-type ngram-mod,draft-mtp", "with-head", True),
         ("-m with-head -md qwen", "qwen", False),
         ("-m qwen -md head", "head", True),
+        ("-m other-tokens -md head", "head", True),
         ("-m qwen -md with-head", "with-head", True),
         ("-m qwen -md with-head --spec-type draft-simple", "with-head", False),
         ("-m qwen -md narrow-with-head", "narrow-with-head", False),
