@@ -32,7 +32,6 @@ CONVERSATIONS = {
 WITH_CALLS = ("call", "two calls", "thoughts", "text and call", "all three", "next question")
 # For each row of the table in docs/tools.md: the conversations whose prompts differ, and the templates.
 DIFFERENCES = {
-    "MiniMax M3": [(("tools", "no thinking", *WITH_CALLS), "MiniMax-M3")],
     "Lists no tools": [(("tools", "no thinking", *WITH_CALLS), "*R1-Distill* *DeepSeek-V3.1 *firefunction*")],
     "Leaves calls out": [(WITH_CALLS, "LFM2-8B-A1B LFM2.5-Instruct *granite-3.3*")],
     "Drops the text beside a call": [

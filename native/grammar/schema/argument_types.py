@@ -1,6 +1,7 @@
 """The types that a tool's schema allows for an argument. A format that leaves strings unquoted reads by them."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Final
 
 from manyslot.native.grammar.schema.document import TYPES, Document, Keywords, type_of
@@ -8,26 +9,33 @@ from manyslot.native.grammar.schema.document import TYPES, Document, Keywords, t
 Types = frozenset[str]
 
 EVERY_TYPE: Final = frozenset(TYPES) - {"integer"}  # an integer counts as a number
-_MAX_DEPTH: Final = 64
+_MAX_DEPTH: Final = 32  # of combined schemas, for each step of a path
+_MAX_PATH: Final = 8  # together they stay within Python's recursion limit
 
 
 class ArgumentTypes:
     def __init__(self, parameters: Mapping[str, Any]) -> None:
         self._document = Document(parameters, lenient=True)
 
-    def of(self, name: str) -> Types:
-        """Where no value would fit, the grammar allows any, and so does this."""
-
-        def of_member(part: Keywords) -> Types:
-            if name in part.get("properties", ()):
-                return self._combined(part["properties"][name], _own_types, {})
-            if "patternProperties" in part:
-                return EVERY_TYPE
-            if "additionalProperties" in part:
-                return self._combined(part["additionalProperties"], _own_types, {})
+    def of(self, *path: str | int) -> Types:
+        """`path` has names of members and places in arrays. Where no value would fit, any may, as in the grammar."""
+        if len(path) > _MAX_PATH:
             return EVERY_TYPE
+        own: Callable[[Keywords], Types] = _own_types
+        for step in reversed(path):
+            own = partial(self._of_member, step, own, {})
+        return self._combined(self._document.root, own, {}) or EVERY_TYPE
 
-        return self._combined(self._document.root, of_member, {}) or EVERY_TYPE
+    def _of_member(
+        self, step: str | int, own: Callable[[Keywords], Types], known: dict[int, Types], part: Keywords
+    ) -> Types:
+        if isinstance(step, int):
+            prefix = part.get("prefixItems", ())
+            schema = prefix[step] if step < len(prefix) else part.get("items", True)
+        else:
+            further = "patternProperties" in part or part.get("additionalProperties", True)
+            schema = part.get("properties", {}).get(step, further)
+        return EVERY_TYPE if schema is True else self._combined(schema, own, known)
 
     def _combined(
         self, schema: Any, own: Callable[[Keywords], Types], known: dict[int, Types], depth: int = 0

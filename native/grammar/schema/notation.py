@@ -25,11 +25,14 @@ class Notation:
     opening: str = "OPEN_OBJECT"
     before_key: str = ""
     colon: str = "COLON"
+    before_repeated_key: str = ""  # if the key follows its value again, as in a closing tag
     after_value: str = ""
     comma: str = "COMMA"
     closing: str = "CLOSE_OBJECT"
     leads: Mapping[str, str] = field(default_factory=dict)  # what comes before a value, for each of JSON's types
     ending: str = ""  # what follows a value that is no string, as part of a terminal
+    item_key: str = ""  # if set, an array is written as an object whose keys are all this one
+    mark: str = ""  # a literal that ends a scalar, and precedes the members of anything else
     inner: "Notation | None" = None
 
     @property
@@ -43,12 +46,25 @@ class Notation:
     def any_key(self) -> str:
         return _any_of([quoting.any() for quoting in self.key_quotings] + [BARE_KEY] * self.has_bare_keys)
 
+    def member(self, key: str, value: str) -> str:
+        repeated = self.before_repeated_key and f"{self.before_repeated_key} {key}"
+        return " ".join(filter(None, (self.before_key, key, self.colon, value, repeated, self.after_value)))
+
+    @property
+    def array_signs(self) -> tuple[str, str, str]:
+        return (self.opening, self.comma, self.closing) if self.item_key else ("OPEN_ARRAY", "COMMA", "CLOSE_ARRAY")
+
     def word(self, value: bool | None) -> str:
         spelling = "null" if value is None else str(value).lower()
         return f"/{spelling}|{value}/" if self.has_python_words else f'"{spelling}"'
 
     def framed(self, builder: RuleBuilder, kind: str, rule: str | None) -> str | None:
-        """Puts `leads` and `ending` around the rule for a value of one type."""
+        """Puts `mark`, or `leads` and `ending`, around the rule for a value of one type."""
+        if rule is not None and self.mark and kind != "string":
+            # The lexer prefers a lazy lexeme, such as a string that this mark would end, to any other.
+            if kind in ("array", "object"):
+                return builder.rule(f"{builder.lazy(self.mark)} {rule}")
+            return (builder.rule if rule[0].islower() else builder.lazy)(f"{rule} {self.mark}")
         if rule is None or not self.leads:
             return rule
         if kind != "string":

@@ -61,8 +61,7 @@ class ObjectWriter:
         return key if self._notation.has_json_keys else self._builder.terminal(key)
 
     def _written(self, member: _Member) -> str:
-        notation = self._notation
-        return f"{notation.before_key} {member.key} {notation.colon} {member.value} {notation.after_value}".strip()
+        return self._notation.member(*member)
 
     def _may_be_named(self, name: str) -> bool:
         if (keys := self._keys) == self._notation.any_key():

@@ -150,18 +150,20 @@ class ValueWriter:
             if place == most or (item := self._inner.rule(schemas, depth)) is None:
                 most = place
                 break
-            items.append(item)
+            key = self._notation.item_key
+            items.append(self._builder.rule(self._notation.member(self._notation.key(key), item)) if key else item)
         if most is not None and most < least:
             return None
+        opening, comma, closing = self._notation.array_signs
         if not items:
-            return self._builder.rule("OPEN_ARRAY CLOSE_ARRAY")
+            return self._builder.rule(f"{opening} {closing}")
         left = None if most is None else most - len(items)
-        body = "" if left == 0 else f"(COMMA {items[-1]}){counts(max(least - len(items), 0), left)}"
+        body = "" if left == 0 else f"({comma} {items[-1]}){counts(max(least - len(items), 0), left)}"
         for place in reversed(range(len(items))):
-            body = f"{'COMMA ' if place else ''}{items[place]} {body}"
+            body = f"{comma + ' ' if place else ''}{items[place]} {body}"
             if place >= least:
                 body = self._builder.rule(body) + "?"
-        return self._builder.rule(f"OPEN_ARRAY {body} CLOSE_ARRAY")
+        return self._builder.rule(f"{opening} {body} {closing}")
 
     def _object(self, parts: list[Keywords], depth: int) -> str | None:
         self._skip(parts, NOT_IN_OBJECTS)

@@ -137,7 +137,12 @@ class ReplySyntax(NamedTuple):
 
 
 def parse_thoughts(parser: ReplyParser, syntax: ReplySyntax) -> Reading[None]:
-    if (tags := syntax.thinking) is None or not ((yield from parser.accept(tags.opening)) or syntax.thinking_open):
+    if (tags := syntax.thinking) is None:
+        return
+    if not ((yield from parser.accept(tags.opening)) or syntax.thinking_open):
+        # MiniMax M3 writes the closing tag alone when it does not think.
+        if not syntax.thoughts_in_content and (yield from parser.accept(tags.closing)):
+            yield from parser.skip_blank()
         return
     endings = tuple(filter(None, (tags.closing, syntax.call_in_thoughts)))
     if syntax.thoughts_in_content:

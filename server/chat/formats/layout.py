@@ -6,6 +6,7 @@ from functools import cached_property
 from manyslot.native.grammar.schema.characters import verbatim
 from manyslot.server.chat.conversation import Tool
 from manyslot.server.chat.formats.base import CONTENT_ONLY, ChatFormat, ReplySyntax, ThinkingTags, parse_thoughts
+from manyslot.server.chat.formats.elements import Elements
 from manyslot.server.chat.formats.parameters import Parameters
 from manyslot.server.chat.formats.phrases import (
     NAME,
@@ -37,7 +38,7 @@ class Layout(ChatFormat):
     first_opening: Phrase
     openings: tuple[Phrase, ...]  # none if nothing marks a call, so that only a reply's start can be one
     after_name: Phrase
-    parameters: Parameters | None  # None: the arguments are a JSON object
+    parameters: Parameters | Elements | None  # None: the arguments are a JSON object
     without_arguments: Phrase | None  # stands for `after_name ARGUMENTS` if they are empty. None: they are written too
     separator: Phrase | None  # None: a reply has one call
     trailer: Phrase

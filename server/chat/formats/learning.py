@@ -8,6 +8,7 @@ from typing import Any, Final, Protocol
 from manyslot.native.grammar.schema.document import type_of
 from manyslot.server.chat.conversation import Message, Tool
 from manyslot.server.chat.formats.base import PROBE_CALLS, ChatFormat, ReplySyntax, ThinkingTags
+from manyslot.server.chat.formats.elements import Elements
 from manyslot.server.chat.formats.layout import Layout
 from manyslot.server.chat.formats.literals import PYTHON_QUOTES, Literals
 from manyslot.server.chat.formats.parameters import CDATA, Parameters, RawStrings
@@ -33,6 +34,9 @@ THOUGHT: Final = "probe-thought"
 _FIRST, _SECOND = (call.name for call in PROBE_CALLS)
 _NUMBERS: Final = {"probe_key1": 4711, "probe_key2": 4712}
 _NUMBERS_AS_JSON: Final = re.compile(r'\{\s*"probe_key1"\s*:\s*4711\s*,\s*"probe_key2"\s*:\s*4712\s*\}')
+_NUMBERS_AS_ELEMENTS: Final = re.compile(
+    r"<probe_key1>4711(?P<mark>\S+?)</probe_key1>(?P=mark)<probe_key2>4712(?P=mark)</probe_key2>(?P=mark)(</[^<>]+>)"
+)
 _SAMPLES: Final[dict[str, Any]] = {
     "string": "probe-value",
     "number": 4711,
@@ -93,7 +97,7 @@ class Learner:
     def reads_back(self, chat_format: ChatFormat, *arguments: dict[str, Any]) -> bool:
         """Says whether the template's calls with these arguments are read as they were, with no text before them."""
         reply = _calling(*arguments or [_TRIAL])
-        schema = {"properties": {key: {"type": type_of(value)} for key, value in _TRIAL.items()}}
+        schema = _schema_of(_TRIAL)
         parser = ReplySyntax(format=chat_format, tools=(Tool(_FIRST, "", schema), Tool(_SECOND, "", schema))).parser()
         deltas = parser.read(self._written(reply), last=True)
         found, given = (
@@ -120,8 +124,13 @@ class Learner:
     def _layout(self) -> Layout:
         opening, rest = _cut(self._written(_calling(_NUMBERS)), _FIRST)
         first_opening = left_stripped(phrase_of(opening))
+        parameters: Parameters | Elements | None
         if found := _NUMBERS_AS_JSON.search(rest):
             parameters, after_name, tail = None, phrase_of(rest[: found.start()]), rest[found.end() :]
+        elif found := _NUMBERS_AS_ELEMENTS.search(rest):
+            item = _cut(self._after_key(_SAMPLES["array"]), ">probe-value")[0].rpartition("<")[2]
+            parameters = Elements(found["mark"], item, closing=found[2])
+            after_name, tail = phrase_of(rest[: found.start()]), rest[found.end() :]
         else:
             parameters, after_name, tail = self._parameters(rest)
         without_arguments = self._without_arguments(after_name, parameters, tail)
@@ -157,7 +166,9 @@ class Learner:
             example=example.partition("".join(self._ending[:1]) or "\0")[0],
         )
 
-    def _without_arguments(self, after_name: Phrase, parameters: Parameters | None, tail: str) -> Phrase | None:
+    def _without_arguments(
+        self, after_name: Phrase, parameters: Parameters | Elements | None, tail: str
+    ) -> Phrase | None:
         """Returns what follows the name, if the template leaves out the whole section of empty arguments."""
         written = phrase_of(_cut(self._written(_calling({})), _FIRST)[1])
         usual = (*solid(after_name), parameters.closing if parameters else "{")
@@ -233,6 +244,13 @@ def _overlap(prompts: list[Phrase], reply: Phrase) -> Phrase:
     """Returns the start of the reply, if every prompt ends with it."""
     end = common_end(*prompts)
     return next((end[at:] for at in range(len(end)) if reply[: len(end) - at] == end[at:]), ())
+
+
+def _schema_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return {"type": "object", "properties": {key: _schema_of(member) for key, member in value.items()}}
+    items = {"prefixItems": list(map(_schema_of, value))} if isinstance(value, list) else {}
+    return {"type": type_of(value), **items}
 
 
 def _calling(*arguments: dict[str, Any]) -> Message:

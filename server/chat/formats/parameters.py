@@ -121,7 +121,7 @@ class Parameters:
     def _parse_unquoted(self, parser: ReplyParser, raw: RawStrings, types: Types, sink: Sink) -> Reading[bool]:
         if "string" not in types and (yield from parser.attempt(self._parse_container(parser, sink))):
             return bool((yield from parser.accept(raw.closing)))
-        value = _UnquotedValue(types, self.literals, sink)
+        value = UnquotedValue(types, self.literals, sink)
         closings: tuple[str, ...] = (raw.blank_after + raw.closing, raw.closing)
         if raw.has_cdata and parser.take(len((yield from parser.ahead(CDATA[0])))):
             closings = (CDATA[1] + raw.closing,)
@@ -141,7 +141,7 @@ class Parameters:
         return True
 
 
-class _UnquotedValue:
+class UnquotedValue:
     """A string, unless it reads as another type that the schema allows. It is held back only while it still may."""
 
     def __init__(self, types: Types, literals: Literals, sink: Sink) -> None:

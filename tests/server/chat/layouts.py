@@ -41,6 +41,10 @@ MACROS = (
     "{% for key in value %}{{ key }}:{{ fenced(value[key]) }}{{ ',' if not loop.last }}{% endfor %}{{ '}' }}"
     "{% elif value is sequence %}[{% for item in value %}{{ fenced(item) }}{{ ',' if not loop.last }}{% endfor %}]"
     "{% else %}{{ value | tojson }}{% endif %}{% endmacro %}"
+    "{% macro nested(value) %}{% if value is string %}{{ value }}{% elif value is mapping %}"
+    "{% for key in value %}<|sep|><{{ key }}>{{ nested(value[key]) }}<|sep|></{{ key }}>{% endfor %}"
+    "{% elif value is sequence %}{% for item in value %}<|sep|><li>{{ nested(item) }}<|sep|></li>{% endfor %}"
+    "{% else %}{{ value | tojson }}{% endif %}{% endmacro %}"
 )
 RAW = "{{ value if value is string else value | tojson }}"
 RAW_OR_WORD = "{{ value | tojson if value is sequence and value is not string else value }}"
@@ -95,6 +99,7 @@ WAYS = {
         thoughts=" for myself<|sep|>%s<|done|>next",
         text=" for you<|sep|>%s{{ '<|done|>next' if turn.tool_calls }}",
     ),
+    "elements": Way('<|sep|><run name="{{ name }}">{{ nested(arguments) }}<|sep|></run>', "<calls>%s<|sep|></calls>"),
     "optional": Way(
         "<call><name>{{ name }}</name>{% if arguments %}<args>"
         + each("<k>{{ key }}</k><v>{{ value | tojson }}</v>")

@@ -151,6 +151,29 @@ def test_a_string_keeps_its_limits_and_an_open_schema_takes_anything(name):
     assert allows(name, text, tools) and parsed(name, text, tools)[2] == [("f", anything)]
 
 
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "array"}, []),
+        ({"type": "object"}, {}),
+        ({"type": "object"}, {"li": 1}),
+        ({"type": "array", "items": {"$ref": "#/properties/text"}}, ["12", "", "</li>"]),
+        ({"type": "array", "prefixItems": [TEXT], "items": {"type": ["number", "null"]}}, ["1", 1.5, None]),
+        ({"anyOf": [TEXT, {"type": "array"}]}, "[1]"),
+        ({"anyOf": [TEXT, {"type": "array"}]}, ["a"]),
+        ({}, {"list": [[1, True], {"b c": "d"}], "line": ""}),
+    ],
+)
+def test_the_schema_gives_nested_elements_their_types(schema, value):
+    reply, tools = call_text("elements", {"v": value}, "f"), tool_of(v=schema, text=TEXT)
+    assert parsed("elements", reply, tools)[2] == [("f", {"v": value})]
+    assert allows("elements", reply, tools)
+
+
+def test_a_closing_tag_alone_stands_for_no_thoughts():
+    assert parsed("elements", "</think>\nYes.", thinking=True) == ("", "Yes.", [])
+
+
 BODY = "<function=f>\n<parameter=v>%s</parameter>\n</function>\n</tool_call>"
 
 
@@ -253,7 +276,7 @@ def test_arguments_may_be_left_out_only_if_none_is_required(name):
     assert allows(name, call_text(name, {}, "write")) and not allows(name, call_text(name, {}))
 
 
-@pytest.mark.parametrize("name", ["nemotron", "qwen", "gemma", "lfm"])
+@pytest.mark.parametrize("name", ["nemotron", "qwen", "gemma", "lfm", "elements"])
 @pytest.mark.parametrize("unit", ['"a"\\\n<', " "])
 def test_no_step_of_parsing_handles_more_than_a_window_of_text(name, unit):
     """Then the time is in proportion to the length, whether the text comes at once or token by token."""

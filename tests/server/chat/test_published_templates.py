@@ -14,7 +14,6 @@ END_TOKENS = """
 """.split()  # noqa: SIM905, RUF001
 COMMAND_R_INSTRUCTIONS = r"(?s)<\|START_OF_TURN_TOKEN\|><\|SYSTEM_TOKEN\|>.*?<\|END_OF_TURN_TOKEN\|>"
 # docs/tools.md gives the reasons.
-NOT_LEARNED = ("MiniMax-M3",)
 TEXT_OUT_OF_PLACE = ("openai-gpt-oss-120b", "llm-jp-llm-jp-4.1-8b-thinking", "google-gemma-4-31B-it")
 UNESCAPED_QUOTES = ("LFM2.5-8B-A1B", "LFM2.5-VL")
 
@@ -25,9 +24,7 @@ def test_what_the_template_writes_is_read_back(path):
     chat = chat_for(path.read_text(), False, "{}")
     if not chat.template.caps["supports_tool_calls"]:
         pytest.skip("It has no tool calls.")
-    assert (chat.template.format is CONTENT_ONLY) == (path.stem in NOT_LEARNED)
-    if path.stem in NOT_LEARNED:
-        return
+    assert chat.template.format is not CONTENT_ONLY
     calls = calls_of(ARGUMENTS | ({"text": "One line,\nand another."} if path.stem in UNESCAPED_QUOTES else {}))
     counts = []
     for thinking in (True, False):
