@@ -60,7 +60,7 @@ test-lm-eval: install-dev ## Compare lm-evaluation-harness's scores with transfo
 	@test -n "$$LM_EVAL" || { echo "Set LM_EVAL to an lm_eval with its api and hf extras."; exit 1; }
 	@$(BIN)/pytest -m slow -s tests/clients/test_lm_eval.py $(ARGS)
 
-test-arm: install-dev ## Run the kernel tests on an emulated Arm CPU; needs qemu-user and mmdebstrap
+test-arm: install-dev ## Run the kernel tests on emulated Arm CPUs; needs qemu-user and mmdebstrap
 	@PYTHON=$(BIN)/python bash scripts/test_arm.sh $(ARGS)
 
 test-amx: install-dev ## Run the AMX kernels written out, and on an emulated Xeon; needs binutils and mmdebstrap

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-ISA_NAMES = ("auto", "amx", "avx512-vnni", "avx-vnni", "avx512bw", "avx2", "arm-dotprod", "portable")
+ISA_NAMES = ("auto", "amx", "avx512-vnni", "avx-vnni", "avx512bw", "avx2", "arm-i8mm", "arm-dotprod", "portable")
 CACHE_TYPES = ("f16", "q8_0")
 # Larger passes are no faster, and their buffers leave the caches.
 LARGEST_PASS_TOKENS = 256

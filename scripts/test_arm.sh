@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the kernel tests on an emulated Arm CPU. Needs Debian's qemu-user and mmdebstrap, and Python 3.11 wheels.
+# Runs the kernel tests on two emulated Arm CPUs. Needs Debian's qemu-user and mmdebstrap, and Python 3.11 wheels.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -15,6 +15,10 @@ if [ ! -d "$root" ]; then
     mv "$root.partial" "$root"
 fi
 
-PYTHONHOME=$root/usr PYTHONPATH=src:$root/packages OPENBLAS_NUM_THREADS=1 \
-    qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3.11" -m pytest --noconftest \
-    tests/native/{kernels,test_exactness.py,test_digests.py} -m '' -k 'arm-dotprod or ropes_formulas' "$@"
+run_on() {
+    PYTHONHOME=$root/usr PYTHONPATH=src:$root/packages OPENBLAS_NUM_THREADS=1 \
+        qemu-aarch64 -cpu "$1" -L "$root" "$root/usr/bin/python3.11" -m pytest --noconftest \
+        tests/native/{kernels,test_exactness.py,test_digests.py} -m '' -k "${@:2}"
+}
+run_on neoverse-n1 'arm-dotprod or ropes_formulas' "$@"
+run_on max,pauth=off,sve=off arm-i8mm "$@"

@@ -1,7 +1,7 @@
 """What an instruction set supplies to the kernels, written here in plain LLVM IR for any CPU."""
 
 import platform
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ class BlockOperands(NamedTuple):
     signed: bool
     offset: int  # to take off every code
     largest_weight: int
+    is_unpacked: bool  # so that `Isa.arrange` has had its codes
     group: Callable[[Value, int], GroupOperands]  # of a lap, and an index in it
 
 
@@ -56,6 +57,7 @@ class Isa:
     attention_rows, attention_vectors = 3, 4
     register_class = {"x86_64": "v", "aarch64": "w"}.get(platform.machine())
     unpacks_small_blocks = False  # as well as K-quants, for a large batch
+    unpacks_whole_bytes = False  # too, only to `arrange` them
     rounds_to_unpack = 4  # from which that pays
     most_prefetch_bytes = 2048
     signed_offset = 0  # what signed weights must be raised by to suit `dot4`
@@ -110,6 +112,10 @@ class Isa:
             found = found.like(entry).where(indices.equals(index), found)
         return found.view(I32)
 
+    def arrange(self, first: Value, second: Value, offset: int) -> tuple[Value, Value]:
+        """Returns what an unpacked tile stores for two neighbouring quads of a panel's codes."""
+        return first, second
+
     def block_dots(self, e: Emitter, block: BlockOperands) -> dict[Cell, Value]:
         """Sums factor * (code - offset) * activation over a block, in 32 bits, for each token and row.
 
@@ -131,18 +137,21 @@ class Isa:
         assert quads == block.group_quads or not block.offset, "an offset's partial sum would overflow"
         for index, first in product(range(block.lap_groups), range(0, block.group_quads, quads)):
             group = block.group(lap, index)
-            partials = self._partial_sums(e, block, group, range(block.group_quads)[first : first + quads])
+            partials = self.partial_sums(e, block, group, range(block.group_quads)[first : first + quads])
             factors = group.factors()
             for cell, partial in partials.items():
                 term = self.widen(partial, factors[cell[1]] if factors else None)
                 dots[cell] = self.in_order(dots[cell] + term if cell in dots else term)
         return dots
 
-    def _partial_sums(self, e: Emitter, block: BlockOperands, group: GroupOperands, quads: range) -> dict[Cell, Value]:
-        partials = dict.fromkeys(self.cells(block.tokens), e.constant(0, self.integers))
-        if block.offset:
-            starts = [e.load(at, I32).splat(self.lanes) for at in group.first_partial_at()]
-            partials = {(token, panel): starts[token] for token, panel in partials}
+    def first_partials(self, e: Emitter, block: BlockOperands, group: GroupOperands) -> dict[Cell, Value]:
+        if not block.offset:
+            return dict.fromkeys(self.cells(block.tokens), e.constant(0, self.integers))
+        starts = [e.load(at, I32).splat(self.lanes) for at in group.first_partial_at()]
+        return {(token, panel): starts[token] for token, panel in self.cells(block.tokens)}
+
+    def partial_sums(self, e: Emitter, block: BlockOperands, group: GroupOperands, quads: range) -> dict[Cell, Value]:
+        partials = self.first_partials(e, block, group)
         for quad in quads:
             codes = group.codes(quad)
             for token, at in enumerate(group.activations_at(quad)):
@@ -180,6 +189,13 @@ class Isa:
         """Adds each lane's two 16-bit products."""
         low = (x << 16).shift_signed(16) * (y << 16).shift_signed(16)
         return total + low + x.shift_signed(16) * y.shift_signed(16)
+
+    def sum_of_dot2(self, operands: Iterable[tuple[Value, Value]]) -> Value:
+        total = None
+        for x, y in operands:
+            total = self.dot2(x.like(0) if total is None else total, x, y)
+        assert total is not None
+        return total
 
 
 class Modern(Isa):

@@ -17,7 +17,16 @@ from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import Value
 from manyslot.native.errors import StartupError
 
-FASTEST_FIRST = (amx.Amx(), x86.Avx512Vnni(), x86.AvxVnni(), x86.Avx512Bw(), x86.Avx2(), arm.ArmDotProduct(), Isa())
+FASTEST_FIRST = (
+    amx.Amx(),
+    x86.Avx512Vnni(),
+    x86.AvxVnni(),
+    x86.Avx512Bw(),
+    x86.Avx2(),
+    arm.ArmMatrices(),
+    arm.ArmDotProduct(),
+    Isa(),
+)
 
 
 class Kernel(Protocol):

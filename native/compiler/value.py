@@ -165,9 +165,10 @@ class Value:
     def with_lane(self, index: int, scalar: "Value") -> "Value":
         return self._new(self.builder.insert_element(self.raw, scalar.raw, I32(index)))
 
-    def shuffle(self, indices: Iterable[int]) -> "Value":
-        chosen = list(indices)
-        return self._new(self.builder.shuffle_vector(self.raw, self.raw, vector(I32, len(chosen))(chosen)))
+    def shuffle(self, indices: Iterable[int], then: "Value | None" = None) -> "Value":
+        """Indices beyond this value's lanes count those of `then`."""
+        chosen, second = list(indices), self if then is None else then
+        return self._new(self.builder.shuffle_vector(self.raw, second.raw, vector(I32, len(chosen))(chosen)))
 
     def splat(self, lanes: int) -> "Value":
         return self._new(vector(self.kind, lanes)(ir.Undefined)).with_lane(0, self).shuffle([0] * lanes)

@@ -57,10 +57,9 @@ class Scaling(NamedTuple):
             return term
         if not self.bias_pairs:
             return isa.fma(self.bias, e.load(sums_at, F32), term)
-        total = e.constant(0, isa.integers)
-        for pair in range(self.bias_pairs):
-            sums = e.load(sums_at + 4 * pair, I32).splat(isa.lanes)
-            total = isa.dot2(total, self.bias_pair(pair), sums)
+        total = isa.sum_of_dot2(
+            (self.bias_pair(pair), e.load(sums_at + 4 * pair, I32).splat(isa.lanes)) for pair in range(self.bias_pairs)
+        )
         return isa.fma(self.bias, total.to(F32), term)
 
 
@@ -128,7 +127,8 @@ class InnerLoop:
             )
 
         signed, offset, largest = weights.signed, self.encoding.offset, weights.largest_weight
-        return BlockOperands(self.tokens, weights.laps, count, quads, signed, offset, largest, group)
+        is_unpacked = isinstance(reader, Unpacked)
+        return BlockOperands(self.tokens, weights.laps, count, quads, signed, offset, largest, is_unpacked, group)
 
     def _prefetch(self, part: int, parts: int) -> None:
         for prefetcher in self.prefetchers:

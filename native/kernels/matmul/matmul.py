@@ -183,4 +183,4 @@ def rounds_to_unpack(weights: Format, isa: Isa) -> int:
 
 def gains_by_unpacking(weights: Quantised, isa: Isa) -> bool:
     has_whole_bytes = weights.block_bytes > weights.block_values
-    return weights.factor is not None or (isa.unpacks_small_blocks and not has_whole_bytes)
+    return weights.factor is not None or (isa.unpacks_whole_bytes if has_whole_bytes else isa.unpacks_small_blocks)

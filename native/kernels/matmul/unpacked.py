@@ -39,8 +39,10 @@ class Unpacked:
             for source, target in pairs:
                 self.write_header(source, target)
             with e.loop(0, weights.laps) as lap:
-                for quad, (source, target) in product(range(weights.block_values // weights.laps // 4), pairs):
-                    e.store(target["codes"].after(lap * LAP_VALUES).address(quad), weights.codes(source, lap, quad))
+                for quad, (source, target) in product(range(0, weights.block_values // weights.laps // 4, 2), pairs):
+                    first, second = weights.codes(source, lap, quad), weights.codes(source, lap, quad + 1)
+                    for at, codes in enumerate(isa.arrange(first, second, weights.offset_on(isa)), quad):
+                        e.store(target["codes"].after(lap * LAP_VALUES).address(at), codes)
 
     def write_header(self, source: Block, target: Block) -> None:
         weights = self.weights
