@@ -15,9 +15,11 @@ if [ ! -d "$root" ]; then
     mv "$root.partial" "$root"
 fi
 
+HOST_PYTHON=$(command -v "$python")
+export HOST_PYTHON
 run_on() {
     PYTHONHOME=$root/usr PYTHONPATH=src:$root/packages OPENBLAS_NUM_THREADS=1 \
-        qemu-aarch64 -cpu "$1" -L "$root" "$root/usr/bin/python3.11" -m pytest --noconftest \
+        qemu-aarch64 -cpu "$1" -L "$root" "$root/usr/bin/python3.11" -m pytest --noconftest -p tests.support.host_decoder \
         tests/native/{kernels,test_exactness.py,test_digests.py} -m '' -k "${@:2}"
 }
 run_on neoverse-n1 'arm-dotprod or ropes_formulas' "$@"

@@ -1,6 +1,8 @@
 """Intel's matrix unit. It has eight registers, each of up to 16 rows by 64 bytes."""
 
 import ctypes
+import logging
+import os
 from collections.abc import Sequence
 from functools import cache
 
@@ -10,6 +12,7 @@ from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.value import I8, I16, Value, vector
 from manyslot.native.compiler.x86 import Avx512Vnni
 
+log = logging.getLogger(__name__)
 REGISTER_ROWS, REGISTER_ROW_BYTES = 16, 64
 CONFIGURATION_BYTES, WIDTHS_AT, HEIGHTS_AT = 64, 16, 48
 SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA = 158, 0x1023, 18
@@ -62,7 +65,11 @@ class MatrixUnit:
 def request_permission() -> bool:
     """Linux grants it to a whole process. Without it, the first instruction that touches a register is illegal."""
     arguments = map(ctypes.c_long, (SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA))
-    return bool(ctypes.CDLL(None).syscall(*arguments) == 0)
+    if ctypes.CDLL(None, use_errno=True).syscall(*arguments) == 0:
+        return True
+    reason = os.strerror(ctypes.get_errno())
+    log.warning("Linux refuses this CPU's AMX (%s), so it stays unused. It needs Linux 5.16 or later.", reason)
+    return False
 
 
 class Amx(Avx512Vnni):

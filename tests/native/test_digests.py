@@ -77,7 +77,7 @@ QUICK_AND_WIDE = ("wide-F16", "wide-Q4_K")
 
 
 def marks_of(name, isa=REAL_ISAS[0]):
-    if (name, isa) == ("mixtral-Q4_K_M", "emulated-amx"):  # experts
+    if (name, isa) == ("mixtral-Q4_K_M", "emulated-amx") and "avx512-vnni" in REAL_ISAS:  # experts, where that is cheap
         return []
     is_cheap = (
         isa == REAL_ISAS[0] and name not in SLOW_QUANTS and (name in QUICK_AND_WIDE or not name.startswith("wide-"))

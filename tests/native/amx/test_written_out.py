@@ -17,6 +17,7 @@ from manyslot.native.kernels.matmul.description import Quantised
 from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.kernels.matmul.matmul import Matmul
 from manyslot.native.kernels.matmul.on_amx import MatmulOnAmx, matmul_for
+from manyslot.native.kernels.portions import Portion
 from manyslot.native.runtime.proof import Product, amx_matmul, vector_matmul
 from tests.support.guard_pages import guard_buffers
 from tests.support.instruction_sets import compiled_for, library_of
@@ -61,6 +62,14 @@ def test_the_largest_codes_and_factors_fit_their_planes(isa, kind):
     product = Product(library(isa), kind, blocks, np.float32([[1], [-1]]).repeat(columns, axis=1))
     outputs = product.multiply(amx_matmul(product.weights), 2).copy()
     assert np.array_equal(outputs, product.multiply(vector_matmul(product.weights), 2))
+
+
+@every_set
+def test_a_tensors_own_scale_multiplies_the_finished_sums(isa):
+    product, scales = Product.of_noise(library(isa), Kind.Q4_0, ROWS, 64, 20), np.float32([0.3, -7])
+    expected = product.multiply(vector_matmul(product.weights), 20) * scales.repeat(ROWS // 2)
+    product._portions[Portion._fields.index("detail")] = scales.ctypes.data
+    assert np.array_equal(product.multiply(amx_matmul(product.weights), 20), expected)
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,12 @@ def test_amx_is_left_out_if_linux_refuses_it(monkeypatch):
         assert host_isas()[0].name == best
 
 
+@pytest.mark.skipif("avx2" not in REAL_ISAS or "amx" in REAL_ISAS, reason="needs x86 without AMX")
+def test_linuxs_refusal_is_noticed_and_told(caplog):
+    assert not amx.request_permission.__wrapped__()
+    assert "Linux refuses" in caplog.text
+
+
 @pytest.mark.skipif("avx2" not in REAL_ISAS, reason="needs x86")
 def test_timing_takes_whichever_is_faster(monkeypatch):
     """The clock is invented: AMX costs as much as 20 tokens to start on Q4_K, and on Q4_0 it loses only at 24."""
