@@ -33,9 +33,6 @@ class ArmDotProduct(WidePartials, Modern):
     def dot4(self, partial: Value, weights: Value, activations: Value, *, signed: bool) -> Value:
         return partial.call("llvm.aarch64.neon.sdot.v4i32.v16i8", weights.view(I8), activations.view(I8))
 
-    def dot2(self, total: Value, x: Value, y: Value) -> Value:
-        return total + self.sum_of_dot2([(x, y)])
-
     def sum_of_dot2(self, operands: Iterable[tuple[Value, Value]]) -> Value:
         """Products are summed where they stand, by `smlal`, and neighbours are added only at the end."""
         sums: list[Value] = []
