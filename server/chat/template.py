@@ -22,6 +22,8 @@ _OFFERED: Final = "probe_offered"
 _EFFORTS: Final = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # TranslateGemma reads these from each part of a user's message. The default is llama-server's.
 _LANGUAGES: Final = {"source_lang_code": "en-GB", "target_lang_code": "en-GB"}
+# Step 3.5 offers tools in these words. llama-server trims its messages, since blank space makes its thoughts loop.
+_SIGN_OF_TRIMMING: Final = "the following functions in JSONSchema format"
 _THINKING_TAG: Final = r"<[^<>\s]*think[^<>\s]*>"  # such as <seed:think> and <|END_THINKING|>
 _THOUGHTS: Final = re.compile(  # the other two tags are Gemma 4's
     rf"({_THINKING_TAG}|<\|channel>thought)\s*(?:probe-thought\s*)?({_THINKING_TAG}|<channel\|>)", re.IGNORECASE
@@ -45,6 +47,7 @@ class ChatTemplate:
         self._thought_key = "reasoning_content"
         self._languages = {key: code for key, code in _LANGUAGES.items() if key in source}
         self._typed_content = self._object_arguments = self._needs_thoughts = self._null_content = False
+        self._trims = _SIGN_OF_TRIMMING in source
         self._thinking_parts = mistral.takes_thinking_parts(source)
         self.caps: dict[str, Any] = self._probe_content()
         if not self._try(_QUESTION, replace(_THOUGHT, reasoning=""), _QUESTION):
@@ -108,6 +111,8 @@ class ChatTemplate:
         return answering + self._after_question(calling, thinking=True)
 
     def _message(self, message: Message, languages: Mapping[str, Any]) -> dict[str, Any]:
+        if self._trims:
+            message = replace(message, content=message.content.strip(), reasoning=message.reasoning.strip())
         content: Any = message.content
         if self._typed_content and (message.role == "user" or not languages):
             content = [{"type": "text", "text": message.content, **languages}]

@@ -1,5 +1,6 @@
 """Compares prompts with llama-server's, for every template of the llama.cpp checkout that LLAMA_CPP_SOURCE names."""
 
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -28,8 +29,9 @@ CONVERSATIONS = {
     "text and call": Conversation((QUESTION, Message("assistant", ANSWER, "", CALLS[:1]), RESULTS[0]), TOOLS),
     "all three": Conversation((QUESTION, Message("assistant", ANSWER, THOUGHT, CALLS[:1]), RESULTS[0]), TOOLS),
     "next question": Conversation((*CALLED, Message("assistant", ANSWER, THOUGHT), QUESTION), TOOLS),
+    "agent": Conversation((Message("system", "Be brief."), *CALLED[:2], replace(RESULTS[0], content="é\n")), TOOLS),
 }
-WITH_CALLS = ("call", "two calls", "thoughts", "text and call", "all three", "next question")
+WITH_CALLS = ("call", "two calls", "thoughts", "text and call", "all three", "next question", "agent")
 # For each row of the table in docs/tools.md: the conversations whose prompts differ, and the templates.
 DIFFERENCES = {
     "Lists no tools": [(("tools", "no thinking", *WITH_CALLS), "*R1-Distill* *DeepSeek-V3.1 *firefunction*")],
@@ -39,6 +41,7 @@ DIFFERENCES = {
         (("text and call", "all three"), "llm-jp* meta-llama* *Nemo-Instruct* muse-glimmer upstage*"),
         (("all three",), "*gpt-oss* *Devstral*"),
     ],
+    "Drops the system message after a call": [(("agent",), "*Nemo-Instruct*")],
     "Writes only a turn's first call": [(("two calls",), "GigaChat* *gpt-oss*")],
     "Opens the thoughts when thinking is off": [
         (("no thinking",), "Apriel-1.6* Cohere2MoE IFM* Kimi-K3 MiniMax-M2 *Nano-v2 StepFun* llama-cpp-deepseek-r1")

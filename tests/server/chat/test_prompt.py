@@ -193,3 +193,8 @@ def test_a_template_that_asks_for_ascii_json_gets_it_and_the_text_stays_text():
     text = "雨 é 🚢 </s>"
     prompt = prepare("{{ messages[0].content | tojson(ensure_ascii=True) }}", Message("user", text))
     assert (prompt.text, controls_in(prompt)) == (json.dumps(text), [])
+
+
+@pytest.mark.parametrize(("offer", "expected"), [("the following functions in JSONSchema format", "a"), ("", " a\n")])
+def test_only_step_gets_its_messages_trimmed(offer, expected):
+    assert prepare("{{ messages[0].content }}{#" + offer + "#}", Message("user", " a\n")).text == expected
