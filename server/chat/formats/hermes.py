@@ -15,7 +15,7 @@ CLOSING: Final = "</tool_call>"
 
 class Hermes(ChatFormat):
     name = "hermes"
-    pattern = r'<tool_call>\s*\{\s*"name":\s*"probe_called1"'
+    pattern = r'<tool_call>\s*\{\s*("arguments":\s*\{[^{}]*\},\s*)?"name":\s*"probe_called1"'
     markers = (OPENING, CLOSING)
     thinking = ThinkingTags("<think>", "</think>", "\n")
 

@@ -240,6 +240,13 @@ def test_calls_that_the_template_leaves_out_are_written(offer, expected):
     assert read(prompt.syntax, called)[2] == [(call.name, call.parsed_arguments()) for call in calls]
 
 
+def test_the_hermes_format_may_have_its_arguments_first():
+    chat = chat_for(Way("<tool_call>{{ call.function | tojson(sort_keys=True) }}</tool_call>").template(), False, "{}")
+    reply = Message("assistant", tool_calls=calls_of(ARGUMENTS))
+    assert chat.template.format.name == "hermes"
+    assert assert_taken(*written_reply(chat, reply, False, ["</s>"]), reply, cuts=False) == 2
+
+
 def test_a_code_block_is_no_call():
     text = 'Like this:\n```json\n{"a": 1}\n```'
     assert allows("fenced", text) and parsed("fenced", text) == ("", text, [])
