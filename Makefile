@@ -12,6 +12,7 @@ NAMES_A_MODEL = $(filter $(MODEL_FLAGS),$(ARGS))$(LLAMA_ARG_MODEL)$(LLAMA_ARG_HF
 
 .PHONY: help install install-dev run test lint format test-slow test-install test-converter test-arm test-numa differential
 .PHONY: test-amx test-agents test-lm-eval test-systemd test-container test-templates test-router test-rpc test-gpu fuzz soak
+.PHONY: test-long-contexts
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 ISA_NAMES = ("auto", "amx", "avx512-vnni", "avx-vnni", "avx512bw", "avx2", "arm-i8mm", "arm-dotprod", "portable")
-CACHE_TYPES = ("f16", "q8_0")
 # Larger passes are no faster, and their buffers leave the caches.
 LARGEST_PASS_TOKENS = 256
 
@@ -22,10 +21,10 @@ class NativeSettings:
     cpus: frozenset[int] | None = None
     numa: str | None = None
     isa: str = "auto"
-    key_type: str = "f16"
-    value_type: str = "f16"
-    draft_key_type: str = "f16"
-    draft_value_type: str = "f16"
+    key_type: str = "i16"
+    value_type: str = "i16"
+    draft_key_type: str = "i16"
+    draft_value_type: str = "i16"
     lock_memory: bool = False
     rope: Mapping[str, Any] = field(default_factory=dict)  # fields of `Rope`, in place of the model's
 

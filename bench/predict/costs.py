@@ -21,7 +21,7 @@ FLOAT_MATMULS = 0.9 / 4
 MATMULS: dict[AnyKind, float] = {Kind.Q4_0: 0.73, Kind.Q4_K: 0.62, Kind.Q6_K: 0.55}
 MATMULS |= {kind: FLOAT_MATMULS for kind, weights in FORMATS.items() if isinstance(weights, Floating)}
 MATMULS_WITH_AVX2 = MATMULS | {Kind.Q4_0: 0.6}
-ATTENTION, DELTA_RULE = 0.17, 0.2
+FLOAT_ATTENTION, INTEGER_ATTENTION, DELTA_RULE = 0.17, 0.3, 0.2
 # Norms, activations, RoPE and sampling, beside the matmuls and attention.
 OTHER_KERNELS = 0.10
 PYTHON_SECONDS_PER_STEP, PYTHON_SECONDS_PER_USER = 0.5e-3, 13e-6
@@ -73,8 +73,9 @@ def attention_seconds(spans: BatchPlan, work: AttentionWork, machine: Machine) -
         pairs += count * (end - (count - 1) / 2)
         tiles += layout.heads * -(-count // PAGE_TOKENS) * -(-end // SEGMENT_TOKENS)
     read_bytes = read_positions * layout.heads * (layout.key_bytes + layout.value_bytes)
-    operations = 4 * pairs * layout.heads * layout.group * layout.head_size  # a multiply and an add, for K and for V
-    return operation_seconds(read_bytes / KV_READS, operations / ATTENTION, tiles, machine)
+    each = 2 * pairs * layout.heads * layout.group * layout.head_size  # a multiply and an add, for K or for V
+    rates = (INTEGER_ATTENTION if kind.is_integer else FLOAT_ATTENTION for kind in (layout.keys, layout.values))
+    return operation_seconds(read_bytes / KV_READS, sum(each / rate for rate in rates), tiles, machine)
 
 
 def delta_rule_seconds(spans: BatchPlan, layout: StateLayout, machine: Machine) -> float:

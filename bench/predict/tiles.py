@@ -54,7 +54,7 @@ def phases(trace: Trace, seats: Sequence[Seat], users: int, context_tokens: int)
     last = context_tokens - 1
     chunk = QueryChunk(0, 1, last, 0, 0, last // SEGMENT_TOKENS + 1, FOLDS_ITS_OWN)
     for work, repeats in trace.attention.items():
-        (pieces, folds), heads = work.split([chunk] * users), work.layout.heads
+        (pieces, folds, _), heads = work.split([chunk] * users), work.layout.heads
         oldest, of_window = work.oldest_visible(chunk), " of a window" if work.window_tokens else ""
         positions = [
             min(piece.end_segment * SEGMENT_TOKENS, context_tokens) - max(piece.first_segment * SEGMENT_TOKENS, oldest)

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, Value, vector
-from manyslot.native.kernels.attention.kv_store import CHUNK_VALUES
+from manyslot.native.kernels.attention.codes import CHUNK_VALUES
 from manyslot.native.kernels.maths import float_of, inverse_rms, silu, times_sigmoid
 
 T = TypeVar("T")

@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from manyslot.native.errors import StartupError
 from manyslot.native.files.keys import Keys, Unsupported
 from manyslot.native.kernels.attention import paged
+from manyslot.native.kernels.attention.codes import CHUNK_VALUES
 from manyslot.native.kernels.attention.kv_layout import CACHE_TYPES, KvLayout
-from manyslot.native.kernels.attention.kv_store import CHUNK_VALUES, StoreArguments, StoreKv
+from manyslot.native.kernels.attention.kv_store import StoreArguments, StoreKv
 from manyslot.native.layers.forward import Forward, Projection, Shapes, tensor_name
 from manyslot.native.layers.graph import Rows, float_bits, width_limit
 from manyslot.native.layers.rope import Rope, read_rope
@@ -100,10 +100,6 @@ class Attention:
 
     def kv_layout(self, settings: NativeSettings) -> KvLayout:
         cache_types = CACHE_TYPES[settings.key_type], CACHE_TYPES[settings.value_type]
-        if any(self.head_size % cache_type.values for cache_type in cache_types):
-            raise StartupError(
-                f"q8_0 cannot hold this model's heads of {self.head_size} values. Use -ctk f16 -ctv f16."
-            )
         return KvLayout(self.head_size, self.kv_heads, self.heads // self.kv_heads, *cache_types)
 
     @property
@@ -160,6 +156,7 @@ class Attention:
             arguments = paged.AttentionArguments(
                 chunks=chunks.address,
                 chunk_count_at=chunks.count.address,
+                sharers_at=work.sharers_at.address,
                 page_tables_at=work.tables.address_at.address,
                 queries=qkv.address,
                 query_stride=qkv.stride,

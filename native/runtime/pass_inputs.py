@@ -2,15 +2,16 @@
 
 import math
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.native.host.memory import reserve
 from manyslot.native.kernels.attention.kv_layout import KvLayout
-from manyslot.native.kernels.attention.paged import FOLDS_ITS_OWN, QueryChunk
+from manyslot.native.kernels.attention.paged import FOLDS_ITS_OWN, SHARED, QueryChunk, Sharer
 from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS, result_bytes
 from manyslot.native.runtime.kv_pool import KvPool
 from manyslot.native.runtime.table import Count, Numbers
@@ -19,6 +20,7 @@ from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Span
 # How many (token, segment) results may wait to be folded. Chunks past it stay whole, with the same bits.
 WAITING_RESULTS = 2048
 TILES_PER_WORKER = 4
+MOST_SHARING_TOKENS = 16  # a larger chunk has enough rows of its own to pay for a read
 SEGMENT_PAGES = SEGMENT_TOKENS // PAGE_TOKENS
 
 
@@ -38,6 +40,7 @@ class PageTables:
     def __init__(self, pool: KvPool, most_tokens: int) -> None:
         self.token_pages, self.address_at = Numbers(most_tokens), Count()
         self.starts: list[int] = []  # of each span's table, as if it began at position 0
+        self.pages: list[int] = []  # the tables, one after another
         self._pool, self._tables = pool, array("q")
 
     def write(self, spans: BatchPlan) -> None:
@@ -60,7 +63,7 @@ class PageTables:
             raise ValueError("A plan names a page that does not exist.")
         self._pool.commit(reached_pages)
         self.token_pages.set(token_pages)
-        self._tables = array("q", tables)
+        self.pages, self._tables = tables, array("q", tables)
         self.address_at.set(self._tables.buffer_info()[0])
 
 
@@ -87,6 +90,47 @@ class Queries:
         return chunks
 
 
+def shared_runs(chunks: list[QueryChunk[int]], pages: Sequence[int]) -> Iterator[tuple[list[int], range]]:
+    """Finds which small chunks have which whole segments in common. A run comes before those that branch off it."""
+
+    def by_pages(indices: list[int], segment: int) -> list[list[int]]:
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for index in indices:
+            if segment + 1 < chunks[index].end_segment:
+                first = chunks[index].page_table + segment * SEGMENT_PAGES
+                groups.setdefault(tuple(pages[first : first + SEGMENT_PAGES]), []).append(index)
+        return [group for group in groups.values() if len(group) > 1]
+
+    small = [index for index, chunk in enumerate(chunks) if chunk.tokens <= MOST_SHARING_TOKENS]
+    unexplored = [(group, 0) for group in by_pages(small, 0)]
+    while unexplored:
+        group, first = unexplored.pop()
+        end = first + 1
+        while (branches := by_pages(group, end)) == [group]:
+            end += 1
+        yield group, range(first, end)
+        unexplored += [(branch, end) for branch in branches]
+
+
+class Split(NamedTuple):
+    pieces: list[QueryChunk[int]]
+    folds: list[QueryChunk[int]]
+    sharers: list[Sharer[int]]
+
+    def share(self, folds: list[QueryChunk[int]], segments: range) -> None:
+        """A page's worth of tokens keeps a core busy on a segment; more would only make the tiles uneven."""
+        first = len(self.sharers)
+        for chunk in folds:
+            tokens = range(chunk.tokens)
+            self.sharers.extend(Sharer(chunk.first_row + at, chunk.first_result + at, chunk.tokens) for at in tokens)
+        end, position = len(self.sharers), segments.stop * SEGMENT_TOKENS  # it sees them whole
+        self.pieces.extend(
+            QueryChunk(at, min(PAGE_TOKENS, end - at), position, folds[0].page_table, segment, segment + 1, SHARED)
+            for segment in segments
+            for at in range(first, end, PAGE_TOKENS)
+        )
+
+
 class AttentionWork:
     """A pass's chunks of queries, for the layers that have the same KV layout, window, pool and rows."""
 
@@ -96,29 +140,45 @@ class AttentionWork:
         self.layout, self.window_tokens, self._workers = layout, window_tokens, workers
         self.tables, self.queries = tables, queries
         self.chunks, self.folds = (QueryChunks(most_tokens + WAITING_RESULTS) for _ in range(2))
+        self.sharers_at, self._sharers = Count(), array("q")
 
     def write(self) -> None:
-        pieces, folds = self.split(self.queries.chunks(self.tables))
+        pieces, folds, sharers = self.split(self.queries.chunks(self.tables), self.tables.pages)
         self.chunks.set(pieces)
         self.folds.set(folds)
+        self._sharers = array("q", chain(*sharers))
+        self.sharers_at.set(self._sharers.buffer_info()[0])
 
-    def split(self, chunks: list[QueryChunk[int]]) -> tuple[list[QueryChunk[int]], list[QueryChunk[int]]]:
-        """A chunk that would keep one worker busy while the rest wait becomes a piece per segment, and a fold."""
+    def split(self, chunks: list[QueryChunk[int]], pages: Sequence[int] = ()) -> Split:
+        """A chunk that would keep one worker busy while the rest wait becomes a piece per segment, and a fold.
+
+        So do chunks whose first segments are the same `pages`, and these have one piece between them.
+        """
         if self.window_tokens:
             chunks = [chunk._replace(first_segment=self.oldest_visible(chunk) // SEGMENT_TOKENS) for chunk in chunks]
         costs = [chunk.tokens * (chunk.end_segment - chunk.first_segment) for chunk in chunks]
         tiles = self._workers * TILES_PER_WORKER
         fair_cost = sum(costs) * self.layout.heads / tiles if self._workers > 1 else math.inf
-        pieces, folds, waiting = [], [], 0
-        for chunk, cost in zip(chunks, costs, strict=True):
-            if cost > fair_cost and cost > chunk.tokens and waiting + cost <= WAITING_RESULTS:
-                folds.append(chunk._replace(first_result=waiting))
-                for segment in range(chunk.first_segment, chunk.end_segment):
-                    pieces.append(chunk._replace(first_segment=segment, end_segment=segment + 1, first_result=waiting))
-                    waiting += chunk.tokens
+        runs = list(shared_runs(chunks, pages)) if pages and not self.window_tokens else []
+        shared_ends = {index: segments.stop for indices, segments in runs for index in indices}
+        pieces, folds, waiting = [], {}, 0
+        for index, (chunk, cost) in enumerate(zip(chunks, costs, strict=True)):
+            first, end = shared_ends.get(index, chunk.first_segment), chunk.end_segment
+            is_long = chunk.tokens * (end - first) > max(fair_cost, chunk.tokens)
+            if (is_long or index in shared_ends) and waiting + cost <= WAITING_RESULTS:
+                folds[index], step = chunk._replace(first_result=waiting), 1 if is_long else end - first
+                for segment in range(first, end, step):
+                    result = waiting + (segment - chunk.first_segment) * chunk.tokens
+                    pieces.append(
+                        chunk._replace(first_segment=segment, end_segment=segment + step, first_result=result)
+                    )
+                waiting += cost
             else:
                 pieces.append(chunk)
-        return pieces, folds
+        split = Split(pieces, list(folds.values()), [])
+        for indices, segments in runs:
+            split.share([folds[index] for index in indices if index in folds], segments)
+        return split
 
     def oldest_visible(self, chunk: QueryChunk[int]) -> int:
         return max(chunk.first_position + 1 - self.window_tokens, 0) if self.window_tokens else 0

@@ -43,7 +43,9 @@ from manyslot.slots.drafts import MOST_DRAFT_TOKENS
 DEFAULT_SLOTS = 128
 REASONING_FORMATS = ("auto", "none", "deepseek", "deepseek-legacy")
 NGRAM_DRAFTS, MODEL_DRAFTS, MTP_DRAFTS = "ngram-simple", "draft-simple", "draft-mtp"
-_CACHE_TYPES = one_of("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", shown="TYPE")
+_CACHE_TYPES = one_of(
+    "f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", "auto", shown="TYPE"
+)
 _MOST = 2**31 - 1
 
 # ruff: noqa: RUF009 (`flag` returns a dataclass field)
@@ -120,10 +122,11 @@ class CapacityFlags:
     step_budget_ms: float | None = flag("--step-budget-ms", number(0.001), None,
         "Milliseconds that prompts may add to a step while others generate (see scheduling.md).",
         env="$MANYSLOT_STEP_BUDGET_MS")
-    key_type: str = flag("-ctk --cache-type-k", _CACHE_TYPES, "f16",
-        "How keys are stored: any of llama-server's types. The native engine has f16 and q8_0, and takes the nearer "
-        "one with a warning.", env="CACHE_TYPE_K")
-    value_type: str = flag("-ctv --cache-type-v", _CACHE_TYPES, "f16", "The same for values.", env="CACHE_TYPE_V")
+    key_type: str = flag("-ctk --cache-type-k", _CACHE_TYPES, "auto",
+        "How keys are stored: any of llama-server's types, or auto, which is 16-bit integers on the native engine and "
+        "f16 on llama.cpp's. The native engine also has f16 and q8_0, and takes the nearer one with a warning.",
+        env="CACHE_TYPE_K")
+    value_type: str = flag("-ctv --cache-type-v", _CACHE_TYPES, "auto", "The same for values.", env="CACHE_TYPE_V")
     load_mode: str = flag("-lm --load-mode", one_of("auto", *LOAD_MODES), "auto",
         "How llama.cpp's engine reads the file. The mlock modes lock the weights on both engines.", env="LOAD_MODE")
     repack: bool = flag("--repack", SWITCH, True,
@@ -168,9 +171,9 @@ class DraftFlags:
     least_draft_confidence: float = flag("--draft-p-min --spec-draft-p-min", number(0), 0.0,
         "Such a draft ends before a token to which its model gives less probability.",
         env="SPEC_DRAFT_P_MIN DRAFT_P_MIN")
-    draft_key_type: str = flag("-ctkd --cache-type-k-draft --spec-draft-type-k", _CACHE_TYPES, "f16",
+    draft_key_type: str = flag("-ctkd --cache-type-k-draft --spec-draft-type-k", _CACHE_TYPES, "auto",
         "The same as -ctk, for that model's own KV.", env="SPEC_DRAFT_CACHE_TYPE_K CACHE_TYPE_K_DRAFT")
-    draft_value_type: str = flag("-ctvd --cache-type-v-draft --spec-draft-type-v", _CACHE_TYPES, "f16",
+    draft_value_type: str = flag("-ctvd --cache-type-v-draft --spec-draft-type-v", _CACHE_TYPES, "auto",
         "The same for its values.", env="SPEC_DRAFT_CACHE_TYPE_V CACHE_TYPE_V_DRAFT")
 
     @property

@@ -60,5 +60,5 @@ def native_settings(config: Config) -> NativeSettings:
 
 
 def native_cache_type(asked: str) -> str:
-    """Picks the nearer in size of the two that the native back end has."""
-    return "f16" if asked in ("f32", "f16", "bf16") else "q8_0"
+    """Of llama.cpp's types the native back end has two, and this picks the nearer in size."""
+    return "i16" if asked == "auto" else "f16" if asked in ("f32", "f16", "bf16") else "q8_0"

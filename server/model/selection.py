@@ -136,8 +136,8 @@ def _native_obstacle(file: GgufFile, config: Config) -> str | None:
 def _unheeded_natively(config: Config) -> Iterator[str]:
     cure = "--engine llama.cpp obeys it."
     for field in ("key_type", "value_type", "draft_key_type", "draft_value_type"):
-        if (kind := getattr(config, field)) != (taken := native_backend.native_cache_type(kind)):
-            change = f"{_name(field)} {kind} becomes {taken}: the native engine has only f16 and q8_0."
+        if (kind := getattr(config, field)) not in ("auto", taken := native_backend.native_cache_type(kind)):
+            change = f"{_name(field)} {kind} becomes {taken}: the native engine has only auto, f16 and q8_0."
             yield change if field.startswith("draft") else f"{change} {cure}"
     if config.flash_attention == "off":
         yield f"--flash-attn off is ignored: the native engine has one way of computing attention. {cure}"

@@ -15,7 +15,7 @@ HEALTHY = {"logit_bias": [[NAN, False], [INFINITE, False]]}
 poisons = pytest.mark.parametrize("poison", [NAN, INFINITE], ids=["nan", "infinite"])
 
 
-@pytest.fixture(scope="module", params=["f16", "q8_0"])
+@pytest.fixture(scope="module", params=["auto", "f16", "q8_0"])
 def server(request, tmp_path_factory):
     model = write_random_model(tmp_path_factory.mktemp("poisoned") / "model.gguf", "tiny", "Q8_0")
     (embeddings,) = [tensor for tensor in gguf.GGUFReader(model, "r+").tensors if tensor.name == "token_embd.weight"]

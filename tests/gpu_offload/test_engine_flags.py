@@ -59,6 +59,13 @@ def test_llama_cpp_obeys_a_cache_type_and_the_native_engine_takes_the_nearer(tin
     assert all((f"--cache-type-{side} {kind} becomes {nearer}" in caplog.text) == (kind != nearer) for side in "kv")
 
 
+def test_the_cache_is_f16_when_asked_for_and_otherwise_each_engines_own(tiny_model, caplog):
+    settings = native_settings(config_of("-ctk f16"))
+    assert (settings.key_type, settings.value_type) == ("f16", "i16")
+    assert choose_backend(GgufFile(tiny_model), config_of("-ctk f16 -ctv auto")) is None and not caplog.text
+    assert fitted(tiny_model, "-c 256").needs == fitted(tiny_model, "-c 256 -ctk f16 -ctv f16").needs
+
+
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [

@@ -43,8 +43,8 @@ class Case(NamedTuple):
     shape: LlamaShape
     quant: str
     tokens: int = 160
-    keys: str = "f16"
-    values: str = "f16"
+    keys: str = "i16"
+    values: str = "i16"
 
     @property
     def most_divergence(self):
@@ -58,12 +58,13 @@ CASES = {
     **{kind.name: Case(TINY, kind.name) for kind in FORMATS},
     **{f"wide-{kind.name}": Case(WIDE, kind.name) for kind in FORMATS},
     # Past two segments of attention; and for the families, past a segment that their window has left behind.
-    **{f"kv-{k}-{v}": Case(TINY, "F16", 600, k, v) for k in ("f16", "q8_0") for v in ("f16", "q8_0")},
+    **{f"kv-{k}-{v}": Case(TINY, "F16", 600, k, v) for k, v in product(("i16", "f16", "q8_0"), repeat=2)},
     **{
         f"{name.removeprefix('tiny-')}-{quant}": Case(SHAPES[name], quant, 400)
         for name in (*FAMILY_SHAPES, "tiny-llama-2", "tiny-llama-3.2", "tiny-smollm2")
         for quant in ("F16", "Q4_K_M")
     },
+    "gemma3-kv-f16": Case(SHAPES["tiny-gemma3"], "F16", 400, "f16", "f16"),
     "gemma3-kv-q8_0": Case(SHAPES["tiny-gemma3"], "F16", 400, "q8_0", "q8_0"),
     "gemma4-kv-q8_0": Case(SHAPES["tiny-gemma4"], "F16", 400, "q8_0", "q8_0"),
 }

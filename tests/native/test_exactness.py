@@ -49,7 +49,7 @@ def in_a_crowd(runner, prompts, random):
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize(
     ("shape", "quant", "cache"),
-    [("tiny-smollm2", "Q4_K_M", "f16"), ("tiny-llama-2", "F16", "f16"), ("tiny", "Q4_0", "q8_0")],
+    [("tiny-smollm2", "Q4_K_M", "i16"), ("tiny-llama-2", "F16", "f16"), ("tiny", "Q4_0", "q8_0")],
 )
 def test_logits_do_not_depend_on_company_chunks_passes_or_threads(models, isa, shape, quant, cache):
     path, settings = models(shape, quant), {"isa": isa, "key_type": cache, "value_type": cache}

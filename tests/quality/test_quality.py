@@ -20,7 +20,7 @@ TEXT_TOKENS = 1024
 RANDOM_TOKENS = 320  # more than one segment of attention
 
 
-def native_logits(path, tokens, kv_type="f16"):
+def native_logits(path, tokens, kv_type=NativeSettings.key_type):
     settings = NativeSettings(pool_tokens=2 * len(tokens), threads=1, key_type=kv_type, value_type=kv_type)
     pages = list(range(-(-len(tokens) // PAGE_TOKENS)))
     with closing(NativeRunner(GgufFile(path), settings)) as runner:
@@ -60,10 +60,10 @@ def test_perplexity_is_within_one_percent_of_llama_cpps(smollm):
     assert ours == pytest.approx(theirs, rel=0.01)
 
 
-def test_q8_0_kv_is_within_one_percent_of_f16(smollm):
-    path, tokens, f16_logits, _ = smollm
-    small, full = perplexity(native_logits(path, tokens, "q8_0"), tokens), perplexity(f16_logits, tokens)
-    print(f"\n{path.name}: perplexity {small:.3f} with q8_0 KV, {full:.3f} with f16")
+def test_q8_0_kv_is_within_one_percent_of_the_default(smollm):
+    path, tokens, default_logits, _ = smollm
+    small, full = perplexity(native_logits(path, tokens, "q8_0"), tokens), perplexity(default_logits, tokens)
+    print(f"\n{path.name}: perplexity {small:.3f} with q8_0 KV, {full:.3f} by default")
     assert small != full
     assert small == pytest.approx(full, rel=0.01)
 

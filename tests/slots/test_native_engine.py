@@ -128,7 +128,7 @@ def test_windows_and_states_change_no_logit_when_preempted_or_restored(tmp_path,
         assert driver.prompt_tokens - before < 64
 
 
-@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("cache_type", ["i16", "f16"])
 def test_a_restored_chat_goes_on_as_it_would_from_cold(tiny_model, tmp_path, cache_type):
     with native_driver(tiny_model) as driver:
         next_turn = driver.ask(PROMPTS[11], 40, slot=0).conversation + text("next", 9)
@@ -136,7 +136,7 @@ def test_a_restored_chat_goes_on_as_it_would_from_cold(tiny_model, tmp_path, cac
     with native_driver(tiny_model, key_type=cache_type, value_type=cache_type, threads=2) as driver:
         driver.ask(text("other", 70))  # so that the pages land elsewhere
         assert driver.act("restore", 0, tmp_path / "chat").tokens == 300
-        assert driver.prompt_tokens - 70 == (300 - 288 if cache_type == "f16" else 300)
+        assert driver.prompt_tokens - 70 == (300 - 288 if cache_type == "i16" else 300)
         restored, cold = driver.ask(next_turn), driver.ask(next_turn, cache_prompt=False)
         assert restored.started.cached_tokens == 288
         assert outcome(driver, restored) == outcome(driver, cold)

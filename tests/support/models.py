@@ -13,9 +13,9 @@ FAMILY_SHAPES += ["tiny-gemma4", "tiny-gemma4moe", "tiny-gpt-oss"]
 SNAPSHOT_SHAPES = [*RECURRENT_SHAPES, "tiny-gemma3", "tiny-gemma4", "tiny-gemma4moe", "tiny-gpt-oss"]
 
 
-def english_text():
+def english_text(names=("objects", "naming", "exceptions")):
     """Some pages of the language reference that comes with Python."""
-    return " ".join(" ".join(topics[name] for name in ("objects", "naming", "exceptions")).split())
+    return " ".join(" ".join(topics[name] for name in names).split())
 
 
 def random_tokens(count, vocabulary_size):

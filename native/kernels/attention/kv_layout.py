@@ -2,10 +2,6 @@
 
 from dataclasses import dataclass
 
-from manyslot.native.compiler.emitter import Emitter
-from manyslot.native.compiler.isa import LARGEST_HALF, Isa
-from manyslot.native.compiler.value import F32, I8, I16, Value, vector
-from manyslot.native.kernels.maths import byte_scale, magnitudes, quantise
 from manyslot.slots.runner import PAGE_TOKENS
 
 SUBPAGE_TOKENS = 16
@@ -13,39 +9,28 @@ PAGE_SUBPAGES = PAGE_TOKENS // SUBPAGE_TOKENS
 
 
 @dataclass(frozen=True)
-class Half:
-    """This is f16. Every cache type stores a head's vector as blocks: `values` codes, then a scale if it has one."""
+class CacheType:
+    """A head's vector is stored as f16, or as integer codes under one float32 scale."""
 
-    values = 16
-    code_bytes, scale_bytes = 2, 0
+    code_bytes: int
+    largest_key: int = 0
+    largest_value: int = 0
+    is_spread: bool = False  # by a Hadamard matrix, or one outlying dimension would leave the others few bits
 
     @property
-    def block_bytes(self) -> int:
-        return self.values * self.code_bytes + self.scale_bytes
+    def is_integer(self) -> bool:
+        return self.largest_key > 0
 
-    def encode(self, isa: Isa, floats: Value) -> tuple[Value, Value | None]:
-        return isa.to_half(floats.at_least(-LARGEST_HALF).at_most(LARGEST_HALF)), None
-
-    def scales(self, e: Emitter, isa: Isa, address: Value, count: int) -> Value | None:
-        return isa.from_half(e.load(address, vector(I16, count) if count > 1 else I16)) if self.scale_bytes else None
-
-    def decode(self, e: Emitter, isa: Isa, codes_at: Value, scale: Value | None) -> Value:
-        if scale is None:
-            return isa.from_half(e.load(codes_at, vector(I16, isa.lanes)))
-        return e.load(codes_at, vector(I8, isa.lanes)).to(F32) * scale
+    def vector_bytes(self, head_size: int) -> int:
+        return head_size * self.code_bytes + 4 * self.is_integer
 
 
-@dataclass(frozen=True)
-class Q8(Half):
-    values = 32
-    code_bytes, scale_bytes = 1, 2
-
-    def encode(self, isa: Isa, floats: Value) -> tuple[Value, Value | None]:
-        scale = byte_scale(magnitudes(floats))
-        return quantise(isa, floats, scale).to(I8), isa.to_half(scale.at_most(LARGEST_HALF))
-
-
-CACHE_TYPES = {"f16": Half(), "q8_0": Q8()}
+CACHE_TYPES = {
+    # A segment's sum of weights times values must fit 32 bits, so the values leave some of theirs to the weights.
+    "i16": CacheType(2, largest_key=32767, largest_value=8191),
+    "q8_0": CacheType(1, largest_key=127, largest_value=127, is_spread=True),
+    "f16": CacheType(2),
+}
 
 
 @dataclass(frozen=True)
@@ -53,20 +38,28 @@ class KvLayout:
     head_size: int
     heads: int
     group: int  # query heads per KV head
-    keys: Half
-    values: Half
+    keys: CacheType
+    values: CacheType
 
     @property
     def key_bytes(self) -> int:
-        return self.head_size // self.keys.values * self.keys.block_bytes
+        return self.keys.vector_bytes(self.head_size)
 
     @property
     def value_bytes(self) -> int:
-        return self.head_size // self.values.values * self.values.block_bytes
+        return self.values.vector_bytes(self.head_size)
+
+    @property
+    def key_scales_at(self) -> int:
+        return SUBPAGE_TOKENS * self.head_size * self.keys.code_bytes
 
     @property
     def values_at(self) -> int:
         return SUBPAGE_TOKENS * self.key_bytes
+
+    @property
+    def value_scales_at(self) -> int:
+        return self.values_at + SUBPAGE_TOKENS * self.head_size * self.values.code_bytes
 
     @property
     def subpage_bytes(self) -> int:

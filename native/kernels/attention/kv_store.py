@@ -4,16 +4,23 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from manyslot.native.compiler.emitter import Emitter
-from manyslot.native.compiler.isa import Isa
-from manyslot.native.compiler.value import F32, I32, Value, vector
-from manyslot.native.kernels.attention.kv_layout import SUBPAGE_TOKENS, KvLayout
+from manyslot.native.compiler.isa import LARGEST_HALF, Isa
+from manyslot.native.compiler.value import I16, I32, Value, integer
+from manyslot.native.kernels.attention.codes import (
+    CHUNK,
+    CHUNK_VALUES,
+    LARGEST_WORD,
+    hadamard,
+    load_chunks,
+    rounded,
+    scale_of,
+)
+from manyslot.native.kernels.attention.kv_layout import SUBPAGE_TOKENS, CacheType, KvLayout
 from manyslot.native.kernels.maths import float_of, inverse_rms
 from manyslot.native.kernels.portions import head_tile
 from manyslot.slots.runner import PAGE_TOKENS
 
 T = TypeVar("T")
-CHUNK_VALUES = 16
-CHUNK = vector(F32, CHUNK_VALUES)
 
 
 class StoreArguments(NamedTuple, Generic[T]):
@@ -64,6 +71,8 @@ class StoreKv:
         with e.loop(head_at * layout.group, (head_at + vector_bytes) * layout.group, vector_bytes) as query_at:
             query = a.queries + row + query_at * a.query_spacing
             ready(query, a.query_bias + query_at, a.query_norm, float_of(a.scale_bits))
+            if layout.keys.is_integer:
+                self._encode_query(e, isa, query)
         if not self.has_kv:
             return
         page = first_page + e.load(a.pages + token * 8) * page_stride
@@ -108,26 +117,61 @@ class StoreKv:
             partners = chunks[chunk].shuffle(index % CHUNK_VALUES for index in wanted).where(is_here, partners)
         return partners
 
+    def _encode_query(self, e: Emitter, isa: Isa, query: Value) -> None:
+        """Its floats give way to 16-bit codes, and then their scale."""
+        size = self.layout.head_size
+        chunks = load_chunks(e, query, size)
+        chunks = hadamard(e, chunks) if self.layout.keys.is_spread else chunks
+        scale = scale_of(chunks, LARGEST_WORD)
+        for index, floats in enumerate(chunks):
+            e.store(query + 2 * CHUNK_VALUES * index, rounded(isa, floats, scale.like(1) / scale).to(I16))
+        e.store(query + 2 * size, scale)
+
     def _write_keys(self, e: Emitter, isa: Isa, key_at: Value, subpage: Value, within: Value) -> None:
         layout, keys = self.layout, self.layout.keys
-        with e.loop(0, layout.head_size // keys.values) as block:
-            codes, scale = keys.encode(isa, e.load(key_at + block * (4 * keys.values), vector(F32, keys.values)))
-            block_at = subpage + block * (SUBPAGE_TOKENS * keys.block_bytes)
-            line_bytes = SUBPAGE_TOKENS * keys.code_bytes
-            for dimension in range(keys.values):
-                e.store(block_at + within * keys.code_bytes + dimension * line_bytes, codes.lane(dimension))
-            if scale is not None:
-                e.store(block_at + keys.values * line_bytes + within * 2, scale)
+        chunks, scale_at = load_chunks(e, key_at, layout.head_size), subpage + layout.key_scales_at + within * 4
+        codes = self._encode(e, isa, keys, keys.largest_key, chunks, scale_at)
+        lane_bytes = keys.code_bytes * (2 if keys.is_integer else 1)
+        self._scatter(e, codes, layout.head_size * keys.code_bytes, lane_bytes, subpage, within, SUBPAGE_TOKENS)
 
     def _write_values(
         self, e: Emitter, isa: Isa, value_at: Value, subpage: Value, within: Value, epsilon: Value
     ) -> None:
-        layout, values, size = self.layout, self.layout.values, e.constant(self.layout.head_size)
-        inverse = inverse_rms(e, isa, value_at, size, CHUNK_VALUES, epsilon) if self.has_value_norm else 1
-        with e.loop(0, layout.head_size // values.values) as block:
-            floats = e.load(value_at + block * (4 * values.values), vector(F32, values.values))
-            codes, scale = values.encode(isa, floats * inverse)
-            block_at = subpage + layout.values_at + within * layout.value_bytes + block * values.block_bytes
-            e.store(block_at, codes)
-            if scale is not None:
-                e.store(block_at + values.values * values.code_bytes, scale)
+        layout, values, size = self.layout, self.layout.values, self.layout.head_size
+        inverse = inverse_rms(e, isa, value_at, e.constant(size), CHUNK_VALUES, epsilon) if self.has_value_norm else 1
+        chunks = [floats * inverse for floats in load_chunks(e, value_at, size)]
+        codes = self._encode(
+            e, isa, values, values.largest_value, chunks, subpage + layout.value_scales_at + within * 4
+        )
+        row_bytes, first_row = size * values.code_bytes, subpage + layout.values_at
+        if values.is_integer:
+            self._scatter(
+                e, codes, row_bytes, values.code_bytes, first_row + within // 2 * 2 * row_bytes, within % 2, 2
+            )
+        else:
+            self._scatter(e, codes, row_bytes, 2 * CHUNK_VALUES, first_row + within * row_bytes, e.constant(0), 1)
+
+    def _encode(
+        self, e: Emitter, isa: Isa, kind: CacheType, largest_code: int, chunks: list[Value], scale_at: Value
+    ) -> Value:
+        """Returns the address of the codes."""
+        if kind.is_integer:
+            chunks = hadamard(e, chunks) if kind.is_spread else chunks
+            e.store(scale_at, scale := scale_of(chunks, largest_code))
+            chunks = [rounded(isa, floats, scale.like(1) / scale).to(integer(kind.code_bytes)) for floats in chunks]
+        else:
+            chunks = [isa.to_half(floats.at_least(-LARGEST_HALF).at_most(LARGEST_HALF)) for floats in chunks]
+        codes = e.stack(self.layout.head_size * kind.code_bytes)
+        for index, chunk in enumerate(chunks):
+            e.store(codes + index * CHUNK_VALUES * kind.code_bytes, chunk)
+        return codes
+
+    def _scatter(
+        self, e: Emitter, codes: Value, size_bytes: int, piece_bytes: int, target: Value, place: Value, places: int
+    ) -> None:
+        """Interleaves a position's codes with its neighbours', which other workers may be writing."""
+        step = max(piece_bytes, CHUNK_VALUES)
+        with e.loop(0, size_bytes, step) as first:
+            for at in range(0, step, piece_bytes):
+                piece = e.load(codes + first + at, integer(piece_bytes))
+                e.store(target + place * piece_bytes + first * places + at * places, piece)

@@ -1,20 +1,24 @@
 """Paged attention. Segments are folded left to right, whether one worker or several computed them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, Value
+from manyslot.native.kernels.attention import floats, integers
+from manyslot.native.kernels.attention.codes import CHUNK_VALUES, hadamard, load_chunks
 from manyslot.native.kernels.attention.kv_layout import PAGE_SUBPAGES, SUBPAGE_TOKENS, KvLayout
 from manyslot.native.kernels.attention.segment import (
     NO_SCORE,
     QUERY_ROW_BYTES,
+    SCORE_ROW_BYTES,
     SEGMENT_SUBPAGES,
     SEGMENT_TOKENS,
     QueryRow,
-    emit_segment,
+    Round,
+    Segment,
     result_bytes,
 )
 from manyslot.native.kernels.maths import exp
@@ -22,7 +26,7 @@ from manyslot.native.kernels.portions import head_tile
 from manyslot.slots.runner import PAGE_TOKENS
 
 T = TypeVar("T")
-FOLDS_ITS_OWN = -1
+FOLDS_ITS_OWN, SHARED = -1, -2
 
 
 class QueryChunk(NamedTuple, Generic[T]):
@@ -34,15 +38,24 @@ class QueryChunk(NamedTuple, Generic[T]):
     page_table: T  # where its pages start among the page tables
     first_segment: T
     end_segment: T
-    first_result: T  # where its tokens' results wait for `FoldSegments`, or FOLDS_ITS_OWN
+    first_result: T  # where its tokens' results wait for `FoldSegments`, or FOLDS_ITS_OWN, or SHARED
 
 
-CHUNK_BYTES = 8 * len(QueryChunk._fields)
+class Sharer(NamedTuple, Generic[T]):
+    """A SHARED chunk's tokens are of several sequences with the same pages. Its `first_row` counts these entries."""
+
+    row: T
+    first_result: T  # of segment 0
+    result_step: T  # from one segment to the next
+
+
+CHUNK_BYTES, SHARER_BYTES = 8 * len(QueryChunk._fields), 8 * len(Sharer._fields)
 
 
 class AttentionArguments(NamedTuple, Generic[T]):
     chunks: T
     chunk_count_at: T
+    sharers_at: T  # holds their address
     page_tables_at: T  # holds their address
     queries: T
     query_stride: T
@@ -69,13 +82,22 @@ class Tile:
     def query_head(self, row: Value) -> Value:
         return self.kv.head * self.layout.group + row % self.layout.group
 
+    def token(self, row: Value) -> Sharer[Value]:
+        e, chunk, index = self.e, self.chunk, row // self.layout.group
+        first_result = chunk.first_result - chunk.first_segment * chunk.tokens + index
+        fields = [e.variable(field) for field in Sharer(chunk.first_row + index, first_result, chunk.tokens)]
+        with e.when(chunk.first_result.equals(SHARED)):
+            sharer = e.fields(e.load(self.a.sharers_at) + (chunk.first_row + index) * SHARER_BYTES, Sharer)
+            for field, content in zip(fields, sharer, strict=True):
+                field.set(content)
+        return Sharer(*(field.get() for field in fields))
+
     def place(self, row: Value, buffer: Value, stride: Value, spacing: Value | int = 1) -> Value:
-        token: Value = self.chunk.first_row + row // self.layout.group
-        return buffer + token * stride + self.query_head(row) * spacing * (4 * self.layout.head_size)
+        return buffer + self.token(row).row * stride + self.query_head(row) * spacing * (4 * self.layout.head_size)
 
     def waiting_result(self, row: Value, segment: Value) -> Value:
-        first_token = self.chunk.first_result + (segment - self.chunk.first_segment) * self.chunk.tokens
-        index = first_token * (self.layout.heads * self.layout.group) + self.kv.head * self.rows + row
+        token, heads = self.token(row), self.layout.heads * self.layout.group
+        index = (token.first_result + segment * token.result_step) * heads + self.query_head(row)
         return self.a.results + index * result_bytes(self.layout)
 
     def list_subpages(self, table: Value, segment: Value) -> None:
@@ -112,8 +134,9 @@ class Tile:
         e, size = self.e, 4 * self.layout.head_size
         inverse = e.constant(1, F32) / e.load(total + (size + 4), F32)
         target = self.place(row, self.a.target, self.a.target_stride)
-        for at in range(0, size, 4 * self.isa.lanes):
-            e.store(target + at, e.load(total + at, self.isa.floats) * inverse)
+        chunks = load_chunks(e, total, self.layout.head_size)
+        for index, chunk in enumerate(hadamard(e, chunks) if self.layout.values.is_spread else chunks):
+            e.store(target + 4 * CHUNK_VALUES * index, chunk * inverse)
 
 
 @dataclass(frozen=True)
@@ -127,6 +150,7 @@ class Attention:
         t, following = Tile(e, isa, layout, arguments, tile), Tile(e, isa, layout, arguments, tile + 1)
         totals, results = e.stack(PAGE_TOKENS * layout.group * size), e.stack(most * size)
         rows, subpages = e.stack(most * QUERY_ROW_BYTES), e.stack(2 * 8 * SEGMENT_SUBPAGES)
+        scores = e.stack(most * SCORE_ROW_BYTES)
         folds, rounds = t.chunk.first_result.equals(FOLDS_ITS_OWN), (t.rows + (most - 1)) // most
         with e.loop(0, t.rows.where(folds, 0)) as row:
             t.clear(totals + row * size, row, self.has_sinks)
@@ -148,14 +172,25 @@ class Attention:
                     e.store_fields(
                         rows + index * QUERY_ROW_BYTES, QueryRow(query, passed, visible.at_most(SEGMENT_TOKENS), result)
                     )
-                for case in e.each_case(count, range(1, most + 1)):
-                    body = partial(emit_segment, layout, isa, case, self.has_window)
-                    e.subroutine(f"rows{case}", body, rows, subpages)
+                self._sweep(e, isa, Round(rows, count, subpages, scores, turn, rounds))
                 with e.loop(0, count.where(folds, 0)) as index:
                     t.fold(totals + (first.get() + index) * size, results + index * size)
                 first.set(first.get() + count)
         with e.loop(0, t.rows.where(folds, 0)) as row:
             t.finish(totals + row * size, row)
+
+    def _sweep(self, e: Emitter, isa: Isa, round: Round[Value]) -> None:
+        def call(step: Callable[..., None], *count: int) -> None:
+            def body(callee: Emitter, *fields: Value) -> None:
+                step(Segment(callee, isa, self.layout, self.has_window, Round(*fields)), *count)
+
+            e.subroutine(f"{step.__name__}{count}", body, *round)
+
+        keys, values = (integers if kind.is_integer else floats for kind in (self.layout.keys, self.layout.values))
+        for count in e.each_case(round.row_count, range(1, isa.attention_rows + 1)):
+            call(keys.score_keys, count)
+            call(values.weigh)
+            call(values.sum_values, count)
 
 
 @dataclass(frozen=True)

@@ -331,6 +331,7 @@ def test_the_file_is_not_needed_after_loading(reference, tmp_path):
     assert vocabulary.encode("\n" * 40_000, add_special=True, parse_special=True) == [ord("\n")] * 40_000
 
 
-def test_heads_that_q8_0_cannot_hold_are_refused(reference):
-    with pytest.raises(StartupError, match="heads of 80 values"):
-        open_runner(reference("tiny-qwen3")[0], value_type="q8_0")
+def test_q8_0_holds_heads_of_80_values(reference):
+    path, expected = reference("tiny-qwen3")
+    with open_runner(path, key_type="q8_0", value_type="q8_0") as runner:
+        assert kl_divergence(expected, alone(runner, TOKENS)) < 2e-3
