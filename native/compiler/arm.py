@@ -33,6 +33,12 @@ class ArmDotProduct(WidePartials, Modern):
     def dot4(self, partial: Value, weights: Value, activations: Value, *, signed: bool) -> Value:
         return partial.call("llvm.aarch64.neon.sdot.v4i32.v16i8", weights.view(I8), activations.view(I8))
 
+    def dot2_with_pair(self, total: Value, x: Value, pair: Value) -> Value:
+        """Takes two indexed `smlal`. Splitting `x` is done once, for all the pairs."""
+        for index, half in enumerate((x, x >> 16)):
+            total = self.in_order(total + half.to(I16).to(I32) * pair.splat(2).view(I16).shuffle([index] * 4).to(I32))
+        return total
+
     def sum_of_dot2(self, operands: Iterable[tuple[Value, Value]]) -> Value:
         """Products are summed where they stand, by `smlal`, and neighbours are added only at the end."""
         sums: list[Value] = []

@@ -190,6 +190,10 @@ class Isa:
         low = (x << 16).shift_signed(16) * (y << 16).shift_signed(16)
         return total + low + x.shift_signed(16) * y.shift_signed(16)
 
+    def dot2_with_pair(self, total: Value, x: Value, pair: Value) -> Value:
+        """Is `dot2` with the same two numbers in every lane. A kernel multiplies one `x` by several pairs."""
+        return self.dot2(total, x, pair.splat(self.lanes))
+
     def sum_of_dot2(self, operands: Iterable[tuple[Value, Value]]) -> Value:
         total = None
         for x, y in operands:

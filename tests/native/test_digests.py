@@ -14,6 +14,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Kind
 
 from manyslot.bench.model_shapes import SHAPES
 from manyslot.native.compiler.isa import Modern
@@ -64,6 +65,8 @@ CASES = {
         for name in (*FAMILY_SHAPES, "tiny-llama-2", "tiny-llama-3.2", "tiny-smollm2")
         for quant in ("F16", "Q4_K_M")
     },
+    # Its quantised activations turn the least difference into another choice of experts, so both sides round KV alike.
+    "qwen3moe-Q4_K_M": Case(SHAPES["tiny-qwen3moe"], "Q4_K_M", 400, "f16", "f16"),
     "gemma3-kv-f16": Case(SHAPES["tiny-gemma3"], "F16", 400, "f16", "f16"),
     "gemma3-kv-q8_0": Case(SHAPES["tiny-gemma3"], "F16", 400, "q8_0", "q8_0"),
     "gemma4-kv-q8_0": Case(SHAPES["tiny-gemma4"], "F16", 400, "q8_0", "q8_0"),
@@ -102,7 +105,8 @@ def outputs(path, case, isa, chunks=(), workers=1):
 
 def confirmed_digest(path, case):
     is_plain_llama = type(case.shape) is LlamaShape
-    expected = (float_logits if is_plain_llama else llama_cpp_logits)(path, tokens_of(case))
+    tokens, kv_type = tokens_of(case), Kind.F16 if case.keys == "f16" else Kind.F32
+    expected = float_logits(path, tokens) if is_plain_llama else llama_cpp_logits(path, tokens, kv_type)
     logits, hidden = outputs(path, case, REAL_ISAS[0])
     file = GgufFile(path)
     head = decoded(file, "token_embd.weight" if case.shape.tied_output else "output.weight")

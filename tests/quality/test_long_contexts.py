@@ -47,7 +47,7 @@ def test_the_default_cache_is_as_close_to_exact_arithmetic_as_llama_cpps_f16(req
         print(f"\n{model}, outliers of {outliers}, {name}: KL divergence {found} at depths {DEPTHS}")
         return found
 
-    theirs = divergences("llama.cpp", llama_cpp_logits(path, tokens))
+    theirs = divergences("llama.cpp", llama_cpp_logits(path, tokens, gguf.GGMLQuantizationType.F16))
     divergences("q8_0", native_logits(path, tokens, "q8_0"))
     assert (theirs < 0.05).all(), "llama.cpp and the float pass disagree, so neither is a reference"
     assert (divergences("default", native_logits(path, tokens)) <= 1.2 * theirs).all()

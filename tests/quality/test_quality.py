@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from gguf import GGMLQuantizationType as Kind
 
 from manyslot.bench.model_shapes import SHAPES
 from manyslot.bench.random_model import write_random_model
@@ -41,7 +42,7 @@ def text_tokens(path):
 def smollm(request):
     path = request.getfixturevalue(request.param)
     tokens = text_tokens(path)
-    return path, tokens, native_logits(path, tokens), llama_cpp_logits(path, tokens)
+    return path, tokens, native_logits(path, tokens), llama_cpp_logits(path, tokens, Kind.F16)
 
 
 def check_divergence(path, tokens, our_logits, their_logits):
@@ -77,7 +78,7 @@ def check_generated(folder, name, shape, quant):
     if quant != "F16":
         quantise(floats, path := folder / f"{name}-{quant}.gguf", quant)
     tokens = random_tokens(RANDOM_TOKENS, shape.vocabulary_size)
-    check_divergence(path, tokens, native_logits(path, tokens), llama_cpp_logits(path, tokens))
+    check_divergence(path, tokens, native_logits(path, tokens), llama_cpp_logits(path, tokens, Kind.F16))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import numpy as np
+from gguf import GGMLQuantizationType as Kind
 from threadpoolctl import threadpool_limits
 
 from manyslot.native.files.gguf_file import GgufFile
@@ -60,11 +61,12 @@ def float_logits(path, tokens):
     return project(norm(x, "output_norm"), "output" if "output.weight" in file.tensors else "token_embd")
 
 
-def llama_cpp_logits(path, tokens):
+def llama_cpp_logits(path, tokens, kv_type=Kind.F32):
+    """By default its KV is not rounded, which in a model with experts could change a token's choice of them."""
     from llama_cpp import Llama
 
     sizes = {"n_ctx": len(tokens), "n_batch": len(tokens), "n_threads": 1, "n_threads_batch": 1}
-    with closing(Llama(str(path), logits_all=True, verbose=False, **sizes)) as model:
+    with closing(Llama(str(path), logits_all=True, verbose=False, type_k=kv_type, type_v=kv_type, **sizes)) as model:
         model.eval(list(tokens))
         return model.scores[: len(tokens)]
 

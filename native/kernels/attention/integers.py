@@ -172,9 +172,9 @@ def _pairs(s: Segment, kind: CacheType, address: Value) -> Value:
 
 def _multiply(s: Segment, sums: Sums, vectors: list[Value], pairs_at: list[Value]) -> None:
     for index, at in enumerate(pairs_at):
-        pair = s.e.load(at, I32).splat(s.isa.lanes)
+        pair = s.e.load(at, I32)
         for column, codes in enumerate(vectors):
-            sums[index, column].set(s.isa.in_order(s.isa.dot2(sums[index, column].get(), codes, pair)))
+            sums[index, column].set(s.isa.in_order(s.isa.dot2_with_pair(sums[index, column].get(), codes, pair)))
 
 
 def _exp(isa: Isa, x: Value) -> Value:
