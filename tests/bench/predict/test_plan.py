@@ -84,7 +84,7 @@ def test_tiles_are_counted_as_the_runner_makes_them(tmp_path, users, context_tok
     file = GgufFile(write_random_model(tmp_path / "model.gguf", "tiny-llama-3.2"))
     settings = NativeSettings(pool_tokens=1024, threads=2)
     with closing(NativeRunner(file, settings)) as runner:
-        runner.run([Span(user, context_tokens - 1, [1], range(20), 1) for user in range(users)])
+        runner.run([Span(user, context_tokens - 1, [1], range(user, user + 20), 1) for user in range(users)])
         trace = Trace(file, runner.model, settings, runner.library.isa, runner.workers.count)
         counted = {phase.name: len(phase.costs) for phase in phases(trace, runner.workers.seats, users, context_tokens)}
         layout = runner.pool.layouts[0]

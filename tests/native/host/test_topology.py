@@ -76,7 +76,7 @@ def test_the_largest_pool_leaves_room_for_ropes_tables_logits_and_requests(tmp_p
     with pytest.raises(StartupError) as refusal:
         plan_memory(gemma, NativeSettings(10**8), 0, available)
     largest = int(re.search(r"fits is -c (\d+)", str(refusal.value))[1])
-    kv_bytes = largest * sum(layer.mixer.kv_heads * 2 * layer.mixer.head_size * 2 for layer in gemma.layers)
+    kv_bytes = largest * sum(layer.mixer.kv_heads * 2 * (layer.mixer.head_size * 2 + 4) for layer in gemma.layers)
     tables, logits, processes, requests = 513 * MIB, 128 * MIB, 400 * MIB, 64 * MIB
     assert 0 <= available - kv_bytes - tables - logits - processes - requests < 16 * MIB
 

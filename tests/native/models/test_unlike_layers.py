@@ -66,7 +66,7 @@ def test_layers_have_their_own_heads_and_may_read_anothers_kv(toy_and_expected):
     path, expected = toy_and_expected
     with open_runner(path) as runner:
         assert np.array_equal(alone(runner, TOKENS), expected)
-        assert runner.page_bytes == 32 * (2 * 64 + 1 * 128) * 2 * 2  # tokens, values per token, K and V, f16
+        assert runner.page_bytes == 32 * 2 * (2 * (2 * 64 + 4) + (2 * 128 + 4))  # tokens, K and V, heads with scales
         pages = [runner.read_page(page) for page in range(9)]
     with open_runner(path, 3, nodes=2) as runner:
         for page, content in enumerate(pages):
