@@ -61,6 +61,9 @@ test-lm-eval: install-dev ## Compare lm-evaluation-harness's scores with transfo
 	@test -n "$$LM_EVAL" || { echo "Set LM_EVAL to an lm_eval with its api and hf extras."; exit 1; }
 	@$(BIN)/pytest -m slow -s tests/clients/test_lm_eval.py $(ARGS)
 
+test-long-contexts: install-dev ## Compare attention with llama.cpp's on trained weights, 4,096 tokens deep
+	@$(BIN)/pytest -m slow -s tests/quality/test_long_contexts.py $(ARGS)
+
 test-arm: install-dev ## Run the kernel tests on emulated Arm CPUs; needs qemu-user and mmdebstrap
 	@PYTHON=$(BIN)/python bash scripts/test_arm.sh $(ARGS)
 

@@ -33,6 +33,7 @@ class Context:
         model = llama.llama_model_load_from_file(bytes(path), loading)
         stack.callback(llama.llama_model_free, model)
         settings.n_ctx, settings.n_threads, settings.n_threads_batch = 512, 1, 1
+        settings.type_k = settings.type_v = llama.GGML_TYPE_F32
         if target:
             settings.ctx_type, settings.ctx_other = MTP_CONTEXT, target.address
         self.address = llama.llama_init_from_model(model, settings)

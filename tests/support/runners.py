@@ -13,7 +13,7 @@ from tests.support.instruction_sets import library_of
 class OnePoolRunner(NativeRunner):
     """For plans that are written by hand: page n stands for window page n + 1 too."""
 
-    def __init__(self, file, settings, host):
+    def __init__(self, file, settings, host=None):
         super().__init__(file, settings, host, library=library_of(settings.isa))
         self.page_bytes += self.windows.page_bytes if self.windows else 0
 
