@@ -34,6 +34,7 @@ class Context:
         stack.callback(llama.llama_model_free, model)
         settings.n_ctx, settings.n_threads, settings.n_threads_batch = 512, 1, 1
         settings.type_k = settings.type_v = llama.GGML_TYPE_F32
+        settings.flash_attn_type = 0  # it would round KV to f16
         if target:
             settings.ctx_type, settings.ctx_other = MTP_CONTEXT, target.address
         self.address = llama.llama_init_from_model(model, settings)
