@@ -112,23 +112,31 @@ def shared_runs(chunks: list[QueryChunk[int]], pages: Sequence[int]) -> Iterator
         unexplored += [(branch, end) for branch in branches]
 
 
+def shared_pieces(
+    folds: list[QueryChunk[int]], segments: range, most_cost: float, sharers: list[Sharer[int]]
+) -> Iterator[QueryChunk[int]]:
+    """Appends the chunks' tokens to `sharers`. A page's worth of them keeps a core busy on a segment."""
+    first, position = len(sharers), segments.stop * SEGMENT_TOKENS  # from there, the segments are seen whole
+    for chunk in folds:
+        sharers += (Sharer(chunk.first_row + at, chunk.first_result + at, chunk.tokens) for at in range(chunk.tokens))
+    for at in range(first, len(sharers), PAGE_TOKENS):
+        tokens = min(PAGE_TOKENS, len(sharers) - at)
+        step = max(int(min(most_cost / tokens, len(segments))), 1)
+        for segment in segments[::step]:
+            end = min(segment + step, segments.stop)
+            yield QueryChunk(at, tokens, position, folds[0].page_table, segment, end, SHARED)
+
+
+def interleaved(*kinds: list[QueryChunk[int]]) -> list[QueryChunk[int]]:
+    """Gives each worker's share as much of each kind. A worker that must steal cannot prefetch its next tile."""
+    places = [((index + 0.5) / len(kind), piece) for kind in kinds for index, piece in enumerate(kind)]
+    return [piece for _, piece in sorted(places)]
+
+
 class Split(NamedTuple):
     pieces: list[QueryChunk[int]]
     folds: list[QueryChunk[int]]
     sharers: list[Sharer[int]]
-
-    def share(self, folds: list[QueryChunk[int]], segments: range) -> None:
-        """A page's worth of tokens keeps a core busy on a segment; more would only make the tiles uneven."""
-        first = len(self.sharers)
-        for chunk in folds:
-            tokens = range(chunk.tokens)
-            self.sharers.extend(Sharer(chunk.first_row + at, chunk.first_result + at, chunk.tokens) for at in tokens)
-        end, position = len(self.sharers), segments.stop * SEGMENT_TOKENS  # it sees them whole
-        self.pieces.extend(
-            QueryChunk(at, min(PAGE_TOKENS, end - at), position, folds[0].page_table, segment, segment + 1, SHARED)
-            for segment in segments
-            for at in range(first, end, PAGE_TOKENS)
-        )
 
 
 class AttentionWork:
@@ -152,7 +160,7 @@ class AttentionWork:
     def split(self, chunks: list[QueryChunk[int]], pages: Sequence[int] = ()) -> Split:
         """A chunk that would keep one worker busy while the rest wait becomes a piece per segment, and a fold.
 
-        So do chunks whose first segments are the same `pages`, and these have one piece between them.
+        So do chunks whose first segments are the same `pages`, and these have their pieces in common.
         """
         if self.window_tokens:
             chunks = [chunk._replace(first_segment=self.oldest_visible(chunk) // SEGMENT_TOKENS) for chunk in chunks]
@@ -175,10 +183,12 @@ class AttentionWork:
                 waiting += cost
             else:
                 pieces.append(chunk)
-        split = Split(pieces, list(folds.values()), [])
+        shared: list[QueryChunk[int]] = []
+        sharers: list[Sharer[int]] = []
         for indices, segments in runs:
-            split.share([folds[index] for index in indices if index in folds], segments)
-        return split
+            members = [folds[index] for index in indices if index in folds]
+            shared += shared_pieces(members, segments, fair_cost / 2, sharers)
+        return Split(interleaved(pieces, shared) if shared else pieces, list(folds.values()), sharers)
 
     def oldest_visible(self, chunk: QueryChunk[int]) -> int:
         return max(chunk.first_position + 1 - self.window_tokens, 0) if self.window_tokens else 0

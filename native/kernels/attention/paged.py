@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from manyslot.native.compiler.emitter import Emitter
+from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, Value
 from manyslot.native.kernels.attention import floats, integers
@@ -100,6 +100,11 @@ class Tile:
         index = (token.first_result + segment * token.result_step) * heads + self.query_head(row)
         return self.a.results + index * result_bytes(self.layout)
 
+    def prefetch_result(self, result: Value, *, to_write: bool) -> None:
+        """Another core is likely to have had it last."""
+        with self.e.loop(0, result_bytes(self.layout), CACHE_LINE_BYTES) as at:
+            self.e.prefetch(result + at, to_write=to_write)
+
     def list_subpages(self, table: Value, segment: Value) -> None:
         """Past the chunk's last position the last subpage repeats, so that whole vectors can be read."""
         last = (self.chunk.first_position + self.chunk.tokens - 1) // SUBPAGE_TOKENS
@@ -167,6 +172,8 @@ class Attention:
                     row = first.get() + index
                     visible = t.chunk.first_position + row // layout.group + 1 - segment * SEGMENT_TOKENS
                     result = (results + index * size).where(folds, t.waiting_result(row, segment))
+                    with e.when(t.chunk.first_result.equals(SHARED)):
+                        t.prefetch_result(result, to_write=True)
                     passed = (visible - t.a.window_tokens).at_least(0).at_most(SEGMENT_TOKENS)
                     query = t.place(row, t.a.queries, t.a.query_stride, t.a.query_spacing)
                     e.store_fields(
@@ -203,6 +210,8 @@ class FoldSegments:
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         t, total = Tile(e, isa, self.layout, arguments, tile), e.stack(result_bytes(self.layout))
         with e.loop(0, t.rows) as row:
+            with e.loop(t.chunk.first_segment, t.chunk.end_segment) as segment:
+                t.prefetch_result(t.waiting_result(row, segment), to_write=False)
             t.clear(total, row, self.has_sinks)
             with e.loop(t.chunk.first_segment, t.chunk.end_segment) as segment:
                 t.fold(total, t.waiting_result(row, segment))
