@@ -58,7 +58,7 @@ class Isa:
     register_class = {"x86_64": "v", "aarch64": "w"}.get(platform.machine())
     unpacks_small_blocks = False  # as well as K-quants, for a large batch
     unpacks_whole_bytes = False  # too, only to `arrange` them
-    rounds_to_unpack = 4  # from which that pays
+    rounds_to_unpack, rounds_to_unpack_nibbles = 4, 4  # from which that pays
     most_prefetch_bytes = 2048
     signed_offset = 0  # what signed weights must be raised by to suit `dot4`
 

@@ -74,4 +74,5 @@ class Avx512Vnni(AvxVnni, Avx512Bw):
     name = "avx512-vnni"
     features: tuple[str, ...] = (*Avx512Bw.features, "avx512vnni")
     extras = ("avx512vbmi", "gfni")
-    rounds_to_unpack, most_prefetch_bytes = 8, 8192
+    rounds_to_unpack, rounds_to_unpack_nibbles = 8, 16
+    most_prefetch_bytes = 8192

@@ -178,7 +178,11 @@ def rounds_for(tokens: Value, most: int, spare: int, many: int) -> Value:
 
 
 def rounds_to_unpack(weights: Format, isa: Isa) -> int:
-    return 2 if isinstance(weights, Quantised) and weights.slow_codes else isa.rounds_to_unpack
+    if not isinstance(weights, Quantised):
+        return isa.rounds_to_unpack
+    if weights.slow_codes:
+        return 2
+    return isa.rounds_to_unpack_nibbles if weights.code_bits == 4 else isa.rounds_to_unpack
 
 
 def gains_by_unpacking(weights: Quantised, isa: Isa) -> bool:
