@@ -26,8 +26,8 @@ install-dev: ## Set up .venv with the tools for tests, lint and plots
 run: install ## Serve a model; ARGS="..." passes flags, and GPU=cuda, rocm or vulkan builds that back end
 	@exec $(BIN)/manyslot $(if $(NAMES_A_MODEL),,-hf $(DEFAULT_MODEL)) $(ARGS)
 
-test: install-dev ## Run the tests; ARGS="..." goes to pytest
-	@$(BIN)/pytest $(ARGS)
+test: install-dev ## Run the tests, two files at a time; ARGS="..." goes to pytest
+	@$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: install-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check
