@@ -62,6 +62,7 @@ class AvxVnni(WidePartials, Avx2):
     spare_tokens = 0
     unpacks_small_blocks = False
     signed_offset = 128
+    starts_as_float = True
 
     def dot4(self, partial: Value, weights: Value, activations: Value, *, signed: bool) -> Value:
         return partial.call(f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", weights, activations)

@@ -79,6 +79,10 @@ class Floating(Format):
     weight: Callable[[Block], Value]
 
 
+def half_scale(b: Block) -> Value:
+    return b["scale"].half()
+
+
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Quantised(Format):
     """A weight is `scale * factor * (code - offset) + bias * bias_factor`. Each group has its own integer factors."""
@@ -87,7 +91,7 @@ class Quantised(Format):
     codes: Callable[[Block, Value, int], Value]  # of a lap, and a quad in it: four codes, one per byte
     offset: int = 0
     largest: int = 0  # magnitude of `code - offset`, if its bits could hold more
-    scale: Callable[[Block], Value] = lambda b: b["scale"].half()
+    scale: Callable[[Block], Value] = half_scale
     group_scale: Callable[[Block, int], Value] | None = None  # in its place, if each group has a float of its own
     group_values: int = 32
     alternates: bool = False  # whether a lap takes every other group of 128 weights, as in K-quants' groups of 16

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from manyslot.native.compiler.emitter import Emitter
-from manyslot.native.compiler.isa import Isa
+from manyslot.native.compiler.isa import FLOAT_START_BITS, Isa
 from manyslot.native.compiler.value import F32, I8, I16, I32, Value, vector
 from manyslot.native.kernels.maths import (
     byte_scale,
@@ -17,7 +17,7 @@ from manyslot.native.kernels.maths import (
     quantise,
     silu,
 )
-from manyslot.native.kernels.matmul.description import Format, Quantised
+from manyslot.native.kernels.matmul.description import Format, Quantised, half_scale
 
 T = TypeVar("T")
 RUN_VALUES = 32
@@ -32,12 +32,16 @@ class Encoding:
     group_values: int = 1
     offset: int = 0
     with_sums: bool = False
+    starts_as_float: bool = False
 
     @classmethod
     def for_weights(cls, weights: Format, isa: Isa) -> "Encoding":
         if not isinstance(weights, Quantised):
             return cls()
-        return cls(weights.block_values, weights.group_values, weights.offset_on(isa), weights.bias is not None)
+        offset = weights.offset_on(isa)
+        # A half times `FLOAT_START` is exact. Another kind of scale could overflow.
+        as_float = isa.starts_as_float and offset > 0 and weights.groups == 1 and weights.scale is half_scale
+        return cls(weights.block_values, weights.group_values, offset, weights.bias is not None, as_float)
 
     @property
     def scale_at(self) -> int:
@@ -130,7 +134,8 @@ class Encode:
             codes = quantise(isa, e.load(floats + 4 * size * group, vector(F32, size)), scale)
             e.store(record + size * group, codes.to(I8))
             if encoding.offset:
-                e.store(extras + 4 * group, isa.first_partial(codes, encoding.offset))
+                start = FLOAT_START_BITS if encoding.starts_as_float else 0
+                e.store(extras + 4 * group, isa.first_partial(codes, encoding.offset) + start)
             elif encoding.with_sums and encoding.block_values == size:
                 e.store(extras, codes.reduce("add").to(F32))
             elif encoding.with_sums:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter, Variable
-from manyslot.native.compiler.isa import BlockOperands, Cell, GroupOperands, Isa
+from manyslot.native.compiler.isa import FLOAT_START, BlockOperands, Cell, GroupOperands, Isa
 from manyslot.native.compiler.value import F32, I32, Value
 from manyslot.native.kernels.matmul.description import Floating, Quantised
 from manyslot.native.kernels.matmul.encode import Encoding
@@ -100,7 +100,10 @@ class InnerLoop:
             scalings = [Scaling.of(weights, reader, header, part) for header in headers]
             for token, token_scale in self._broadcasts(self.encoding.scale_at):
                 for panel, scaling in enumerate(scalings):
-                    term = scaling.term(e, isa, dots[token, panel], self._address(token, self.encoding.extras_at))
+                    if self.encoding.starts_as_float:  # rounds once, as the plain product does
+                        term = isa.fma(dots[token, panel].view(F32), scaling.scale, scaling.scale * -FLOAT_START)
+                    else:
+                        term = scaling.term(e, isa, dots[token, panel], self._address(token, self.encoding.extras_at))
                     total = self.sums[token, panel]
                     total.set(isa.in_order(isa.fma(term, token_scale, total.get())))
 
