@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import llvmlite.binding as llvm
+
 from manyslot.native.compiler.isa import Modern, WidePartials, byte_table
 from manyslot.native.compiler.value import I8, I16, I32, Value, vector
 
@@ -75,5 +77,6 @@ class Avx512Vnni(AvxVnni, Avx512Bw):
     name = "avx512-vnni"
     features: tuple[str, ...] = (*Avx512Bw.features, "avx512vnni")
     extras = ("avx512vbmi", "gfni")
-    rounds_to_unpack, rounds_to_unpack_nibbles = 8, 16
+    if llvm.get_host_cpu_name().startswith("znver"):  # it reads packed codes on pipes that the products leave idle
+        rounds_to_unpack, rounds_to_unpack_nibbles = 8, 16
     most_prefetch_bytes = 8192
