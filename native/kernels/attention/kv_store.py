@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from manyslot.native.compiler.emitter import Emitter
+from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter
 from manyslot.native.compiler.isa import LARGEST_HALF, Isa
 from manyslot.native.compiler.value import I16, I32, Value, integer
 from manyslot.native.kernels.attention.codes import (
@@ -62,6 +62,11 @@ class StoreKv:
         )
         position = e.load(a.positions + token * 8)
         rotation, row, head_at = a.rotations + position * (2 * vector_bytes), token * a.stride, head * vector_bytes
+        page = first_page + e.load(a.pages + token * 8) * page_stride
+        subpage = page + position % PAGE_TOKENS // SUBPAGE_TOKENS * layout.subpage_bytes
+        if self.has_kv:  # A key touches every line of its subpage's keys, and stores alone would miss one at a time.
+            with e.loop(0, layout.values_at, CACHE_LINE_BYTES) as line:
+                e.prefetch(subpage + line, to_write=True)
 
         def ready(vector_at: Value, bias: Value, norm: Value, scale: Value | float) -> None:
             self._add_bias(e, vector_at, bias)
@@ -75,8 +80,6 @@ class StoreKv:
                 self._encode_query(e, isa, query)
         if not self.has_kv:
             return
-        page = first_page + e.load(a.pages + token * 8) * page_stride
-        subpage = page + position % PAGE_TOKENS // SUBPAGE_TOKENS * layout.subpage_bytes
         key_at, value_at, within = a.keys + row + head_at, a.values + row + head_at, position % SUBPAGE_TOKENS
         # The values go first: they may be the keys, as those are before their norm.
         self._add_bias(e, value_at, a.value_bias + head_at)
