@@ -42,7 +42,7 @@ class ModelCosts:
     file_bytes: int
     vocabulary_size: int
     layer_weights: int
-    head_weights: int
+    head_weights: int  # and those of layers that share KV, which only sampled tokens need too
     weight_bytes: int
     kv_bytes_per_token: int
     state_bytes: int = 0  # of one sequence's recurrent layers
@@ -69,13 +69,15 @@ class ModelCosts:
         }
         query_values = sum(t.shape[1] for t in matrices if t.name.endswith("attn_output.weight"))
         kv_values = rows["k"] + rows["v"] or max(rows["qkv"] - query_values, 0)
+        sharing = layers[len(layers) - count("attention.shared_kv_layers") :]
+        sampled_only = [head, *(t for t in matrices if t.name.startswith(sharing))]
         return cls(
             name=path.name,
             digest=_digest(path),
             file_bytes=sum(part.stat().st_size for part in {path, *(t.path for t in file.tensors.values())}),
             vocabulary_size=int(embeddings.shape[0]),
-            layer_weights=sum(int(math.prod(tensor.shape)) for tensor in matrices),
-            head_weights=int(math.prod(head.shape)),
+            layer_weights=sum(int(math.prod(t.shape)) for t in matrices if not t.name.startswith(sharing)),
+            head_weights=sum(int(math.prod(t.shape)) for t in sampled_only),
             weight_bytes=sum(int(tensor.nbytes) for tensor in [*matrices, head]),
             kv_bytes_per_token=int(kv_values) * KV_BYTES_PER_VALUE,
             state_bytes=4 * len(recurrent) * count("ssm.inner_size") * count("ssm.state_size"),

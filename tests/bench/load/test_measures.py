@@ -88,6 +88,17 @@ def test_a_recurrent_layer_costs_its_state_and_no_kv(tmp_path, shape):
     assert model.rates(LeastWork(sampled_tokens=3), 1).bytes_per_second == 3 * 2 * (4 * 64 * 64) * 4
 
 
+def test_layers_that_share_kv_cost_only_sampled_tokens(tmp_path):
+    shape = SHAPES["tiny-gemma4"]
+    whole, storing = (
+        ModelCosts.read(write_random_model(tmp_path / f"{layers}.gguf", replace(shape, layers=layers), "Q8_0"))
+        for layers in (shape.layers, shape.storing_layers)
+    )
+    prompt, decoded = LeastWork(tokens=10), LeastWork(tokens=1, sampled_tokens=1)
+    assert whole.rates(prompt, 1) == storing.rates(prompt, 1)
+    assert whole.rates(decoded, 1).int8_ops_per_second == 2 * whole.weight_bytes * 32 // 34
+
+
 def test_a_smaller_kv_type_reads_fewer_bytes():
     assert kv_scale(["-t", "2"]) == 1
     assert kv_scale(["-ctk", "q8_0", "--cache-type-v", "q8_0"]) == 34 / 64
