@@ -12,8 +12,6 @@ from manyslot.native.compiler.value import F16, F32, I8, I16, I32, Operand, Type
 
 LARGEST_ACTIVATION = 127
 LARGEST_HALF = 65504.0
-# Floats near this one are consecutive integers. A dot that starts from its bits is a float with no conversion.
-FLOAT_START, FLOAT_START_BITS = 1.5 * 2**23, 0x4B400000
 Cell = tuple[int, int]  # a token, then a panel
 
 
@@ -62,7 +60,7 @@ class Isa:
     unpacks_whole_bytes = False  # too, only to `arrange` them
     rounds_to_unpack, rounds_to_unpack_nibbles = 4, 4  # from which that pays
     most_prefetch_bytes = 2048
-    starts_as_float = False  # whether `first_partial` passes unchanged into a dot, and so can carry `FLOAT_START`
+    starts_as_float = False  # whether `first_partial` passes unchanged into a dot, and so can carry `ROUNDER_BITS`
     signed_offset = 0  # what signed weights must be raised by to suit `dot4`
 
     @property

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from manyslot.native.compiler.emitter import Emitter
-from manyslot.native.compiler.isa import FLOAT_START_BITS, Isa
-from manyslot.native.compiler.value import F32, I8, I16, I32, Value, vector
+from manyslot.native.compiler.isa import Isa
+from manyslot.native.compiler.value import F32, I8, I16, I32, ROUNDER_BITS, Value, vector
 from manyslot.native.kernels.maths import (
     byte_scale,
     clamped_gate,
@@ -39,7 +39,7 @@ class Encoding:
         if not isinstance(weights, Quantised):
             return cls()
         offset = weights.offset_on(isa)
-        # A half times `FLOAT_START` is exact. Another kind of scale could overflow.
+        # A half times `ROUNDER` is exact. Another kind of scale could overflow.
         as_float = isa.starts_as_float and offset > 0 and weights.groups == 1 and weights.scale is half_scale
         return cls(weights.block_values, weights.group_values, offset, weights.bias is not None, as_float)
 
@@ -134,7 +134,7 @@ class Encode:
             codes = quantise(isa, e.load(floats + 4 * size * group, vector(F32, size)), scale)
             e.store(record + size * group, codes.to(I8))
             if encoding.offset:
-                start = FLOAT_START_BITS if encoding.starts_as_float else 0
+                start = ROUNDER_BITS if encoding.starts_as_float else 0
                 e.store(extras + 4 * group, isa.first_partial(codes, encoding.offset) + start)
             elif encoding.with_sums and encoding.block_values == size:
                 e.store(extras, codes.reduce("add").to(F32))

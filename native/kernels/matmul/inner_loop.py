@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter, Variable
-from manyslot.native.compiler.isa import FLOAT_START, BlockOperands, Cell, GroupOperands, Isa
-from manyslot.native.compiler.value import F32, I32, Value
+from manyslot.native.compiler.isa import BlockOperands, Cell, GroupOperands, Isa
+from manyslot.native.compiler.value import F32, I32, ROUNDER, Value
 from manyslot.native.kernels.matmul.description import Floating, Quantised
 from manyslot.native.kernels.matmul.encode import Encoding
 from manyslot.native.kernels.matmul.stripes import Block, Place, panels
@@ -101,7 +101,7 @@ class InnerLoop:
             for token, token_scale in self._broadcasts(self.encoding.scale_at):
                 for panel, scaling in enumerate(scalings):
                     if self.encoding.starts_as_float:  # rounds once, as the plain product does
-                        term = isa.fma(dots[token, panel].view(F32), scaling.scale, scaling.scale * -FLOAT_START)
+                        term = isa.fma(dots[token, panel].view(F32), scaling.scale, scaling.scale * -ROUNDER)
                     else:
                         term = scaling.term(e, isa, dots[token, panel], self._address(token, self.encoding.extras_at))
                     total = self.sums[token, panel]
