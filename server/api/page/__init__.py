@@ -1,0 +1,1 @@
+"""The server's side of the page, whose own files are in `server/page/`."""
