@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.server.errors import CLIENT_GONE, ApiError, client_gone
+from manyslot.server.generation.api_key import NO_KEY, ApiKey
 from manyslot.server.generation.detokeniser import Detokeniser, Pieces
 from manyslot.server.generation.memory import Account
 from manyslot.server.generation.options import Options
@@ -36,8 +37,14 @@ class Generation:
     """
 
     def __init__(
-        self, cancel: Callable[["Choice"], None], account: Account, arrived_at: float, is_streamed: bool
+        self,
+        cancel: Callable[["Choice"], None],
+        account: Account,
+        arrived_at: float,
+        is_streamed: bool,
+        key: ApiKey = NO_KEY,
     ) -> None:
+        self.key = key
         self.choices: list[Choice] = []
         self.unsent: deque[Choice] = deque()  # each takes the place in the queue of one that finishes
         self.account = account

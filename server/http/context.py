@@ -7,6 +7,7 @@ from typing import Final
 from starlette.requests import Request as HttpRequest
 from starlette.types import Receive, Scope
 
+from manyslot.server.generation.api_key import NO_KEY
 from manyslot.server.generation.choice import Generation
 from manyslot.server.generation.memory import Account, RequestMemory
 
@@ -17,12 +18,17 @@ class RequestContext:
     def __init__(self, scope: Scope, memory: RequestMemory) -> None:
         scope[_KEY] = self
         self.arrived_at = time.monotonic()
-        self.owner = 0  # stands for its API key
+        self.key = NO_KEY
+        self.peer: str = (scope.get("client") or ("",))[0]  # its IP address; empty on a Unix socket
         self.reply_headers: list[tuple[bytes, bytes]] = []
         self.account = Account(memory)
         self.generation: Generation | None = None
         self.hung_up = False
         self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def owner(self) -> int:
+        return self.key.owner
 
     def end_with_connection(self, receive: Receive) -> None:
         """From now on a hang-up cancels the route, whatever it waits for. The body must have been read."""

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manyslot.server.errors import CLIENT_GONE, ApiError, not_found
 from manyslot.server.flags.config import Config
+from manyslot.server.generation.api_key import ApiKey
 from manyslot.server.generation.memory import RequestMemory
 from manyslot.server.http.context import RequestContext
 from manyslot.server.http.cors import Cors
@@ -89,17 +90,17 @@ class Middleware:
         if self.closed_because:
             raise ApiError(503, self.closed_because)
         if self._keys and not (reads and path in _HEALTH_PATHS):
-            context.owner = self._owner(scope)
+            context.key = self._key(scope)
         return self._routes
 
-    def _owner(self, scope: Scope) -> int:
+    def _key(self, scope: Scope) -> ApiKey:
         """Any of the headers may hold the key: a proxy can add an `Authorization` of its own."""
         for name, value in scope["headers"]:
             if name in (b"x-api-key", b"authorization"):
                 given = (value[7:] if value[:7].lower() == b"bearer " else value).strip()
                 for index, key in enumerate(self._keys):
                     if hmac.compare_digest(given, key):
-                        return 0 if self._keys_share else index
+                        return ApiKey(f"key{index + 1}", 0 if self._keys_share else index)
         raise ApiError(401, "Invalid API Key")
 
 

@@ -77,4 +77,4 @@ def error_format(scope: Scope) -> ErrorFormat:
 
 def error_reply(scope: Scope, error: ApiError) -> Response:
     status, content = error_format(scope)(error)
-    return json_reply(content, status, {"Retry-After": str(RETRY_AFTER_S)} if error.status == 503 else None)
+    return json_reply(content, status, {"Retry-After": str(RETRY_AFTER_S)} if error.status in (429, 503) else None)
