@@ -85,7 +85,7 @@ class Middleware:
             if not f"{path}/".startswith(f"{self._prefix}/"):
                 raise not_found()
             path = scope["path"] = path.removeprefix(self._prefix) or "/"
-        if reads and path in _PAGE_PATHS:
+        if reads and (path in _PAGE_PATHS or path.startswith("/page/")):
             return self._routes
         if self.closed_because:
             raise ApiError(503, self.closed_because)
@@ -106,7 +106,7 @@ class Middleware:
 
 def _log_request(scope: Scope, context: RequestContext, status: int) -> None:
     """Never the text, nor an error's message, which may quote it. Probes would drown the rest, so they are debug."""
-    is_probe = scope["method"] != "POST" and status in (200, 503)
+    is_probe = (scope["method"] != "POST" or scope["path"] == "/page/markdown") and status in (200, 503)
     level = logging.DEBUG if is_probe else logging.INFO
     if log.isEnabledFor(level):
         path = scope["path"][:100].encode("unicode_escape").decode()
