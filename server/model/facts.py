@@ -16,6 +16,10 @@ from manyslot.server.flags.config import Config
 from manyslot.slots.request import Pooling
 
 _POOLINGS: Final = {"1": Pooling.MEAN, "2": Pooling.CLS, "3": Pooling.LAST}
+_ENCODERS: Final = (  # as general.architecture names them
+    *("bert", "nomic-bert", "nomic-bert-moe", "jina-bert-v2", "jina-bert-v3", "neo-bert", "eurobert", "modern-bert"),
+    *("gemma-embedding", "gemma-embedding2"),
+)
 _SAMPLING_KEYS: Final = {  # under general.sampling, with their names in a request
     **{name: name for name in ("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold")},
     **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
@@ -38,6 +42,7 @@ class ModelFacts:
     parameters: int
     weight_bytes: int
     pooling: Pooling
+    is_encoder: bool = False  # it reads each input whole, and generates nothing
 
     def request_defaults(self) -> dict[str, Any]:
         """Gives the sampling that the model's makers recommend, as the body that would ask for it."""
@@ -71,7 +76,12 @@ def read_facts(file: GgufFile, config: Config) -> ModelFacts:
         parameters=sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
         weight_bytes=file.weight_bytes,
         pooling=Pooling(config.pooling or pooling),
+        is_encoder=is_encoder(file),
     )
+
+
+def is_encoder(file: GgufFile) -> bool:
+    return str(file.metadata.get("general.architecture")) in _ENCODERS
 
 
 def _as_text(path: str | Path) -> str:
