@@ -225,6 +225,8 @@ class GpuFlags:
         "The same for the first N layers.", env="N_CPU_MOE")
     cpu_dense_layers: int = flag("-ncffn --n-cpu-ffn", integer(0), 0,
         "Keep the dense feed-forward weights of the first N layers on the CPU.", env="N_CPU_FFN")
+    streams_weights: bool = flag("--op-offload", SWITCH, True,
+        "Whether long prompts may stream the CPU's weights to a GPU, where that is faster.", off="--no-op-offload")
     flash_attention: str = flag("-fa --flash-attn", ON_OFF_AUTO, "auto",
         "llama.cpp's flash attention. Alone, -fa is on. No effect on the native engine.", env="FLASH_ATTN")
     kv_offload: bool = flag("-kvo --kv-offload", SWITCH, True,

@@ -60,7 +60,7 @@ GROUPS: Final = (
     Group(
         Treatment.WARN,
         "-ngl, --fit and -ot decide where weights lie, and they stay there",
-        """--no-host@NO_HOST -lzm|--lazy-mode=@LAZY_MODE --check-tensors --op-offload --no-op-offload
+        """--no-host@NO_HOST -lzm|--lazy-mode=@LAZY_MODE --check-tensors
         --moe-cache-mib=@MOE_CACHE_MIB --moe-cache-cpu-share=@MOE_CACHE_CPU_SHARE --sleep-idle-seconds=""",
     ),
     Group(
