@@ -15,7 +15,6 @@ from manyslot.server.flags.flag import (
     HUB_URL,
     JSON_FILE,
     JSON_OBJECT,
-    KEY_FILE,
     KEYS,
     LAYERS,
     MARGINS,
@@ -38,6 +37,7 @@ from manyslot.server.flags.flag import (
     separated,
     text,
 )
+from manyslot.server.flags.key_file import KEY_FILE, KeyFile
 from manyslot.slots.drafts import MOST_DRAFT_TOKENS
 
 DEFAULT_SLOTS = 128
@@ -352,7 +352,9 @@ class HttpFlags:
     hosts: tuple[str, ...] = flag("--host", csv_row("ADDRESS,..."), ("127.0.0.1",),
         "Addresses to listen on. One ending in .sock is a Unix socket.", env="HOST")
     port: int = flag("--port", integer(0, 65535), 9931, "0 picks a free port.", env="PORT")
-    reuse_port: bool = flag("--reuse-port", SWITCH, False, "Share the port (SO_REUSEPORT).", env="REUSE_PORT")
+    reuse_port: bool = flag("--reuse-port", SWITCH, False,
+        "Share the port with other servers (SO_REUSEPORT). Each takes requests only while it can serve them.",
+        env="REUSE_PORT")
     api_prefix: str = flag("--api-prefix", text("/PATH"), "", "A prefix for all routes.", env="API_PREFIX")
     timeout_s: int = flag("-to --timeout", integer(1, 2_000_000), 3600, "Seconds a socket may stall.", env="TIMEOUT")
     ping_interval_s: float = flag("--sse-ping-interval", number(-1), 30,
@@ -364,8 +366,9 @@ class HttpFlags:
         env="$MANYSLOT_STALL_SECONDS")
     api_keys: tuple[str, ...] = flag("--api-key", KEYS, (),
         "Keys that requests must carry, as a row of CSV.", env="$LLAMA_API_KEY API_KEY", repeats=True)
-    api_keys_from_file: tuple[str, ...] = flag("--api-key-file", KEY_FILE, (),
-        "More keys, one on each line. A line that starts with # is a comment.",
+    key_files: tuple[KeyFile, ...] = flag("--api-key-file", KEY_FILE, (),
+        "More keys, one on each line, each perhaps followed by name=NAME, requests=N and tokens=N (see "
+        "deployment.md). A line that starts with # is a comment. SIGHUP reads the file again.",
         env="API_KEY_FILE $LLAMA_API_KEY_FILE", repeats=True)
     keys_share: bool = flag("--api-keys-share", SWITCH, False,
         "All keys are one user: they share the prefix cache and the slots.", env="$MANYSLOT_API_KEYS_SHARE")
@@ -389,6 +392,10 @@ class HttpFlags:
     ui: bool = flag("--ui --webui", SWITCH, True, "Serve the page at /.",
         env="UI WEBUI", off="--no-ui --no-webui")
 
+    @property
+    def api_keys_from_file(self) -> tuple[str, ...]:
+        return tuple(line.secret for file in self.key_files for line in file.lines)
+
 
 @dataclass(frozen=True)
 class LogFlags:
@@ -398,7 +405,9 @@ class LogFlags:
     verbosity: int = flag("-lv --verbosity --log-verbosity", integer(), 3,
         "1 errors, 2 warnings, 3 information, 4 debugging.", env="LOG_VERBOSITY $LLAMA_LOG_VERBOSITY")
     log_file: str | None = flag("--log-file", path("FILE"), None,
-        "Also append the log to a file.", env="LOG_FILE $LLAMA_LOG_FILE")
+        "Also append the log to a file, which SIGHUP opens again.", env="LOG_FILE $LLAMA_LOG_FILE")
+    log_json: bool = flag("--log-jsonl", SWITCH, False,
+        "Log one JSON object on each line, to standard output.", env="LOG_JSONL", off="--no-log-jsonl")
     log_disable: bool = flag("--log-disable", SWITCH, False, "Log nothing.")
     version: bool = flag("--version", SWITCH, False, "Print the version, and exit.")
     help: bool = flag("-h --help --usage", SWITCH, False, "Print the flags, and exit.")

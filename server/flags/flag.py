@@ -168,17 +168,6 @@ def _read_keys(value: str) -> tuple[str, ...]:
     return tuple(_checked_secret(key, f"key {count}") for count, key in enumerate(keys, 1))
 
 
-def _read_key_file(path: str) -> tuple[str, ...]:
-    lines = enumerate(map(str.strip, _read_file(path).split("\n")), 1)
-    keys = {count: line for count, line in lines if line and not line.startswith("#")}
-    if not keys:
-        raise ValueError("a file with at least one key")  # an empty file must not leave the server open
-    try:
-        return tuple(_checked_secret(key, f"line {count}") for count, key in keys.items())
-    except ValueError as wanted:
-        raise ValueError(f"a file with each key and each comment on a line of its own ({wanted})") from None
-
-
 def unescaped(value: str) -> str:
     r"""llama-server knows \n, \r, \t, \xNN, and a backslash before a quote or a backslash."""
 
@@ -268,7 +257,6 @@ FILE_TEXT: Final = Kind("FILE", _read_file)
 JSON_OBJECT: Final = Kind("JSON", _read_json_object)
 JSON_FILE: Final = Kind("FILE", lambda path: _read_json_object(_read_file(path)))
 KEYS: Final = Kind("KEY,...", _read_keys, is_csv=True, is_secret=True)
-KEY_FILE: Final = Kind("FILE", _read_key_file)
 HUB_TOKEN: Final = Kind("TOKEN", lambda value: _checked_secret(value.strip(), "this one"), is_secret=True)
 HUB_URL: Final = Kind("URL", _read_hub_url)
 ONE_TEXT: Final = Kind("TEXT", lambda value: (_read_text(value),))

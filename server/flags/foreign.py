@@ -77,7 +77,7 @@ GROUPS: Final = (
         """--path=@STATIC_PATH --ui-config|--webui-config=@UI_CONFIG@WEBUI_CONFIG
         --ui-config-file|--webui-config-file=@UI_CONFIG_FILE@WEBUI_CONFIG_FILE
         --ui-mcp-proxy|--webui-mcp-proxy@UI_MCP_PROXY@WEBUI_MCP_PROXY --ui-mcp-proxy-*@UI_MCP_PROXY_*
-        --log-colors=@LOG_COLORS@$LLAMA_LOG_COLORS --log-prompts-dir= --log-jsonl@LOG_JSONL --no-log-jsonl
+        --log-colors=@LOG_COLORS@$LLAMA_LOG_COLORS --log-prompts-dir=
         --log-prefix@LOG_PREFIX@$LLAMA_LOG_PREFIX --no-log-prefix --log-timestamps@LOG_TIMESTAMPS@$LLAMA_LOG_TIMESTAMPS
         --no-log-timestamps --perf@PERF --no-perf --verbose-prompt""",
     ),

@@ -11,8 +11,9 @@ from typing import Any, Final, NamedTuple
 
 from manyslot.native.errors import StartupError
 from manyslot.server.flags.config import MODEL_DRAFTS, MTP_DRAFTS, Config
-from manyslot.server.flags.flag import FALSEHOOD, FILE_TEXT, KEY_FILE, KEYS, SCALED_FILES, SWITCH, Flag, unescaped
+from manyslot.server.flags.flag import FALSEHOOD, FILE_TEXT, KEYS, SCALED_FILES, SWITCH, Flag, unescaped
 from manyslot.server.flags.foreign import PROMPT_NAMES, ForeignFlag, Treatment, foreign_flag
+from manyslot.server.flags.key_file import KEY_FILE
 from manyslot.server.flags.variables import OTHER_VARIABLES, OUR_PREFIX, unknown_variable, unwrapped
 
 SYSTEM_FOLDER: Final = "/etc"
