@@ -7,6 +7,7 @@ from manyslot.server.api import anthropic, models, monitoring, sglang, tgi
 from manyslot.server.api.llamacpp import completion, information, slots, tokens, unsupported
 from manyslot.server.api.openai import chat, completions
 from manyslot.server.api.openai.responses import routes as responses
+from manyslot.server.api.page import routes as page
 from manyslot.server.errors import ApiError, as_api_error, not_found
 from manyslot.server.flags.config import Config
 from manyslot.server.http.body import BodyReader, read_body
@@ -38,7 +39,7 @@ def create_app(config: Config) -> FastAPI:
     app.state.body_reader = BodyReader(config.timeout_s)
     for kind in (ApiError, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply_to_error)
-    for routes in (*_LLAMACPP, completions, chat, responses, anthropic, tgi, models, monitoring, unsupported):
+    for routes in (*_LLAMACPP, completions, chat, responses, anthropic, tgi, models, monitoring, page, unsupported):
         app.include_router(routes.router)
     app.post("/generate")(_generate)
     return app

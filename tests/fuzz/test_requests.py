@@ -148,6 +148,7 @@ VALID_BODIES = {
     "/infill": [
         SAMPLING | {"input_prefix": ["a", 5], "input_suffix": "b", "prompt": "c", "input_extra": [{"text": "d"}]},
     ],
+    "/page/markdown": [{"text": "# A\n\n- *b*"}],
     "/tokenize": [{"content": ["a b", 5], "add_special": True, "parse_special": False, "with_pieces": True}],
     "/detokenize": [{"tokens": [5, 6]}],
     "/slots/0?action=save": [{"filename": "a"}],
