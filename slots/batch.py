@@ -77,9 +77,11 @@ class Planner:
         budget_ms: float,
         speculator: Speculator | None,
         scored_rows: int,
+        keeps_prompts_whole: bool = False,
     ):
         self._scheduler, self._sampler, self._scored_rows = scheduler, sampler, scored_rows
         self._batch_tokens, self._budget_ms, self._speculator = batch_tokens, budget_ms, speculator
+        self._keeps_prompts_whole = keeps_prompts_whole
         self._costs = CostModel()
 
     def next_batch(self) -> Batch:
@@ -127,6 +129,8 @@ class Planner:
             scored = budget.take(end, scored, scored=True) if scored and end == slot.computed + plain else 0
             end += scored
             batch.scored_tokens += scored
+            if self._keeps_prompts_whole and end < len(slot.tokens):  # the first goes whatever it costs
+                end = slot.computed if batch.plan else len(slot.tokens)
             if end == slot.computed:
                 break
             self._scheduler.make_room(slot, end)

@@ -24,7 +24,7 @@ from manyslot.slots.events import (
     failure,
 )
 from manyslot.slots.outputs import OutputProcessor
-from manyslot.slots.request import Cancel, Command, Request, SlotCommand
+from manyslot.slots.request import Cancel, Command, Pooling, Request, SlotCommand
 from manyslot.slots.request_queue import RequestQueue
 from manyslot.slots.runner import PAGE_TOKENS, Runner, Sampler
 from manyslot.slots.scheduler import Scheduler
@@ -48,6 +48,7 @@ class EngineSettings:
     snapshot_bytes: int = 8 << 30  # of window pages and states that no running request holds
     snapshots_per_request: int = 32
     scored_rows: int = 64  # of logits in one step, over all prompts that are scored
+    encodes: bool = False  # the runner takes only whole prompts, and gives only their embeddings
 
     @property
     def running_slots(self) -> int:
@@ -77,9 +78,8 @@ class Engine:
         limit = Shortage.STATES if runner.states and settings.running_slots == settings.most_running else Shortage.BATCH
         self.scheduler = scheduler = Scheduler(runner, settings.running_slots, limit, *snapshot_limits)
         self._speculator = Speculator(scheduler, settings.draft_model, clock) if settings.drafts else None
-        self._planner = Planner(
-            scheduler, sampler, settings.batch_tokens, settings.step_budget_ms, self._speculator, settings.scored_rows
-        )
+        limits = settings.batch_tokens, settings.step_budget_ms
+        self._planner = Planner(scheduler, sampler, *limits, self._speculator, settings.scored_rows, settings.encodes)
         self._processor = OutputProcessor(sampler, scheduler, self._context_tokens, clock)
         disk = disk or ThreadPoolExecutor(1, "slot files")
         self.store = SlotStore(runner, scheduler, disk, self._context_tokens, settings.vocabulary_size)
@@ -138,7 +138,7 @@ class Engine:
         vocabulary_size = self._settings.vocabulary_size
         if not tokens:
             return "The prompt is empty. Send at least one token."
-        if len(tokens) >= self._context_tokens:
+        if len(tokens) + (not self._settings.encodes) > self._context_tokens:
             return (
                 f"The prompt has {len(tokens):,} tokens, but the context holds {self._context_tokens:,} for prompt "
                 "and answer together. Shorten the prompt, or start the server with a larger -c."
@@ -159,8 +159,8 @@ class Engine:
     def _open(self, request: Request, number: int, arrival: int) -> None:
         prompt_tokens = len(request.tokens)
         slot = Slot(request, number, arrival, final_length=self._context_tokens)
-        if request.pooling is not None:
-            slot.pooler, slot.final_length = Pooler(request.pooling, prompt_tokens), prompt_tokens
+        if pooling := Pooling.NONE if self._settings.encodes else request.pooling:
+            slot.pooler, slot.final_length = Pooler(pooling, prompt_tokens), prompt_tokens
         elif request.max_new_tokens is not None:
             slot.final_length = min(slot.final_length, prompt_tokens + request.max_new_tokens)
         if slot.samples:

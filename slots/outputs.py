@@ -51,6 +51,7 @@ class OutputProcessor:
         """Returns the slots that draw a token, in runs of adjacent rows under their first row, so no row is copied."""
         runs, run_start, row = {0: list(batch.decoding)}, 0, len(batch.decoding)
         hidden, now = batch.hidden_by_slot(outputs.hidden), self._clock()
+        hidden.update(zip(batch.prefilling, outputs.embeddings, strict=False))
         for slot, span in zip(batch.prefilling, batch.chunks, strict=True):
             request, tokens = slot.request, len(span.tokens)
             if slot.pooler and span.wants_hidden:

@@ -37,6 +37,7 @@ class Outputs(NamedTuple):
 
     logits: NDArray[np.float32]  # rows are contiguous, but may be padded apart
     hidden: NDArray[np.float32]
+    embeddings: Sequence[NDArray[np.float32]] = ()  # an encoder's: the rows of each span, pooled already
 
 
 class WindowPool(Protocol):

@@ -104,9 +104,15 @@ class Admission:
         account.check(sure_bytes, "its answers")
 
     def _check(self, prompt_tokens: int, options: Options) -> None:
+        if self.model.is_encoder and options.pooling is None:
+            raise ApiError(
+                501,
+                f"{self.model.name} is an encoder: it embeds or ranks texts, and cannot generate any. "
+                "Use /v1/embeddings or /v1/rerank, or send this to a server with a generating model.",
+            )
         if not prompt_tokens:
             raise ApiError(400, "The prompt has no tokens. Send some text.")
-        if prompt_tokens >= self.context_tokens:
+        if prompt_tokens + (not self.model.is_encoder) > self.context_tokens:
             cure = "" if self.context_tokens >= self.model.trained_tokens else ", or start the server with a larger -c"
             raise ApiError(
                 400,
