@@ -1,13 +1,15 @@
-"""The life of the HTTP process: answer 503 while the model loads, serve, then drain."""
+"""The life of the HTTP process: answer 503 while the model loads, serve, reload on SIGHUP, then drain."""
 
 import asyncio
 import gc
 import logging
 import math
 import os
+import signal
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Final, NoReturn
 
 import uvloop
@@ -27,6 +29,7 @@ from manyslot.server.http.web_server import WebServer
 from manyslot.server.ipc.connection import EngineConnection
 from manyslot.server.ipc.lifeline import stalled_seconds
 from manyslot.server.ipc.process import STOP_SIGNALS, EngineProcess
+from manyslot.server.logs import announce, reopen_log_file
 from manyslot.server.model.loading import LoadedModel, load_model
 from manyslot.server.systemd import Systemd
 from manyslot.slots.runner import PAGE_TOKENS
@@ -37,9 +40,18 @@ STALLED: Final = "The engine has work but makes no progress."
 log = logging.getLogger(__name__)
 
 
-def _give_up(service: Service, message: str) -> NoReturn:
-    service.open_requests.fail_all(ApiError(500, message))
+def _give_up(service: Service, message: str, reason: str) -> NoReturn:
+    service.open_requests.fail_all(ApiError(500, message, reason=reason))
     raise StartupError(message)
+
+
+def _foreground_group() -> int | None:
+    """Of our terminal. None if we have none, or it has closed."""
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno())
+    except OSError:
+        return None
 
 
 class Lifecycle:
@@ -49,9 +61,11 @@ class Lifecycle:
         self._engine = engine
         self._app = create_app(config)
         self._middleware = Middleware(self._app, config)
-        self._web_server = WebServer(self._middleware, config)
+        self._web_server = WebServer(self._middleware, config, listeners)
         self._systemd = Systemd(os.environ)
         self._signals = 0
+        self._is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        self._ends_with_terminal = False
 
     def run(self, open_model: Callable[[], GgufFile]) -> None:
         """Returns after a signal. Raises `StartupError` if the model does not load or the engine dies."""
@@ -62,8 +76,12 @@ class Lifecycle:
         signalled = loop.create_future()
         for number in STOP_SIGNALS:
             loop.add_signal_handler(number, self._note_signal, signalled)
+        self._note_job_control()
+        loop.add_signal_handler(signal.SIGCONT, self._note_job_control)  # as after `bg` and `fg`
+        loop.add_signal_handler(signal.SIGHUP, self._note_hang_up, signalled)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         self._systemd.loading()
-        web = asyncio.create_task(self._web_server.serve(self._listeners.sockets))
+        web = asyncio.create_task(self._web_server.serve())
         # A copy, since the thread that finds the model still has to send its path.
         _, connection = await loop.create_unix_connection(EngineConnection, sock=self._engine.socket.dup())
         loading = asyncio.create_task(self._load(open_model, connection))
@@ -86,6 +104,27 @@ class Lifecycle:
         if not signalled.done():
             signalled.set_result(None)
 
+    def _note_job_control(self) -> None:
+        self._ends_with_terminal = _foreground_group() == os.getpgrp() and not self._is_under_nohup
+
+    def _note_hang_up(self, signalled: asyncio.Future[None]) -> None:
+        """A terminal that closes sends SIGHUP too, and must not leave its foreground job behind."""
+        if not (self._ends_with_terminal and _foreground_group() is None):
+            self._reload()
+        elif not signalled.done():
+            self._note_signal(signalled)
+
+    def _reload(self) -> None:
+        keys, failures = self._middleware.keys, 0
+        for part in (partial(reopen_log_file, self._config), keys.reload, self._web_server.reload_certificate):
+            try:
+                part()
+            except StartupError as error:
+                failures += 1
+                log.error("%s The server keeps what it had.", error)
+        self._app.state.has_reload_failed = failures > 0
+        log.info("Reloaded%s. API keys in force: %d.", " in part" if failures else "", len(keys))
+
     async def _load(self, open_model: Callable[[], GgufFile], connection: EngineConnection) -> Service:
         def load() -> tuple[LoadedModel, Options]:
             model = load_model(open_model(), self._config)
@@ -103,22 +142,28 @@ class Lifecycle:
     async def _serve(self, service: Service, signalled: asyncio.Future[None], lost: asyncio.Future[None]) -> None:
         gc.freeze()  # or each full collection would walk the libraries' objects while streams wait
         self._app.state.service = service
-        self._middleware.closed_because = ""
+        self._middleware.closed_because = None
+        self._web_server.join_shared_ports()
         self._announce(service)
         self._systemd.ready()
         watchdog = asyncio.create_task(self._watch_engine(service.open_requests))
         await asyncio.wait([signalled, lost, watchdog], return_when=asyncio.FIRST_COMPLETED)
         if watchdog.done():
-            _give_up(service, f"The engine made no progress for {self._config.stall_s:g} s (--stall-seconds).")
+            _give_up(service, f"The engine made no progress for {self._config.stall_s:g} s (--stall-seconds).", "stuck")
         watchdog.cancel()  # systemd stops its watchdog on hearing that we stop
         self._systemd.stopping(self._config.drain_s)
-        self._middleware.closed_because = SHUTTING_DOWN
-        service.open_requests.closed = ApiError(503, SHUTTING_DOWN)
-        await self._drain(lost)
+        if await self._web_server.leave_shared_ports() and not lost.done():
+            log.info("Another server has the port. Open connections may make one more request each.")
+            await self._drain(lost, self._web_server.has_connections)
+        else:
+            stopping = ApiError(503, SHUTTING_DOWN, reason="stopping")
+            self._middleware.closed_because = service.open_requests.closed = stopping
+            await self._drain(lost, lambda: self._middleware.open_requests > 0)
         if lost.done():
             hint = " A lost --rpc server does that; check that each still runs." if self._config.rpc_servers else ""
-            _give_up(service, f"The engine {self._engine.cause_of_death()}.{hint}")
-        service.open_requests.fail_all(ApiError(503, f"{SHUTTING_DOWN} This request did not finish in time."))
+            _give_up(service, f"The engine {self._engine.cause_of_death()}.{hint}", "engine_died")
+        too_late = ApiError(503, f"{SHUTTING_DOWN} This request did not finish in time.", reason="drain_deadline")
+        service.open_requests.fail_all(too_late)
 
     async def _watch_engine(self, open_requests: OpenRequests) -> None:
         """Returns if the engine is stuck for good. It runs on the event loop, so a stuck loop starves systemd too."""
@@ -132,15 +177,15 @@ class Lifecycle:
             is_stalled = stalled_s >= limit_s / 4
             if is_stalled and not self._middleware.closed_because:
                 log.warning("%s New requests get a 503, and the server exits after %g s in all.", STALLED, limit_s)
-            self._middleware.closed_because = STALLED if is_stalled else ""
+            self._middleware.closed_because = ApiError(503, STALLED, reason="stuck") if is_stalled else None
 
-    async def _drain(self, lost: asyncio.Future[None]) -> None:
+    async def _drain(self, lost: asyncio.Future[None], has_work: Callable[[], bool]) -> None:
         """Waits for the open requests to finish. A second signal cuts it short."""
         now, middleware, limit_s = asyncio.get_running_loop().time, self._middleware, self._config.drain_s
         deadline = now() + limit_s
         if middleware.open_requests and not lost.done():
             log.info("Stopping: %d open requests have %g s to finish.", middleware.open_requests, limit_s)
-        while middleware.open_requests and now() < deadline and self._signals < 2 and not lost.done():
+        while has_work() and now() < deadline and self._signals < 2 and not lost.done():
             await asyncio.sleep(0.02)
 
     def _announce(self, service: Service) -> None:
@@ -150,10 +195,10 @@ class Lifecycle:
         target = url
         if listener.family == socket.AF_UNIX:
             target = f"--unix-socket {listener.getsockname()} {self._listeners.scheme}://localhost{config.api_prefix}"
-        key = ' -H "Authorization: Bearer $LLAMA_API_KEY"' if config.api_keys + config.api_keys_from_file else ""
-        print(
+        key = ' -H "Authorization: Bearer $LLAMA_API_KEY"' if self._middleware.keys else ""
+        announce(
+            config,
             f"Serving {service.model.name} at {url} ({service.usable_slots} slots, a pool of {pool_tokens:,} tokens, "
             f"{service.context_tokens:,} for one request). Try:\n"
             f"""  curl {target}/completion{key} -d '{{"prompt": "The capital of France is", "n_predict": 32}}'""",
-            flush=True,
         )

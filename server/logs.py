@@ -2,12 +2,14 @@
 
 import atexit
 import io
+import json
 import logging
 import os
 import select
 import sys
 import threading
 import time
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, Final, TextIO
 
@@ -16,8 +18,11 @@ from manyslot.server.flags.config import Config
 
 MAX_WAITING_BYTES: Final = 1 << 20
 LAST_LINES_S: Final = 2  # how long an exit waits for a reader
+REQUEST_FIELDS: Final = "request"  # the key, in a record's `extra`, of what its JSON also holds
 _LONGEST_LINE_BYTES: Final = 1 << 16
 _LEVELS: Final = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
+_JSON_LEVELS: Final = {logging.DEBUG: "debug", logging.INFO: "info", logging.WARNING: "warn"}  # llama-server's
+_JSON_START: Final = '{"type": '
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +92,19 @@ class QueuedWriter(io.RawIOBase):
         return b"", None
 
 
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level, request = _JSON_LEVELS.get(record.levelno, "error"), getattr(record, REQUEST_FIELDS, None)
+        return _json_line(level, super().format(record), request)
+
+
+def _json_line(level: str, message: str, request: dict[str, Any] | None = None) -> str:
+    now = datetime.now().astimezone().isoformat(timespec="milliseconds")
+    return json.dumps(
+        {"type": "request" if request else "log", "time": now, "level": level, "msg": message, **(request or {})}
+    )
+
+
 _writers: list[QueuedWriter] = []
 _log_streams: list[TextIO] = []
 
@@ -97,10 +115,23 @@ def open_log(config: Config) -> None:
     sys.stderr = _open_writer(2, "standard error")
     # On a terminal, or after `2>&1`, one writer keeps the lines of both in order.
     sys.stdout = sys.stderr if os.path.sameopenfile(1, 2) else _open_writer(1, "standard output")
-    _log_streams.append(sys.stderr)
+    _log_streams.append(sys.stdout if config.log_json else sys.stderr)
     if config.log_file:
         _log_streams.append(_open_writer(_open_file(config.log_file), f"--log-file {config.log_file}"))
     configure_logging(config, *_log_streams)
+
+
+def reopen_log_file(config: Config) -> None:
+    """Raises `StartupError`, and then goes on with the old file."""
+    if config.log_file:
+        descriptor = _open_file(config.log_file)
+        os.dup2(descriptor, _log_streams[-1].fileno(), inheritable=False)  # atomic, so its thread may be writing
+        os.close(descriptor)
+
+
+def announce(config: Config, text: str) -> None:
+    """Prints what scripts wait for, at any verbosity."""
+    print(_json_line("info", text) if config.log_json else text, flush=True)
 
 
 def _open_writer(descriptor: int, name: str) -> TextIO:
@@ -118,19 +149,21 @@ def _open_file(path: str) -> int:
 
 def configure_logging(config: Config, *streams: TextIO) -> None:
     verbosity = 0 if config.log_disable else 4 if config.verbose else min(max(config.verbosity, 0), 4)
-    logging.basicConfig(
-        level=max(_LEVELS[verbosity], logging.WARNING),  # for libraries
-        format="%(asctime)s %(levelname)s %(message)s",
-        handlers=map(logging.StreamHandler, streams),
-        force=True,
-    )
+    handlers = [logging.StreamHandler(stream) for stream in streams]
+    formatter = _JsonFormatter() if config.log_json else logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+    for handler in handlers:
+        handler.setFormatter(formatter)
+    logging.basicConfig(level=max(_LEVELS[verbosity], logging.WARNING), handlers=handlers, force=True)  # for libraries
     logging.getLogger("manyslot").setLevel(_LEVELS[verbosity])
 
 
 def relay(output: IO[bytes]) -> None:
     """Copies another process's output into the log, until it ends."""
+    is_json = any(isinstance(handler.formatter, _JsonFormatter) for handler in logging.getLogger().handlers)
     while line := output.readline(_LONGEST_LINE_BYTES):
         text = line.decode(errors="backslashreplace").removesuffix("\n")
+        if is_json and not text.startswith(_JSON_START):  # a C library's
+            text = _json_line("info", text)
         for stream in _log_streams:
             stream.write(f"{text}\n")
 

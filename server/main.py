@@ -21,7 +21,7 @@ from manyslot.server.flags.parser import CommandLine, parse
 from manyslot.server.flags.variables import unwrap_plain_variables
 from manyslot.server.http.listeners import Listeners, allow_many_connections
 from manyslot.server.ipc.process import DEFAULT_BACKEND, STOP_SIGNALS, EngineProcess
-from manyslot.server.logs import open_log, write_last_lines
+from manyslot.server.logs import announce, open_log, write_last_lines
 from manyslot.server.model.processors import limit_library_threads, move_to_spare_cpus, unset_openmp_placement
 from manyslot.server.model.resolve import may_take_long, resolve_model
 
@@ -108,6 +108,8 @@ def _print_facts(config: Config) -> None:
 
 def _serve(command_line: CommandLine, host: Host, unset_variables: list[str], backend: str, cleanup: ExitStack) -> None:
     config = command_line.config
+    # It waits for the event loop's handler. The engine inherits the mask, and so never gets it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     open_log(config)
     if config.slot_save_path is not None and not os.path.isdir(config.slot_save_path):
         raise StartupError(f"--slot-save-path {config.slot_save_path} is not a folder. Create it first.")
@@ -121,7 +123,9 @@ def _serve(command_line: CommandLine, host: Host, unset_variables: list[str], ba
     if not may_take_long(config.model, config.hf_repo):  # otherwise /health must answer meanwhile
         open_model()
     for listener in listeners.sockets:
-        print(f"listening on {listeners.url(listener)}", flush=True)
+        announce(
+            config, f"listening on {listeners.url(listener)}" + (" once loaded" if listener in listeners.shared else "")
+        )
     for warning in command_line.warnings:
         log.warning("%s", warning)
     if unset_variables:

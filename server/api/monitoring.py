@@ -1,24 +1,17 @@
-"""Health, metrics, and the page with its live view of the scheduler. None shows a request's text."""
+"""Health, metrics, and the live view of the scheduler. None shows a request's text."""
 
 import time
-from functools import cache
-from importlib import resources
-from typing import Any, Final
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from prometheus_client.core import GaugeMetricFamily
 
 from manyslot.server.api.service import service_of
-from manyslot.server.errors import not_found, switched_off
+from manyslot.server.errors import switched_off
 from manyslot.server.generation.choice import Choice
 from manyslot.server.http.context import context_of
 from manyslot.server.http.responses import SpelledName, json_reply
 from manyslot.slots.runner import PAGE_TOKENS
-
-_PAGE_HEADERS: Final = {
-    "content-security-policy": "default-src 'self' 'unsafe-inline' data:",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
 
 router = APIRouter()
 
@@ -31,27 +24,15 @@ async def health() -> Response:
     return json_reply({"status": "ok"})
 
 
-@cache
-def _page() -> bytes:
-    return (resources.files("manyslot.server") / "page" / "index.html").read_bytes()
-
-
-@router.get("/")
-@router.head("/")
-@router.get("/index.html")
-@router.head("/index.html")
-async def page(http: Request) -> Response:
-    if not http.app.state.config.ui:
-        raise not_found()
-    return Response(_page(), headers=_PAGE_HEADERS, media_type="text/html")
-
-
 @router.get("/metrics")
 async def metrics(http: Request) -> Response:
     service = service_of(http)
     if not service.config.endpoint_metrics:
         raise switched_off("GET /metrics", "--metrics")
-    reply = Response(service.open_requests.metrics.page(), headers={"content-type": "text/plain; version=0.0.4"})
+    state = http.app.state
+    reload = GaugeMetricFamily("manyslot:reload_failed", "1 if the last SIGHUP met an error.", state.has_reload_failed)
+    page = service.open_requests.metrics.page(state.replies.metric(), reload)
+    reply = Response(page, headers={"content-type": "text/plain; version=0.0.4"})
     name = SpelledName(b"Process-Start-Time-Unix")  # scripts match its capitals
     reply.raw_headers.append((name, b"%d" % service.created))
     return reply

@@ -8,8 +8,9 @@ class ApiKey(NamedTuple):
 
     name: str  # for logs and metrics
     owner: int = 0  # scopes the prefix cache and the slots; 0 for every key with --api-keys-share
-    most_requests: int | None = None  # open at once
+    most_requests: int | None = None  # running at once
     most_reply_tokens: int | None = None
+    slot_folder: str = ""  # its own, within --slot-save-path
 
 
 NO_KEY: Final = ApiKey("")

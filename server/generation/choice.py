@@ -1,6 +1,7 @@
 """A request's answers in the making. The engine's events go in, and a dialect reads updates out."""
 
 import asyncio
+import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.server.errors import CLIENT_GONE, ApiError, client_gone
+from manyslot.server.errors import ApiError, client_gone
 from manyslot.server.generation.api_key import NO_KEY, ApiKey
 from manyslot.server.generation.detokeniser import Detokeniser, Pieces
 from manyslot.server.generation.memory import Account
@@ -78,19 +79,21 @@ class Generation:
         computed_tokens = update.processed_tokens - update.cached_tokens
         return choice.timings(0)._replace(computed_tokens=computed_tokens, prompt_ms=update.elapsed_ms)
 
-    def summary(self) -> str:
-        """For the log: counts and times, no text."""
-        choices, first = self.choices, self.choices[0]
-        ending = "/".join(sorted({result.stop.value for result in self._results}))
-        if self._error or not ending:
-            ending = f"error {self._error.status}" if self._error and self._error.status != CLIENT_GONE else "hang-up"
-        return (
-            f"{sum(choice.prompt_tokens for choice in choices)} prompt tokens "
-            f"({sum(choice.cached_tokens for choice in choices)} cached), "
-            f"{sum(len(choice.tokens) for choice in choices)} generated, slot {first.slot}, "
-            f"queued {1000 * (first.started_at - first.arrived_at):.0f} ms, "
-            f"first token at {1000 * (first.first_token_at - first.arrived_at):.0f} ms, ended by {ending}"
-        )
+    def summary(self) -> dict[str, object]:
+        """For the log: counts and times, no text. A request that never got a slot has waited until now."""
+        choices, arrived_at = self.choices, self.arrived_at
+        started = [choice for choice in choices if choice.started_at > arrived_at]
+        started_at = min((choice.started_at for choice in started), default=time.monotonic())
+        first_token_at = min((choice.first_token_at for choice in choices if choice.tokens), default=None)
+        return {
+            "prompt_tokens": sum(choice.prompt_tokens for choice in choices),
+            "cached_tokens": sum(choice.cached_tokens for choice in choices),
+            "generated_tokens": sum(len(choice.tokens) for choice in choices),
+            "slot": started[0].slot if started else -1,
+            "queued_ms": round(1000 * (started_at - arrived_at), 1),
+            "first_token_ms": first_token_at and round(1000 * (first_token_at - arrived_at), 1),
+            "finish": "/".join(sorted({result.stop.value for result in self._results})),
+        }
 
     def after_scores(self) -> AsyncIterator[Update]:
         """The updates, held back until their prompt is scored. In the engine, only its first answer waits for that."""

@@ -1,12 +1,15 @@
 """Totals, and their Prometheus page under the names that llama.cpp's, vLLM's and MLC LLM's dashboards read."""
 
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Final
+from itertools import accumulate
+from typing import Final, NamedTuple
 
-from prometheus_client import CollectorRegistry, Histogram, disable_created_metrics, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
 
 from manyslot.server.generation.choice import Choice
 from manyslot.server.generation.updates import ratio
@@ -16,8 +19,44 @@ from manyslot.slots.events import Load, Report, Shortage, StepCost, Token
 _MILLISECONDS: Final = (1, 2.5, 5, 10, 25, 50, 75, 100, 150, 250, 500)
 _SECONDS: Final = (*(bound / 1000 for bound in _MILLISECONDS), 1, 2.5, 5, 10, 30, 60, 180, 600)
 _TOKENS: Final = tuple(2**power for power in range(14))
+_WITHOUT_KEYS: Final = "anonymous"
 
-disable_created_metrics()  # type: ignore[no-untyped-call]
+
+class _Histogram:
+    """The library's own takes two locks and walks its bounds, which is too slow to do for every token."""
+
+    def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+
+def _histograms(name: str, meaning: str, label: str, by_label: Mapping[str, _Histogram]) -> Metric:
+    family = HistogramMetricFamily(name, meaning, labels=[label])
+    for value, histogram in by_label.items():
+        bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+        family.add_metric([value], list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.total)
+    return family
+
+
+class _Page(NamedTuple):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+@dataclass
+class _KeyTotals:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    queue_s: _Histogram = field(default_factory=_Histogram)
+    first_token_s: _Histogram = field(default_factory=_Histogram)
 
 
 @dataclass(frozen=True)
@@ -52,24 +91,15 @@ class Totals:
     last_finished: FinishedRequest = field(default_factory=FinishedRequest)
 
 
-class Metrics(Collector):
+class Metrics:
     def __init__(self, model_name: str, load: Load, running_and_waiting: Callable[[], tuple[int, int]]) -> None:
         self.totals, self._scraped = Totals(), Totals()
         self.load = load
         self._model_name = model_name
         self._running_and_waiting = running_and_waiting
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        self._queue_s = self._histogram("vllm:request_queue_time_seconds", "From arrival to a slot.")
-        self._first_token_s = self._histogram("vllm:time_to_first_token_seconds", "From arrival to the first token.")
-        self._token_gap_s = self._histogram("vllm:inter_token_latency_seconds", "Between two tokens of a request.")
-        self._end_to_end_s = self._histogram("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
-        self._batch_tokens = self._histogram("vllm:iteration_tokens_total", "Tokens in a step's batch.", _TOKENS)
-        self._step_s = self._histogram("manyslot:step_seconds", "The time of a step.")
-
-    def _histogram(self, name: str, meaning: str, bounds: Sequence[float] = _SECONDS) -> Histogram:
-        family = Histogram(name, meaning, ["model_name"], registry=self._registry, buckets=bounds)
-        return family.labels(self._model_name)
+        self._queue_s, self._first_token_s, self._token_gap_s = _Histogram(), _Histogram(), _Histogram()
+        self._end_to_end_s, self._step_s, self._batch_tokens = _Histogram(), _Histogram(), _Histogram(_TOKENS)
+        self._by_key: defaultdict[str, _KeyTotals] = defaultdict(_KeyTotals)
 
     def count_step(self, report: Report) -> None:
         totals = self.totals
@@ -84,22 +114,28 @@ class Metrics(Collector):
             self._batch_tokens.observe(step.prompt_tokens + step.generated_tokens + step.drafted_tokens)
 
     def count_start(self, choice: Choice) -> None:
-        totals = self.totals
+        totals, of_key = self.totals, self._by_key[choice.generation.key.name]
         totals.asked_tokens += choice.prompt_tokens
         totals.cached_tokens += choice.cached_tokens
-        self._queue_s.observe(choice.started_at - choice.arrived_at)
+        of_key.prompt_tokens += choice.prompt_tokens
+        of_key.cached_tokens += choice.cached_tokens
+        for histogram in (self._queue_s, of_key.queue_s):
+            histogram.observe(choice.started_at - choice.arrived_at)
 
     def count_token(self, choice: Choice, token: Token) -> None:
         """Before the choice takes it."""
-        totals = self.totals
+        totals, of_key = self.totals, self._by_key[choice.generation.key.name]
         totals.generated_tokens += 1
-        totals.drafts += token.drafted_tokens > 0
-        totals.drafted_tokens += token.drafted_tokens
-        totals.accepted_tokens += token.was_drafted
+        of_key.generated_tokens += 1
+        if token.drafted_tokens or token.was_drafted:
+            totals.drafts += token.drafted_tokens > 0
+            totals.drafted_tokens += token.drafted_tokens
+            totals.accepted_tokens += token.was_drafted
         if choice.tokens:
             self._token_gap_s.observe(token.at - choice.last_token_at)
         else:
-            self._first_token_s.observe(token.at - choice.arrived_at)
+            for histogram in (self._first_token_s, of_key.first_token_s):
+                histogram.observe(token.at - choice.arrived_at)
 
     def count_end(self, choice: Choice, *, finished: bool) -> None:
         totals = self.totals
@@ -118,12 +154,38 @@ class Metrics(Collector):
                 choice.prompt_tokens, timings.computed_tokens, timings.predicted_tokens, first_s, last_s
             )
 
-    def page(self) -> bytes:
+    def page(self, *others: Metric) -> bytes:
+        groups = self._llamacpp(), self._vllm(), self._last_finished(), self._own(), self._times(), self._keys(), others
+        page = generate_latest(_Page([family for group in groups for family in group]))
         # llama.cpp has one counter without `_total`, a suffix that the library insists on.
-        return generate_latest(self._registry).replace(b"llamacpp:n_tokens_max_total", b"llamacpp:n_tokens_max")
+        return page.replace(b"llamacpp:n_tokens_max_total", b"llamacpp:n_tokens_max")
 
-    def collect(self) -> list[Metric]:
-        return [*self._llamacpp(), *self._vllm(), *self._last_finished(), *self._own()]
+    def _times(self) -> Iterator[Metric]:
+        for name, meaning, histogram in (
+            ("vllm:request_queue_time_seconds", "From arrival to a slot.", self._queue_s),
+            ("vllm:time_to_first_token_seconds", "From arrival to the first token.", self._first_token_s),
+            ("vllm:inter_token_latency_seconds", "Between two tokens of a request.", self._token_gap_s),
+            ("vllm:e2e_request_latency_seconds", "From arrival to the last token.", self._end_to_end_s),
+            ("vllm:iteration_tokens_total", "Tokens in a step's batch.", self._batch_tokens),
+            ("manyslot:step_seconds", "The time of a step.", self._step_s),
+        ):
+            yield _histograms(name, meaning, "model_name", {self._model_name: histogram})
+
+    def _keys(self) -> Iterator[Metric]:
+        by_key = {name or _WITHOUT_KEYS: totals for name, totals in self._by_key.items()}
+        for name, meaning in (
+            ("prompt_tokens", "Tokens in the prompts of a key's requests, cached or not."),
+            ("cached_tokens", "Those of them found in the cache."),
+            ("generated_tokens", "Tokens generated for a key."),
+        ):
+            family = CounterMetricFamily(f"manyslot:key_{name}", meaning, labels=["key"])
+            for key, totals in by_key.items():
+                family.add_metric([key], getattr(totals, name))
+            yield family
+        waits = {key: totals.queue_s for key, totals in by_key.items()}
+        yield _histograms("manyslot:key_queue_seconds", "From arrival to a slot.", "key", waits)
+        waits = {key: totals.first_token_s for key, totals in by_key.items()}
+        yield _histograms("manyslot:key_first_token_seconds", "From arrival to the first token.", "key", waits)
 
     def _llamacpp(self) -> Iterator[Metric]:
         totals, before = self.totals, self._scraped

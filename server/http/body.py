@@ -71,12 +71,16 @@ def _check_length(size_bytes: int) -> None:
         raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less at a time.")
 
 
+def _not_json(error: Exception) -> ApiError:
+    return ApiError(400, f"The body is not valid JSON: {error}", reason="invalid_json")
+
+
 def _as_utf8(body: bytes) -> bytes:
     """Windows tools write byte-order marks and UTF-16."""
     try:
         return body.decode(json.detect_encoding(body)).encode()
     except UnicodeError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+        raise _not_json(error) from None
 
 
 def _loads(body: bytes) -> Any:
@@ -92,13 +96,13 @@ def _loads(body: bytes) -> Any:
 
 def _parse(body: bytes) -> Fields:
     if not body or body.isspace():
-        raise ApiError(400, "The request has no body. Send a JSON object.")
+        raise ApiError(400, "The request has no body. Send a JSON object.", reason="no_body")
     try:
         value = _loads(body)
         if body.count(b"[") + body.count(b"{") > MAX_JSON_DEPTH:
             orjson.dumps(value)
     except orjson.JSONDecodeError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+        raise _not_json(error) from None
     except orjson.JSONEncodeError:
         raise ApiError(400, f"The body nests more than {MAX_JSON_DEPTH} levels deep.") from None
     if not isinstance(value, dict):

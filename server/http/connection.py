@@ -4,6 +4,7 @@ It parses one request at a time. What follows waits as bytes until that request'
 """
 
 import asyncio
+import math
 import socket
 import struct
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from manyslot.server.errors import ApiError
-from manyslot.server.http.responses import REPLY_BYTES, RETRY_AFTER_S, llamacpp_error
+from manyslot.server.http.responses import REPLY_BYTES, RETRY_AFTER_S, llamacpp_error, note_error
 
 MAX_UNREAD_BYTES: Final = 512 << 20
 
@@ -76,6 +77,7 @@ MAX_HEADER_BYTES: Final = 1 << 16
 MAX_PIPELINED_BYTES: Final = 1 << 16  # reading goes on up to here, since only a read shows that the client has left
 LINGER_S: Final = 30  # for the rest of a request that is refused already
 LINGER_SILENCE_S: Final = 2
+LAST_REQUEST_S: Final = 6  # httpx and Node, for two, do not reuse a connection that was idle for 5 s
 _TOO_LARGE: Final = f"The request's headers are larger than {MAX_HEADER_BYTES >> 10} KiB."
 _BLANK_LINE: Final = b"\r\n\r\n"
 _RESET: Final = struct.pack("ii", 1, 0)  # linger, for no time
@@ -111,6 +113,7 @@ class HttpConnection(HttpToolsProtocol):
 
     stall_s: float
     all_connections: Connections
+    record_refusal: Callable[[str, ApiError], None]
     cycle: Any  # None between requests
     flow: _Flow
     _timer: asyncio.TimerHandle | None = None
@@ -127,6 +130,8 @@ class HttpConnection(HttpToolsProtocol):
         self.flow = _Flow(transport)
         self._set_timer(self.stall_s, self.drop)
         self.all_connections.join(self)
+        if self.server_state.lame_duck:
+            self.retire(LAST_REQUEST_S)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_timer()
@@ -254,22 +259,34 @@ class HttpConnection(HttpToolsProtocol):
             self._cancel_timer()
             self._parse()
 
+    def retire(self, within: float) -> None:
+        """The next reply says that it is the last. Closing unannounced would race with a request on its way."""
+        super().retire(within)
+        self.timeout_keep_alive = min(self.timeout_keep_alive, math.ceil(within))
+        if self._expecting is _Expecting.REQUEST and not self.cycle:
+            self._unset_keepalive_if_required()
+            self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self._close_now)
+
     def timeout_keep_alive_handler(self) -> None:
         self._close_now()
 
     def turn_away(self, reason: str) -> None:
-        self._say_last(503, reason, b"retry-after: %d\r\n" % RETRY_AFTER_S)
+        self._say_last(ApiError(503, reason, reason="too_many_connections"), b"retry-after: %d\r\n" % RETRY_AFTER_S)
 
     def _refuse(self, reason: str) -> None:
         self._expecting = _Expecting.NOTHING
-        self._say_last(400, reason)
+        self._say_last(ApiError(400, reason, reason="invalid_http"))
 
-    def _say_last(self, status: int, reason: str, more_headers: bytes = b"") -> None:
+    def _say_last(self, error: ApiError, more_headers: bytes = b"") -> None:
         if not (self._is_closing or self.transport.is_closing() or (self.cycle and self.cycle.response_started)):
-            body = orjson.dumps(llamacpp_error(ApiError(status, reason))[1])
+            if self.cycle:
+                note_error(self.cycle.scope, error)
+            else:
+                self.record_refusal(self.client[0] if self.client else "", error)
+            body = orjson.dumps(llamacpp_error(error)[1])
             self.transport.write(
                 b"%bcontent-type: application/json; charset=utf-8\r\ncontent-length: %d\r\n%b"
-                b"connection: close\r\n\r\n%b" % (STATUS_LINE[status], len(body), more_headers, body)
+                b"connection: close\r\n\r\n%b" % (STATUS_LINE[error.status], len(body), more_headers, body)
             )
         self._close()
 

@@ -1,6 +1,8 @@
 """What belongs to one HTTP request, from the middleware to its last byte."""
 
 import asyncio
+import re
+import secrets
 import time
 from typing import Final
 
@@ -12,6 +14,8 @@ from manyslot.server.generation.choice import Generation
 from manyslot.server.generation.memory import Account, RequestMemory
 
 _KEY: Final = "manyslot.context"
+_ID_HEADER: Final = b"x-request-id"
+_USABLE_ID: Final = re.compile(rb"[!#-&(-\[\]-~]{1,128}")  # visible ASCII but quotes and backslashes
 
 
 class RequestContext:
@@ -20,7 +24,10 @@ class RequestContext:
         self.arrived_at = time.monotonic()
         self.key = NO_KEY
         self.peer: str = (scope.get("client") or ("",))[0]  # its IP address; empty on a Unix socket
-        self.reply_headers: list[tuple[bytes, bytes]] = []
+        given = next((value for name, value in scope["headers"] if name == _ID_HEADER), b"")
+        self.is_id_given = bool(_USABLE_ID.fullmatch(given))
+        self.id: str = given.decode() if self.is_id_given else secrets.token_hex(12)
+        self.reply_headers: list[tuple[bytes, bytes]] = [(_ID_HEADER, self.id.encode())]
         self.account = Account(memory)
         self.generation: Generation | None = None
         self.hung_up = False

@@ -15,6 +15,7 @@ Headers = list[tuple[bytes, bytes]]
 # Nobody can register these. A container reaches its host as host.docker.internal.
 _PRIVATE_DOMAINS: Final = (".localhost", ".internal")
 _DESKTOP_SCHEMES: Final = ("app", "file", "tauri", "vscode-file", "vscode-webview")  # of programs on this machine
+_EXPOSED: Final = (b"access-control-expose-headers", b"x-request-id")
 
 
 class Cors:
@@ -53,7 +54,7 @@ class Cors:
 
     def reply_headers(self, headers: Mapping[bytes, bytes]) -> Headers:
         if origin := headers.get(b"origin"):
-            return [(b"access-control-allow-origin", origin), (b"vary", b"Origin"), *self._credentials]
+            return [(b"access-control-allow-origin", origin), (b"vary", b"Origin"), _EXPOSED, *self._credentials]
         return []
 
     def preflight_headers(self, headers: Mapping[bytes, bytes]) -> Headers:

@@ -10,6 +10,7 @@ from typing import Final
 
 from manyslot.native.errors import StartupError
 from manyslot.server.flags.config import Config
+from manyslot.server.http import shared_port
 
 BACKLOG: Final = 4096
 
@@ -24,6 +25,7 @@ def allow_many_connections() -> None:
 class Listeners:
     def __init__(self, config: Config) -> None:
         self.sockets: list[socket.socket] = []
+        self.shared: list[socket.socket] = []  # those of them that listen only from `join_shared_ports` on
         self.port = config.port
         self._config = config
         self._files: list[str] = []
@@ -34,16 +36,33 @@ class Listeners:
                 self.remove_files()
                 raise StartupError(self._explain(host, error)) from None
 
+    def join_shared_ports(self) -> None:
+        """Until now, the port's other servers got every connection."""
+        for listener in self.shared:
+            try:
+                shared_port.join(listener, BACKLOG)
+            except OSError as error:
+                raise StartupError(self._explain(listener.getsockname()[0], error)) from None
+
     def _open_port(self, host: str) -> socket.socket:
         addresses = socket.getaddrinfo(host.strip("[]"), self.port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
-        listener = socket.create_server(
-            address,
-            family=family,
-            backlog=BACKLOG,
-            reuse_port=self._config.reuse_port,
-            dualstack_ipv6=self._config.hosts == ("::",) and socket.has_dualstack_ipv6(),
-        )
+        listener = socket.socket(family)
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if self._config.reuse_port:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            if family == socket.AF_INET6:
+                is_dual = self._config.hosts == ("::",) and socket.has_dualstack_ipv6()
+                listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, not is_dual)
+            listener.bind(address)
+            if self._config.reuse_port:
+                self.shared.append(listener)
+            else:
+                listener.listen(BACKLOG)
+        except OSError:
+            listener.close()
+            raise
         self.port = listener.getsockname()[1]  # with --port 0, every address gets the same one
         return listener
 
@@ -64,6 +83,11 @@ class Listeners:
         reason = os.strerror(number) if number > 0 else getattr(error, "strerror", None) or str(error)
         if host.endswith(".sock"):
             return f"Cannot listen on {host}: {reason}. Give --host another path."
+        if number == errno.EADDRINUSE and self._config.reuse_port:
+            return (
+                f"Port {self.port} on {host} is already in use, and not shared. The server there needs --reuse-port "
+                "too, and must run as the same user."
+            )
         if number == errno.EADDRINUSE:
             return f"Port {self.port} on {host} is already in use. Stop what uses it, or choose another with --port."
         return f"Cannot listen on {host}, port {self.port}: {reason}. Check --host and --port."

@@ -13,6 +13,7 @@ from manyslot.server.errors import CONTEXT_EXCEEDED, ApiError
 
 RETRY_AFTER_S: Final = 1
 REPLY_BYTES: Final = "manyslot.reply_bytes"  # a key of a request's ASGI scope
+ERROR_SENT: Final = "manyslot.error_sent"  # another
 _ERROR_FORMAT: Final = "manyslot.error_format"
 _SLICE_BYTES: Final = 1 << 18
 
@@ -75,6 +76,12 @@ def error_format(scope: Scope) -> ErrorFormat:
     return formatter
 
 
+def note_error(scope: Scope, error: ApiError) -> None:
+    """Keeps a copy for the log: the error's own traceback would tie the request's frames into a cycle."""
+    scope[ERROR_SENT] = ApiError(error.status, "", reason=error.reason)
+
+
 def error_reply(scope: Scope, error: ApiError) -> Response:
+    note_error(scope, error)
     status, content = error_format(scope)(error)
     return json_reply(content, status, {"Retry-After": str(RETRY_AFTER_S)} if error.status in (429, 503) else None)

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from manyslot.server.errors import ApiError, as_api_error
 from manyslot.server.generation.choice import Generation
-from manyslot.server.http.responses import error_format
+from manyslot.server.http.responses import error_format, note_error
 
 DONE: Final = b"data: [DONE]\n\n"
 _PING: Final = b":\n\n"
@@ -93,7 +93,7 @@ class _EventStream(Response):
                 await write({"type": "http.response.body", "body": event, "more_body": True})
                 self._written_at = now()
         except Exception as cause:
-            error = as_api_error(cause)
+            note_error(scope, error := as_api_error(cause))
             ending = self._error_event(error) if self._error_event else sse(error_format(scope)(error)[1])
         finally:
             if pings:

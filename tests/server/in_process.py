@@ -30,7 +30,7 @@ async def in_process(model, *flags):
     loaded = load_model(GgufFile(model), config)
     app.state.service = Service(config, loaded, default_options(config, loaded), ready, open_requests)
     middleware = Middleware(app, config)
-    middleware.closed_because = ""
+    middleware.closed_because = None
 
     async def step():
         while True:

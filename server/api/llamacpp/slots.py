@@ -1,8 +1,11 @@
 """/slots, with save, restore and erase. It shows no text, and of another key's request only its size."""
 
+import asyncio
 import os
 import re
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Final
 
 from fastapi import APIRouter, Request, Response
@@ -79,13 +82,24 @@ async def act_on_slot(http: Request) -> Response:
     else:
         name = _file_name(await read_body(http))
     began = time.monotonic()
-    path = name and os.path.abspath(os.path.join(folder, name))
+    path = name and await asyncio.to_thread(_path, Path(folder).absolute(), context.key.slot_folder, name, action)
     done = await service.open_requests.act_on_slot(action, int(number) % service.config.slots, path, context.owner)
     if action is SlotAction.ERASE:
         return json_reply({"id_slot": done.slot, "n_erased": done.tokens})
     amounts = dict(zip(_RESULT_KEYS[action], (done.tokens, done.file_bytes), strict=True))
     timings = {f"{action}_ms": 1000 * (time.monotonic() - began)}
     return json_reply({"id_slot": done.slot, "filename": name, **amounts, "timings": timings})
+
+
+def _path(shared: Path, own_folder: str, name: str, action: SlotAction) -> str:
+    """A named key saves only into its own folder. It may still restore the files that belong to no key."""
+    own = shared / own_folder / name
+    if action is SlotAction.RESTORE:
+        return str(own if os.path.lexists(own) else shared / name)
+    if own_folder:
+        with suppress(OSError):  # if it matters, the save fails and says why
+            own.parent.mkdir(mode=0o700)
+    return str(own)
 
 
 def _file_name(body: Fields) -> str:
