@@ -22,7 +22,7 @@ FIRST_TOKEN: Final = Span(sequence=0, first_position=0, tokens=[0], pages=[0], l
 def free(path: Path, config: Config) -> Backend:
     """Every row gets the logits of one real token, so that the sampler and the text have their usual work."""
     backend = native_backend.load(GgufFile(path), config)
-    one_row, hidden = backend.runner.run([FIRST_TOKEN])
+    one_row, hidden, _ = backend.runner.run([FIRST_TOKEN])
     logits = np.repeat(one_row, config.slots, axis=0)
     end_tokens = np.array(sorted(Vocabulary(path).end_tokens), np.int64)
 

@@ -1,8 +1,8 @@
-"""Reads a llama checkpoint folder: config.json, and safetensors weights in one file or several."""
+"""Reads a checkpoint folder: config.json, and safetensors weights in one file or several."""
 
 import json
-import math
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
@@ -13,7 +13,6 @@ from gguf import GGMLQuantizationType as Kind
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
-from manyslot.native.convert.llama_shape import Llama3Rope, LlamaShape
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_writer import CHUNK_WEIGHTS, PlannedTensor
 
@@ -52,52 +51,11 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(names))
 
 
-def read_shape(path: Path) -> LlamaShape:
-    config = read_json(path)
-    if (family := config.get("model_type")) not in ("llama", "mistral"):
-        raise StartupError(f"{path} describes a {family!r} model; only llama and mistral convert. {OTHER_CONVERTER}")
-    if config.get("quantization_config"):
-        raise StartupError(f"{path} describes weights that are already quantised. Use the model's float checkpoint.")
-    if config.get("hidden_act", "silu") != "silu":
-        raise StartupError(f"{path} asks for the activation {config['hidden_act']!r}; a llama GGUF file implies silu.")
-    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
-        raise StartupError(f"{path} asks for attention in both directions, which does not convert. {OTHER_CONVERTER}")
-    # transformers 4 writes rope_theta and rope_scaling; transformers 5 joins them as rope_parameters.
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    scaling = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else rope
-    if not isinstance(rope, dict) or scaling not in ("default", "linear", "llama3"):
-        raise StartupError(f"{path} asks for {scaling!r} RoPE scaling, which does not convert. {OTHER_CONVERTER}")
-    values = config | rope
-
-    def number(key: str, default: float | None = None) -> float:
-        value = default if values.get(key) is None else values[key]
-        if not isinstance(value, int | float) or not 0 < value < 2**32:
-            raise StartupError(f"{path} needs a positive number for {key}, and has {value!r}.")
-        return value
-
-    def count(key: str, default: int | None = None) -> int:
-        return math.ceil(number(key, default))
-
-    width, heads = count("hidden_size"), count("num_attention_heads")
-    llama3_rope = None
-    if scaling == "llama3":
-        turns = number("low_freq_factor", 1), number("high_freq_factor", 4)
-        llama3_rope = Llama3Rope(number("factor", 8), *turns, count("original_max_position_embeddings", 8192))
-    return LlamaShape(
-        layers=count("num_hidden_layers"),
-        width=width,
-        feed_forward_width=count("intermediate_size"),
-        heads=heads,
-        kv_heads=count("num_key_value_heads", heads),
-        head_size=count("head_dim", width // heads),
-        vocabulary_size=count("vocab_size"),
-        context_tokens=count("max_position_embeddings", 2048),
-        rope_base=number("rope_theta", 10000),
-        tied_output=bool(config.get("tie_word_embeddings")),
-        llama3_rope=llama3_rope,
-        linear_rope_factor=number("factor") if scaling == "linear" else 1.0,
-        norm_epsilon=number("rms_norm_eps", 1e-6),
-    )
+def positive_number(path: Path, values: Mapping[str, Any], key: str, default: float | None = None) -> float:
+    value = default if values.get(key) is None else values[key]
+    if not isinstance(value, int | float) or not 0 < value < 2**32:
+        raise StartupError(f"{path} needs a positive number for {key}, and has {value!r}.")
+    return value
 
 
 def read_tensor_table(path: Path) -> Mapping[str, LocalTensor]:
@@ -115,28 +73,51 @@ def read_tensor_table(path: Path) -> Mapping[str, LocalTensor]:
     return tensors
 
 
-class Checkpoint:
+class Checkpoint(ABC):
+    """A subclass knows a family's config and the names of its tensors."""
+
+    default_quant = "Q4_K_M"
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.shape = read_shape(folder / CONFIG_FILE)
         sharded = (folder / INDEX_FILE).exists() and not (folder / WEIGHTS_FILE).exists()
         self.weight_files = [
             folder / name for name in (shard_names(folder / INDEX_FILE) if sharded else [WEIGHTS_FILE])
         ]
 
     @cached_property
+    @abstractmethod
     def weights(self) -> Mapping[str, LocalTensor]:
         """By GGUF name, checked against config.json."""
+
+    @abstractmethod
+    def tensors(self, matrix_kind: Kind) -> list[PlannedTensor]: ...
+
+    @abstractmethod
+    def header(self, name: str) -> gguf.GGUFWriter:
+        """Has the model's keys and its tokenizer."""
+
+    @property
+    def stored_kind(self) -> Kind:
+        return STORED_KINDS[self.weights["token_embd.weight"].dtype]
+
+    def stored_tensors(self, layers: int) -> dict[str, LocalTensor]:
         stored = {name: tensor for path in self.weight_files for name, tensor in read_tensor_table(path).items()}
-        if self.shape.layers > len(stored):
-            raise StartupError(f"{self.folder} has too few tensors for the {self.shape.layers:,} layers of its config.")
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self.shape.layers)
-        expected = self.shape.weight_shapes()
+        if layers > len(stored):
+            raise StartupError(f"{self.folder} has too few tensors for the {layers:,} layers of its config.")
+        return stored
+
+    def checked(
+        self,
+        stored: Mapping[str, LocalTensor],
+        rename: Callable[[str], str | None],
+        expected: Mapping[str, tuple[int, ...]],
+    ) -> dict[str, LocalTensor]:
+        """`rename` gives a tensor's GGUF name, or None if the model does without it."""
         found = {}
         for name, tensor in stored.items():
-            gguf_name = names.get_name(name, try_suffixes=[".weight"])
-            if name.endswith("inv_freq") or (gguf_name == "output.weight" and self.shape.tied_output):
-                continue  # copies of what the config and the embedding already say
+            if (gguf_name := rename(name)) is None:
+                continue
             if gguf_name not in expected or tensor.dtype not in STORED_KINDS:
                 raise StartupError(
                     f"{self.folder} has {name} ({tensor.dtype}), which does not convert. {OTHER_CONVERTER}"
@@ -152,28 +133,18 @@ class Checkpoint:
             raise StartupError(f"{self.folder} has no weights for {missing[0]}. Download the checkpoint again.")
         return {name: found[name] for name in expected}
 
-    @property
-    def stored_kind(self) -> Kind:
-        return STORED_KINDS[self.weights["token_embd.weight"].dtype]
-
-    def tensors(self, matrix_kind: Kind) -> list[PlannedTensor]:
-        planned = self.shape.derived_tensors()
-        for name, tensor in self.weights.items():
-            kind = matrix_kind if len(tensor.shape) == 2 else Kind.F32
-            rotated = name.endswith(("attn_q.weight", "attn_k.weight"))
-            planned.append(PlannedTensor(name, tensor.shape, kind, self.encoded_rows(tensor, kind, rotated)))
-        return planned
-
-    def encoded_rows(self, tensor: LocalTensor, kind: Kind, rotated: bool) -> Iterator[NDArray[Any]]:
-        stored_kind, head_size = STORED_KINDS[tensor.dtype], self.shape.head_size
+    def encoded_rows(
+        self, tensor: LocalTensor, kind: Kind, skipped_rows: int = 0, rotated_head_size: int = 0
+    ) -> Iterator[NDArray[Any]]:
+        stored_kind, together = STORED_KINDS[tensor.dtype], rotated_head_size or 1
         row_bytes = tensor.shape[-1] * gguf.GGML_QUANT_SIZES[stored_kind][1]
-        chunk_bytes = max(1, CHUNK_WEIGHTS // (head_size * tensor.shape[-1])) * head_size * row_bytes
+        chunk_bytes = max(1, CHUNK_WEIGHTS // (together * tensor.shape[-1])) * together * row_bytes
         with tensor.data_range.filename.open("rb") as file:
-            file.seek(tensor.data_range.offset)
-            for start in range(0, tensor.data_range.size, chunk_bytes):
+            file.seek(tensor.data_range.offset + skipped_rows * row_bytes)
+            for start in range(skipped_rows * row_bytes, tensor.data_range.size, chunk_bytes):
                 rows = np.frombuffer(file.read(min(chunk_bytes, tensor.data_range.size - start)), np.uint8)
-                if rotated:
+                if rotated_head_size:
                     # A checkpoint rotates row i of a head with row i + half; GGUF's llama rotates neighbours.
-                    rows = rows.reshape(-1, 2, head_size // 2, row_bytes).swapaxes(1, 2)
+                    rows = rows.reshape(-1, 2, rotated_head_size // 2, row_bytes).swapaxes(1, 2)
                 rows = rows.reshape(-1, row_bytes)
                 yield rows if kind == stored_kind else gguf.quantize(gguf.dequantize(rows, stored_kind), kind)

@@ -11,9 +11,11 @@ from typing import Final
 import gguf
 from gguf import GGMLQuantizationType as Kind
 
+from manyslot.native.convert.bert_checkpoint import ENCODER_FILES, BertCheckpoint, is_encoder
 from manyslot.native.convert.checkpoint import CONFIG_FILE, Checkpoint
+from manyslot.native.convert.llama_checkpoint import LlamaCheckpoint
 from manyslot.native.convert.quantiser import quantise
-from manyslot.native.convert.tokenizer import TOKENIZER_FILES, add_tokenizer
+from manyslot.native.convert.tokenizer import TOKENIZER_FILES
 from manyslot.native.errors import StartupError
 from manyslot.native.files.atomic import appearing_whole
 from manyslot.native.files.cache_folder import cache_directory
@@ -23,7 +25,6 @@ from manyslot.native.files.gguf_writer import write_gguf
 FORMAT_VERSION: Final = 1
 VERSION_KEY: Final = "manyslot.converter.version"
 
-DEFAULT_QUANT: Final = "Q4_K_M"
 FORMER_DEFAULT_QUANT: Final = "Q4_0"
 FLOAT_TYPES: Final = {
     "F16": gguf.LlamaFileType.MOSTLY_F16,
@@ -39,8 +40,18 @@ QUANTS: Final = (
 logger = logging.getLogger(__name__)
 
 
-def checked_quant(quant: str | None) -> str:
-    name = (quant or DEFAULT_QUANT).upper()
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Refuses a config that does not convert. The other files need not be there yet."""
+    return BertCheckpoint(folder) if is_encoder(folder / CONFIG_FILE) else LlamaCheckpoint(folder)
+
+
+def side_files(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """Names the files beside the config and the weights that count, if a checkpoint has them."""
+    return TOKENIZER_FILES + ENCODER_FILES if isinstance(checkpoint, BertCheckpoint) else TOKENIZER_FILES
+
+
+def checked_quant(quant: str | None, default: str = Checkpoint.default_quant) -> str:
+    name = (quant or default).upper()
     if name not in QUANTS:
         raise StartupError(f"A checkpoint cannot be converted to {quant!r}. Choose one of {', '.join(QUANTS)}.")
     return name
@@ -50,7 +61,8 @@ def converted(folder: Path, name: str, quant: str | None = None) -> Path:
     """The GGUF file of the checkpoint in `folder`, from the cache unless one of the checkpoint's files has changed."""
     if found := already_converted(folder, name, quant):
         return found
-    quant, checkpoint = checked_quant(quant), Checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
+    quant = checked_quant(quant, checkpoint.default_quant)
     target = place_in_cache(checkpoint, name, quant)
     home = target.parent
     try:
@@ -66,10 +78,12 @@ def converted(folder: Path, name: str, quant: str | None = None) -> Path:
 
 
 def already_converted(folder: Path, name: str, quant: str | None) -> Path | None:
-    wanted, checkpoint = checked_quant(quant), Checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
+    wanted = checked_quant(quant, checkpoint.default_quant)
     if os.path.exists(path := place_in_cache(checkpoint, name, wanted)):
         return path
-    if not quant and os.path.exists(path := place_in_cache(checkpoint, name, FORMER_DEFAULT_QUANT)):
+    had_former_default = not quant and isinstance(checkpoint, LlamaCheckpoint)
+    if had_former_default and os.path.exists(path := place_in_cache(checkpoint, name, FORMER_DEFAULT_QUANT)):
         logger.warning("using the Q4_0 file converted earlier. Q4_K_M answers better: add :Q4_K_M to the model's name.")
         return path
     return None
@@ -82,7 +96,8 @@ def place_in_cache(checkpoint: Checkpoint, name: str, quant: str) -> Path:
 
 def identity(checkpoint: Checkpoint) -> str:
     digest = hashlib.sha256()
-    for path in (*checkpoint.weight_files, *(checkpoint.folder / name for name in (CONFIG_FILE, *TOKENIZER_FILES))):
+    others = (checkpoint.folder / name for name in (CONFIG_FILE, *side_files(checkpoint)))
+    for path in (*checkpoint.weight_files, *others):
         if path.exists():
             status = path.stat()
             digest.update(repr((str(path.resolve()), status.st_size, status.st_mtime_ns)).encode())
@@ -109,11 +124,10 @@ def convert(checkpoint: Checkpoint, name: str, quant: str, target: Path) -> None
     # The quantiser reads floats in the checkpoint's own precision, so that weights are rounded only once.
     float_kind = Kind[quant] if quant in FLOAT_TYPES else checkpoint.stored_kind
     tensors = checkpoint.tensors(float_kind)
-    header = checkpoint.shape.header(os.fsencode(name).decode(errors="replace"))
+    header = checkpoint.header(os.fsencode(name).decode(errors="replace"))
     header.add_uint32(VERSION_KEY, FORMAT_VERSION)
     header.add_file_type(FLOAT_TYPES[float_kind.name])
     header.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    add_tokenizer(header, checkpoint.folder, checkpoint.shape.vocabulary_size)
     logger.info("converting %s to %s, once; it is kept as %s", name, quant, target)
     with appearing_whole(target) as partial:
         if quant in FLOAT_TYPES:

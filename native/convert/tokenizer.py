@@ -1,7 +1,8 @@
 """Translates a checkpoint's tokenizer, byte-level BPE or SentencePiece, into GGUF metadata."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Final, NamedTuple
@@ -48,9 +49,15 @@ class Token(NamedTuple):
 
 
 def add_tokenizer(header: GGUFWriter, folder: Path, vocabulary_size: int) -> None:
-    try:
+    with malformed_tokenizer(folder):
         translate(header, folder, vocabulary_size)
-    except (KeyError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+
+
+@contextmanager
+def malformed_tokenizer(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         raise StartupError(
             f"The tokenizer files in {folder} are malformed ({error!r}). Download them again."
         ) from error
@@ -78,13 +85,7 @@ def translate(header: GGUFWriter, folder: Path, vocabulary_size: int) -> None:
     added |= {int(index): entry for index, entry in config.get("added_tokens_decoder", {}).items()}
     added |= {entry["id"]: entry for entry in description.get("added_tokens", [])}
     tokens |= {index: added_token(entry) for index, entry in added.items()}
-    # Some checkpoints add a padding token that has no row in the embedding; only that much can be left out.
-    if beyond := [index for index in tokens if index >= vocabulary_size and index not in added]:
-        raise StartupError(
-            f"The tokenizer in {folder} has {max(beyond) + 1:,} tokens, but the model has {vocabulary_size:,}. "
-            "Take all the files from one checkpoint."
-        )
-    listed = [tokens.get(index) or Token(f"[PAD{index}]", TokenType.UNUSED) for index in range(vocabulary_size)]
+    listed = padded(tokens, added, vocabulary_size, folder)
 
     header.add_tokenizer_model("gpt2" if byte_level else "llama")
     header.add_tokenizer_pre(pre_tokenizer_name(steps, folder) if byte_level else "default")
@@ -99,6 +100,16 @@ def translate(header: GGUFWriter, folder: Path, vocabulary_size: int) -> None:
     special = special_vocabulary(folder, byte_level, vocabulary_size)
     special.add_special_token.setdefault("bos", not byte_level)
     special.add_to_gguf(header, quiet=True)
+
+
+def padded(tokens: Mapping[int, Token], added: Container[int], vocabulary_size: int, folder: Path) -> list[Token]:
+    # Some checkpoints add a padding token that has no row in the embedding; only that much can be left out.
+    if beyond := [index for index in tokens if index >= vocabulary_size and index not in added]:
+        raise StartupError(
+            f"The tokenizer in {folder} has {max(beyond) + 1:,} tokens, but the model has {vocabulary_size:,}. "
+            "Take all the files from one checkpoint."
+        )
+    return [tokens.get(index) or Token(f"[PAD{index}]", TokenType.UNUSED) for index in range(vocabulary_size)]
 
 
 def special_vocabulary(folder: Path, has_merges: bool, vocabulary_size: int) -> SpecialVocab:

@@ -53,7 +53,7 @@ class NativeDraftRunner:
     def run(
         self, plan: BatchPlan, hidden: Hidden | None = None, positions: Sequence[int] = ()
     ) -> tuple[list[Guess], Hidden]:
-        logits, next_hidden = self.outputs(plan, hidden, positions)
+        logits, next_hidden, _ = self.outputs(plan, hidden, positions)
         return list(map(likeliest, logits)), next_hidden
 
     def outputs(self, plan: BatchPlan, hidden: Hidden | None = None, positions: Sequence[int] = ()) -> Outputs:

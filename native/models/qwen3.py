@@ -1,5 +1,7 @@
 """Qwen3, dense."""
 
+from dataclasses import replace
+
 from manyslot.native.files.keys import Keys
 from manyslot.native.layers.attention import Attention
 from manyslot.native.layers.feed_forward import Dense
@@ -8,4 +10,6 @@ from manyslot.native.layers.model import Layer, Model
 
 def describe(keys: Keys) -> Model:
     layer = Layer(Attention.read(keys, neox=True, qk_norm=True), Dense.read(keys))
-    return Model.read(keys, [layer] * keys.layers)
+    model = Model.read(keys, [layer] * keys.layers)
+    # A reranker's classifier, which the server applies to the last token's hidden state.
+    return replace(model, spare_tensors=(*model.spare_tensors, "cls.output.weight"))

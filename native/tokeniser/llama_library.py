@@ -114,6 +114,8 @@ class LlamaLibrary:
         self.bos = bind(quick, "vocab_bos", c_int32, c_void_p)
         self.eos = bind(quick, "vocab_eos", c_int32, c_void_p)
         self.eot = bind(quick, "vocab_eot", c_int32, c_void_p)
+        self.separator = bind(quick, "vocab_sep", c_int32, c_void_p)
+        self.adds_separator = bind(quick, "vocab_get_add_sep", c_bool, c_void_p)
         self.adds_bos = bind(quick, "vocab_get_add_bos", c_bool, c_void_p)
         self.adds_eos = bind(quick, "vocab_get_add_eos", c_bool, c_void_p)
         self.ends_generation = bind(quick, "vocab_is_eog", c_bool, c_void_p, c_int32)

@@ -99,6 +99,19 @@ class Vocabulary:
         return self.end_tokens | {token for token in marked if self.piece(token, special=True) == b"<|end|>"}
 
     @cached_property
+    def added_tokens(self) -> tuple[list[int], list[int]]:
+        """Those that `add_special` puts before a text, and those that it puts after."""
+        added, leading = _ids(self._tokenize(b"", True, False)), int(self.adds_bos or self.kind == WORD_PIECE)
+        return added[:leading], added[leading:]
+
+    @cached_property
+    def pair_separators(self) -> list[int]:
+        """A reranker reads these between a query and a document: BERT has one, and RoBERTa two."""
+        separator = self._library.separator(self.address)
+        has_own = self.kind != WORD_PIECE and separator >= 0 and self._library.adds_separator(self.address)
+        return self.added_tokens[1] + [separator] * has_own
+
+    @cached_property
     def suppressed_tokens(self) -> tuple[int, ...]:
         """The model's file says that these must never be sampled."""
         count = ctypes.c_int32()

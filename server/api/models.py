@@ -23,7 +23,7 @@ async def list_models(http: Request) -> Response:
         **dict.fromkeys(("modified_at", "size", "digest", "description", "parameters"), ""),
         "type": "model",
         "tags": [""],
-        "capabilities": ["completion"],
+        "capabilities": [_capability(http)],
         "details": {"format": "gguf", "families": [""], **details},
     }
     listing: Json = {"models": [ollama_entry], "object": "list", "data": [_entry(http)]}
@@ -41,6 +41,11 @@ async def retrieve_model(http: Request) -> Response:
     if http.path_params["name"] not in model.aliases:
         raise ApiError(404, f"No model has that id. This server's is {model.name!r}.")
     return json_reply(_entry(http))
+
+
+def _capability(http: Request) -> str:
+    model = service_of(http).model
+    return "rerank" if model.ranks else "embedding" if model.is_encoder else "completion"
 
 
 def _is_from_anthropic_client(http: Request) -> bool:

@@ -32,6 +32,7 @@ class Backend(NamedTuple):
     pulse: Callable[[], bytes] = bytes  # changes while a step makes progress, since one may take minutes
     drafter: Drafter | None = None
     draft_cache_bytes: int = 0  # what its KV and states take once they are full
+    encodes: bool = False  # its runner takes only whole inputs, and gives only their embeddings
 
 
 def engine_settings(config: Config, backend: Backend) -> EngineSettings:
@@ -53,6 +54,7 @@ def engine_settings(config: Config, backend: Backend) -> EngineSettings:
         draft_model=DraftModel(backend.drafter, *draft_limits) if backend.drafter else None,
         snapshot_bytes=config.snapshot_bytes,
         snapshots_per_request=config.checkpoints,
+        encodes=backend.encodes,
     )
 
 

@@ -7,15 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
 
+import numpy as np
 from gguf import LlamaFileType
+from numpy.typing import NDArray
 
 from manyslot.native.errors import StartupError
+from manyslot.native.files.encoder_keys import NORMALISES_KEY
 from manyslot.native.files.gguf_file import GgufFile
+from manyslot.native.runtime.decoding import decode
 from manyslot.native.tokeniser.llama_library import Override
 from manyslot.server.flags.config import Config
 from manyslot.slots.request import Pooling
 
-_POOLINGS: Final = {"1": Pooling.MEAN, "2": Pooling.CLS, "3": Pooling.LAST}
+_POOLINGS: Final = {"1": "mean", "2": "cls", "3": "last", "4": "rank"}
+CLASSIFIER: Final = "cls.output.weight"
 _ENCODERS: Final = (  # as general.architecture names them
     *("bert", "nomic-bert", "nomic-bert-moe", "jina-bert-v2", "jina-bert-v3", "neo-bert", "eurobert", "modern-bert"),
     *("gemma-embedding", "gemma-embedding2"),
@@ -43,6 +48,10 @@ class ModelFacts:
     weight_bytes: int
     pooling: Pooling
     is_encoder: bool = False  # it reads each input whole, and generates nothing
+    embeds: bool = False  # the embedding routes are on
+    ranks: bool = False  # its classifier turns the pooled row into a score
+    classifier: NDArray[np.float32] | None = None  # a decoder's, by labels; an encoder's is in its engine
+    embedding_norm: int = 2  # as --embd-normalize
 
     def request_defaults(self) -> dict[str, Any]:
         """Gives the sampling that the model's makers recommend, as the body that would ask for it."""
@@ -64,7 +73,8 @@ def apply_overrides(file: GgufFile, overrides: Sequence[Override]) -> None:
 
 def read_facts(file: GgufFile, config: Config) -> ModelFacts:
     aliases = tuple(sorted(set(config.aliases))) or (_as_text(config.hf_repo or config.model or file.path),)
-    pooling = _POOLINGS.get(str(file.metadata.get(file.own_key("pooling_type"))), Pooling.NONE)
+    pooling, ranks = read_pooling(file, config)
+    own_norm = -1 if file.metadata.get(NORMALISES_KEY) is False else 2
     return ModelFacts(
         name=aliases[0],
         aliases=aliases,
@@ -75,9 +85,37 @@ def read_facts(file: GgufFile, config: Config) -> ModelFacts:
         embedding_width=_size(file, "embedding_length"),
         parameters=sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
         weight_bytes=file.weight_bytes,
-        pooling=Pooling(config.pooling or pooling),
+        pooling=pooling,
         is_encoder=is_encoder(file),
+        embeds=config.embeddings or is_encoder(file) or ranks or _own_pooling(file) is not None,
+        ranks=ranks,
+        classifier=_read_classifier(file) if ranks and not is_encoder(file) else None,
+        embedding_norm=own_norm if config.embd_normalize is None else config.embd_normalize,
     )
+
+
+def read_pooling(file: GgufFile, config: Config) -> tuple[Pooling, bool]:
+    """Also says whether the model ranks. A classifier reads an encoder's first token, and a decoder's last."""
+    has_classifier = any(name in file.tensors for name in (CLASSIFIER, "cls.weight"))
+    pooling = config.pooling or _own_pooling(file)
+    if (pooling := pooling or ("rank" if has_classifier and is_encoder(file) else "none")) != "rank":
+        return Pooling(pooling), False
+    if not (has_classifier if is_encoder(file) else CLASSIFIER in file.tensors and "cls.weight" not in file.tensors):
+        raise file.error(
+            "has no classifier, so it cannot rank. Serve a reranker, or start with --pooling mean and without --rerank"
+        )
+    return Pooling.CLS if is_encoder(file) else Pooling.LAST, True
+
+
+def _read_classifier(file: GgufFile) -> NDArray[np.float32]:
+    tensor = file.tensors[CLASSIFIER]
+    if tensor.shape != (2, _size(file, "embedding_length")):
+        raise file.error("has a classifier of other labels than yes and no. Start with --pooling last, for embeddings")
+    return decode(file.read(tensor), tensor.kind).reshape(tensor.shape)
+
+
+def _own_pooling(file: GgufFile) -> str | None:
+    return _POOLINGS.get(str(file.metadata.get(file.own_key("pooling_type"))))
 
 
 def is_encoder(file: GgufFile) -> bool:

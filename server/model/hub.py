@@ -9,9 +9,15 @@ from typing import Final
 
 from huggingface_hub import constants
 
-from manyslot.native.convert.checkpoint import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, read_shape, shard_names
-from manyslot.native.convert.conversion import QUANTS, already_converted, checked_quant, converted
-from manyslot.native.convert.tokenizer import TOKENIZER_FILES
+from manyslot.native.convert.checkpoint import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, shard_names
+from manyslot.native.convert.conversion import (
+    QUANTS,
+    already_converted,
+    checked_quant,
+    converted,
+    open_checkpoint,
+    side_files,
+)
 from manyslot.native.errors import StartupError
 from manyslot.server.model.repository import HubError, NotOfferedError, Repository
 
@@ -80,8 +86,7 @@ def fetch_checkpoint(repository: Repository, listing: list[str] | None) -> Path:
             return None
 
     config = repository.download(CONFIG_FILE)
-    read_shape(config)  # refuses what cannot be converted before its weights are downloaded
-    for file in TOKENIZER_FILES:
+    for file in side_files(open_checkpoint(config.parent)):  # refuses what cannot be converted, before its weights come
         download_if_present(file)
     # The weights come last, so a snapshot that has them has all the rest.
     index = download_if_present(INDEX_FILE)

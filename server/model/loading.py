@@ -29,6 +29,8 @@ def load_model(file: GgufFile, config: Config) -> LoadedModel:
         )
     _ = vocabulary.message_ends  # a pass over the vocabulary, which the first request should not pay for
     chat = Chat(vocabulary, file.metadata, config)
+    if facts.is_encoder:
+        chat.guesses.clear()  # it never chats
     for guess in chat.guesses:
         log.warning("%s", guess)
     return LoadedModel(facts, vocabulary, chat)

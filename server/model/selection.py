@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -16,6 +16,7 @@ from manyslot.gpu_offload.devices import (
 )
 from manyslot.native.budget import weights_fit
 from manyslot.native.drafts.loader import is_head_alone
+from manyslot.native.encoders.bert import read_bert
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.files.keys import Unsupported
@@ -25,9 +26,9 @@ from manyslot.native.runtime.weights import loaded_bytes
 from manyslot.native.tokeniser.llama_library import opened_library
 from manyslot.server.flags.config import Config, DraftFlags, LlamaCppFlags
 from manyslot.server.flags.parser import FLAGS
-from manyslot.server.model import native_backend
+from manyslot.server.model import encoder_backend, native_backend
 from manyslot.server.model.backend import Backend
-from manyslot.server.model.facts import apply_overrides
+from manyslot.server.model.facts import apply_overrides, is_encoder, read_facts
 
 ALWAYS_REPACKS: Final = "The native engine always repacks the weights, which --no-repack forbids"
 _DEFAULTS: Final = Config()
@@ -50,7 +51,11 @@ def load(path: Path, config: Config) -> Backend:
     for key in dict(config.overrides).keys() - file.metadata.keys():
         log.warning("--override-kv adds %r, which the file lacks. If it has no effect, check its spelling.", key)
     apply_overrides(file, config.overrides)
-    if (selected := choose_backend(file, config)) is None:
+    selected = choose_backend(file, config)
+    config = replace(config, embeddings=read_facts(file, config).embeds)
+    if is_encoder(file):
+        return encoder_backend.load(file, config, selected)
+    if selected is None:
         return native_backend.load(file, config)
     from manyslot.server.model import llama_cpp_backend  # brings in all of llama-cpp-python
 
@@ -123,7 +128,7 @@ def _native_obstacle(file: GgufFile, config: Config) -> str | None:
         if _is_set(config, field.name):
             return f"The native engine lacks {_name(field.name)}"
     try:
-        read_model(file)
+        (read_bert if is_encoder(file) else read_model)(file)
     except Unsupported as lack:
         return str(lack)
     except StartupError as defect:

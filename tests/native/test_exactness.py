@@ -106,7 +106,7 @@ def test_asking_for_fewer_rows_or_for_hidden_states_changes_no_logit(tiny_model)
         expected = alone(runner, prompt)
         whole = runner.run([Span(0, 0, prompt, [0, 1, 2], wants_hidden=True)]).hidden
         plan = [Span(0, 0, prompt, [0, 1, 2], 20), Span(1, 0, prompt[:9], [3]), Span(2, 0, prompt[:30], [4], 1, True)]
-        logits, hidden = runner.run(plan)
+        logits, hidden, _ = runner.run(plan)
         assert np.array_equal(logits, expected[[*range(50, 70), 29]])
         assert np.array_equal(hidden, whole[:30])
 

@@ -14,7 +14,6 @@ _REASONS: Final = {
     "manyslot runs no agent tools and no proxy": "/tools /cors-proxy",
     _ONE_MODEL: "/models/load /models/unload /models/sse",
     "LoRA adapters are fixed at start-up, by --lora": "/lora-adapters",
-    "reranking is not in this release": "/rerank /reranking /v1/rerank /v1/reranking",
     _NOT_STORED: "/responses/{rest:path} /v1/responses/{rest:path}",
     "it is not in this release": "/v1/chat/completions/control /v1/stream /v1/streams/lookup /v1/systemone",
 }

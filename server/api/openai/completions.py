@@ -162,8 +162,6 @@ async def embeddings(http: Request) -> Response:
     encoding = body.string("encoding_format", "float")
     if encoding not in ("float", "base64"):
         raise body.error("encoding_format", f"must be 'float' or 'base64', but is '{encoding}'.")
-    if body.integer("dimensions", None) not in (None, service.model.embedding_width):
-        raise body.error("dimensions", f"this model's vectors have {service.model.embedding_width}. Leave it out.")
     model_name = body.string("model", service.model.name)
     results = await embed(http, body, needs_pooling=True)
     tokens = sum(len(result.prompt) for result in results)

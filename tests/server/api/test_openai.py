@@ -182,4 +182,4 @@ def test_embeddings_in_both_encodings(client):
     assert np.linalg.norm(packed.data[0].embedding) == pytest.approx(1)
     assert packed.usage.prompt_tokens == 3
     with pytest.raises(openai.BadRequestError, match="dimensions"):
-        client.embeddings.create(model="any", input="one", dimensions=7)
+        client.embeddings.create(model="any", input="one", dimensions=7000)

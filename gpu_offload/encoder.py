@@ -1,0 +1,104 @@
+"""Runs whole inputs through an encoder on llama.cpp, which also pools and classifies."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from ctypes import c_float, c_void_p
+from pathlib import Path
+from typing import Any, Final
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from manyslot.gpu_offload.devices import Device, start_back_ends
+from manyslot.gpu_offload.settings import ALL_LAYERS, OffloadSettings
+from manyslot.native.encoders.runner import Readout
+from manyslot.native.errors import StartupError
+from manyslot.native.tokeniser.llama_library import c_function, llama_library, override_array
+from manyslot.native.tokeniser.llama_log import transcribed
+from manyslot.slots.request import Pooling
+
+MOST_INPUTS: Final = 256  # in one batch: llama.cpp has no more ids
+# On a CPU, llama.cpp's attention takes time in the square of a pass's tokens, whichever inputs they belong to.
+CPU_PASS_TOKENS: Final = 256
+
+
+class LlamaCppEncoder:
+    def __init__(
+        self,
+        path: Path,
+        settings: OffloadSettings,
+        devices: Sequence[Device],
+        threads: int,
+        readout: Readout,
+        most_tokens: int,
+    ) -> None:
+        start_back_ends()
+        self._readout = readout
+        self.pass_tokens = settings.batch_tokens if devices else min(settings.pass_tokens, CPU_PASS_TOKENS)
+        self._model = self._load(path, settings, devices)
+        self._context = self._open_context(path, settings, threads, max(self.pass_tokens, most_tokens, MOST_INPUTS))
+        self._width: int = 1 if readout.ranks else llama_cpp.llama_model_n_embd_out(self._model)
+        # After each operation ggml asks a callback whether to stop. ftime notes the time and says no, without Python.
+        self._last_operation_at = ctypes.create_string_buffer(32)
+        set_callback = c_function("llama_set_abort_callback", None, c_void_p, c_void_p, c_void_p)
+        set_callback(self._context, ctypes.cast(ctypes.CDLL(None).ftime, c_void_p), self._last_operation_at)
+
+    def _load(self, path: Path, settings: OffloadSettings, devices: Sequence[Device]) -> Any:
+        library = llama_library()
+        # llama.cpp keeps these pointers.
+        self._devices = (c_void_p * (len(devices) + 1))(*(device.address for device in devices))
+        self._tensor_split = (c_float * llama_cpp.llama_max_devices())(*settings.tensor_split)
+        self._overrides = override_array(settings.overrides)
+        params = library.default_params()
+        params.devices, params.tensor_split = ctypes.addressof(self._devices), ctypes.addressof(self._tensor_split)
+        params.kv_overrides, params.use_extra_bufts = ctypes.addressof(self._overrides), settings.repacks
+        params.n_gpu_layers = ALL_LAYERS if settings.layers is None else settings.layers
+        with transcribed() as said:
+            model = library.load_model(os.fsencode(path), params)
+        if not model:
+            raise StartupError(f"llama.cpp cannot load {path}: {said.reason}. Check the file and the flags.")
+        return model
+
+    def _open_context(self, path: Path, settings: OffloadSettings, threads: int, tokens: int) -> Any:
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = params.n_batch = params.n_ubatch = tokens  # an input cannot be cut between passes
+        params.n_seq_max, params.kv_unified, params.embeddings = MOST_INPUTS, True, True
+        params.n_threads = params.n_threads_batch = threads
+        pooling = "RANK" if self._readout.ranks else self._readout.pooling.name
+        params.pooling_type = getattr(llama_cpp, f"LLAMA_POOLING_TYPE_{pooling}")
+        params.flash_attn_type = {"auto": -1, "off": 0, "on": 1}[settings.flash_attention]
+        with transcribed() as said:
+            context = llama_cpp.llama_init_from_model(self._model, params)
+        if not context:
+            raise StartupError(f"llama.cpp cannot run {path}: {said.reason}. Lower -c, -b or -ngl.")
+        return context
+
+    def encode(self, inputs: Sequence[Sequence[int]]) -> list[NDArray[np.float32]]:
+        batches = (inputs[first : first + MOST_INPUTS] for first in range(0, len(inputs), MOST_INPUTS))
+        return [rows for batch in batches for rows in self._encode_batch(batch)]
+
+    def _encode_batch(self, inputs: Sequence[Sequence[int]]) -> list[NDArray[np.float32]]:
+        lengths, ids = np.array([len(tokens) for tokens in inputs]), np.arange(len(inputs), dtype=np.int32)
+        ends = np.cumsum(lengths)
+        columns = {
+            "token": np.concatenate(inputs).astype(np.int32),
+            "pos": (np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)).astype(np.int32),
+            "n_seq_id": np.ones(ends[-1], np.int32),
+            "seq_id": np.repeat(ids.ctypes.data + ids.itemsize * ids.astype(np.int64), lengths),
+            "logits": np.ones(ends[-1], np.int8),
+        }
+        batch = llama_cpp.llama_batch(int(ends[-1]))
+        for name, column in columns.items():
+            setattr(batch, name, ctypes.cast(column.ctypes.data, type(getattr(batch, name))))
+        if status := llama_cpp.llama_encode(self._context, batch):
+            raise RuntimeError(f"llama.cpp failed on the batch with status {status}")
+        if self._readout.pooling is Pooling.NONE:
+            rows = np.ctypeslib.as_array(llama_cpp.llama_get_embeddings(self._context), (int(ends[-1]), self._width))
+            return np.split(rows.copy(), ends[:-1])
+        pooled = (llama_cpp.llama_get_embeddings_seq(self._context, number) for number in range(len(inputs)))
+        return [np.ctypeslib.as_array(row, (1, self._width)).copy() for row in pooled]
+
+    def pulse(self) -> bytes:
+        return self._last_operation_at.raw
