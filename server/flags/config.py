@@ -102,6 +102,9 @@ class CapacityFlags:
         f"Slots, that is, requests running at once; -1 is {DEFAULT_SLOTS}. Further requests wait.", env="N_PARALLEL")
     max_queue: int = flag("--max-queue", integer(0), 1024,
         "Requests held beyond -np. One more gets a 503 with Retry-After.", env="$MANYSLOT_MAX_QUEUE")
+    min_tokens_per_second: float = flag("--min-tokens-per-second", number(0), 0,
+        "The slowest acceptable stream. New requests wait rather than slow the others below it; 0 is off.",
+        env="$MANYSLOT_MIN_TOKENS_PER_SECOND")
     kv_unified: bool = flag("-kvu --kv-unified", SWITCH, True,
         "One request may use the whole pool. Off limits each to -c / -np.",
         env="KV_UNIFIED", off="-no-kvu --no-kv-unified")
