@@ -3,7 +3,7 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from manyslot.server.api import anthropic, models, monitoring, sglang, tgi
+from manyslot.server.api import anthropic, models, monitoring, rerank, sglang, tgi
 from manyslot.server.api.llamacpp import completion, information, slots, tokens, unsupported
 from manyslot.server.api.openai import chat, completions
 from manyslot.server.api.openai.responses import routes as responses
@@ -39,7 +39,19 @@ def create_app(config: Config) -> FastAPI:
     app.state.body_reader = BodyReader(config.timeout_s)
     for kind in (ApiError, RequestError, HTTPException, Exception):
         app.add_exception_handler(kind, _reply_to_error)
-    for routes in (*_LLAMACPP, completions, chat, responses, anthropic, tgi, models, monitoring, page, unsupported):
+    for routes in (
+        *_LLAMACPP,
+        completions,
+        chat,
+        responses,
+        anthropic,
+        tgi,
+        rerank,
+        models,
+        monitoring,
+        page,
+        unsupported,
+    ):
         app.include_router(routes.router)
     app.post("/generate")(_generate)
     return app

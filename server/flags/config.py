@@ -341,11 +341,14 @@ class ChatFlags:
         "Leave thoughts and tool calls in `content`, as the model wrote them.",
         env="SKIP_CHAT_PARSING", off="--no-skip-chat-parsing")
     embeddings: bool = flag("--embedding --embeddings", SWITCH, False,
-        "Turn the embedding routes on.", env="EMBEDDINGS")
-    pooling: str | None = flag("--pooling", one_of("none", "mean", "cls", "last"), None,
+        "Turn the embedding routes on. They are on anyway for a model made for them.", env="EMBEDDINGS")
+    reranking: bool = flag("--rerank --reranking", SWITCH, False,
+        "The same as --pooling rank, which a reranker does not need.", env="RERANKING")
+    pooling: str | None = flag("--pooling", one_of("none", "mean", "cls", "last", "rank"), None,
         "How tokens become one embedding. Without it, the model's, else none.", env="POOLING")
-    embd_normalize: int = flag("--embd-normalize", integer(-1), 2,
-        "-1 none, 0 scaled to int16, otherwise that p-norm: 2 is unit length.")
+    embd_normalize: int | None = flag("--embd-normalize", integer(-1), None,
+        "-1 none, 0 scaled to int16, otherwise that p-norm. Without it 2, unit length, unless the model's checkpoint "
+        "does not normalise.")
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ GROUPS: Final = (
         Treatment.REFUSE,
         "it changes answers in a way that this release does not support",
         """--lora-init-without-apply --control-vector= --control-vector-scaled=
-        --control-vector-layer-range== --rerank|--reranking@RERANKING --ple|--shard=@SHARD""",
+        --control-vector-layer-range== --ple|--shard=@SHARD""",
     ),
     Group(
         Treatment.REFUSE,
