@@ -105,7 +105,8 @@ class Lifecycle:
             signalled.set_result(None)
 
     def _note_job_control(self) -> None:
-        self._ends_with_terminal = _foreground_group() == os.getpgrp() and not self._is_under_nohup
+        if (group := _foreground_group()) is not None:  # a terminal that closes sends SIGCONT as well
+            self._ends_with_terminal = group == os.getpgrp() and not self._is_under_nohup
 
     def _note_hang_up(self, signalled: asyncio.Future[None]) -> None:
         """A terminal that closes sends SIGHUP too, and must not leave its foreground job behind."""

@@ -84,4 +84,4 @@ def note_error(scope: Scope, error: ApiError) -> None:
 def error_reply(scope: Scope, error: ApiError) -> Response:
     note_error(scope, error)
     status, content = error_format(scope)(error)
-    return json_reply(content, status, {"Retry-After": str(RETRY_AFTER_S)} if error.status in (429, 503) else None)
+    return json_reply(content, status, {"Retry-After": str(RETRY_AFTER_S)} if error.status == 503 else None)

@@ -30,8 +30,11 @@ def test_both_families_serve_on_one_port(tiny_model, host):
 
 def test_a_port_is_shared_only_with_reuse_port():
     first = Listeners(Config(port=0, reuse_port=True))
+    first.join_shared_ports()
     with first.sockets[0]:
         with Listeners(Config(port=first.port, reuse_port=True)).sockets[0] as second:
             assert second.getsockname() == first.sockets[0].getsockname()
         with pytest.raises(StartupError, match="already in use"):
             Listeners(Config(port=first.port))
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(StartupError, match="needs --reuse-port too"):
+        Listeners(Config(port=taken.getsockname()[1], reuse_port=True))
