@@ -1,0 +1,40 @@
+// Starts the page, and handles the keys and clicks that hold everywhere on it.
+
+import {stopAnswers} from "./actions.js";
+import "./conversation.js";
+import {$, icon} from "./dom.js";
+import {exportAll} from "./export.js";
+import "./list.js";
+import {openChat} from "./navigation.js";
+import {showChat} from "./panels.js";
+import "./status.js";
+import {announce, isFull, onChange} from "./store.js";
+import {startUndo} from "./undo.js";
+
+for (const target of document.querySelectorAll("[data-icon]")) target.prepend(icon(target.dataset.icon));
+
+// The first click may have put another button under the pointer: the next chat's Delete, for one.
+addEventListener("click", event => {
+  if (event.detail < 2 || !event.target.closest("button") || event.target.closest(".repeats, [aria-expanded]")) return;
+  event.preventDefault();
+  event.stopPropagation();
+  if (event.target.closest("#composer")) $("message").focus();
+}, {capture: true});
+
+addEventListener("keydown", event => {
+  if ($("key-dialog").open || event.isComposing) return;
+  const isInField = event.target.matches("input, textarea");
+  if (event.key === "Escape") {
+    showChat();
+    stopAnswers();
+  } else if (!isInField && /^\S$/u.test(event.key) && !event.ctrlKey && !event.metaKey && !event.altKey) {
+    $("message").focus();  // the character then lands there
+  }
+});
+
+$("export-unsaved").onclick = exportAll;
+onChange(() => { $("storage-notice").hidden = !isFull; });
+startUndo(openChat);
+showChat();
+announce();
+$("message").focus();
