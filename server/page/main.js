@@ -13,13 +13,17 @@ import {startUndo} from "./undo.js";
 
 for (const target of document.querySelectorAll("[data-icon]")) target.prepend(icon(target.dataset.icon));
 
-// The first click may have put another button under the pointer: the next chat's Delete, for one.
-addEventListener("click", event => {
-  if (event.detail < 2 || !event.target.closest("button") || event.target.closest(".repeats, [aria-expanded]")) return;
-  event.preventDefault();
-  event.stopPropagation();
-  if (event.target.closest("#composer")) $("message").focus();
-}, {capture: true});
+// A button's first click may put something else under the pointer: the next chat's Delete, or a draft to select.
+let beganOnButton = false;
+function swallowRepeat(event) {
+  if (event.detail < 2) {
+    beganOnButton = event.target.closest("button") && !event.target.closest(".repeats, [aria-expanded]");
+  } else if (beganOnButton) {
+    event.preventDefault();
+    event.stopPropagation();
+  }
+}
+for (const type of ["mousedown", "click"]) addEventListener(type, swallowRepeat, {capture: true});
 
 addEventListener("keydown", event => {
   if ($("key-dialog").open || event.isComposing) return;

@@ -7,7 +7,8 @@ import {count, duration, whole} from "./units.js";
 import {STATES, verdict} from "./verdict.js";
 
 const POLL_MS = 1000, GIVE_UP_MS = 10000, CHART_POINTS = 60, REQUEST_ROWS = 5, MOST_SLOT_CELLS = 512;
-let previous = null, rates = [], hasAskedForKey = false, isPolling = false;
+const REFUSAL_SHOWN_S = 5;  // under load, the queue has room for a moment whenever a request ends
+let previous = null, refusedAt = -Infinity, rates = [], hasAskedForKey = false, isPolling = false;
 
 function showVerdict(tone, headline, reason, needsKey = false) {
   $("verdict").className = `card ${tone}`;
@@ -82,7 +83,9 @@ function show(status) {
   $("queue").textContent = whole(status.queue.length);
   $("hits").textContent = `${whole(100 * cached_tokens / Math.max(cached_tokens + prompt_tokens, 1))}%`;
   if (rate) showRates(rate);
-  showVerdict(...verdict(status, rate));
+  if (rate?.refused > 0) refusedAt = status.time_s;
+  const isBusy = status.slots.length >= status.total_slots || status.queue.length > 0;
+  showVerdict(...verdict(status, rate, isBusy && status.time_s - refusedAt < REFUSAL_SHOWN_S));
   showSlots(status);
   showPools(status);
   showRequests(status.slots);
