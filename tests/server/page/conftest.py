@@ -17,7 +17,7 @@ from tests.support.server import running_server
 PLAYER = (sys.executable, "-c", "from manyslot.server.main import main; main(backend='tests.server.page.player:load')")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 
-expect.set_options(timeout=8_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")

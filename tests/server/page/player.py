@@ -1,4 +1,4 @@
-"""A back end that plays a script: a request's `cache_salt` is JSON with the text to `say`, and whether to `hold` then."""
+"""A back end that plays a script. A request's `cache_salt` is JSON: the text to `say`, and whether to `hold` then."""
 
 import json
 

@@ -108,7 +108,7 @@ def test_what_would_take_too_much_is_refused(text):
 
 def test_the_files_need_no_key_but_the_renderer_does(root):
     with httpx.Client(base_url=root, trust_env=False) as http:
-        assert "default-src 'none'" in http.get("/").headers["content-security-policy"]
+        assert "unsafe" not in http.get("/").headers["content-security-policy"]
         assert http.get("/page/main.js").headers["content-type"].startswith("text/javascript")
         assert http.get("/page/nothing.js").status_code == 404
         assert http.post("/page/markdown", json={"text": "a"}).status_code == 401

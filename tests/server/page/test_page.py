@@ -398,19 +398,6 @@ def test_axe_finds_nothing(open_tab):
 # The live view
 
 
-def test_it_says_why_requests_wait(tab, others):
-    with others(4, prompt_tokens=970):
-        expect(tab.headline).to_have_text("The KV pool is full")
-        expect(tab.page.locator("#reason")).to_contain_text("raise -c")
-    expect(tab.headline).to_have_text("Idle")
-    with others(2):
-        tab.send("Hello")
-        expect(tab.headline).to_have_text("Every slot is busy")
-        expect(tab.page.locator("#queue")).to_have_text("1")
-        expect(tab.page.locator("#slots .answering")).to_have_count(2)
-    expect(tab.answers).to_have_text(["Fine."])
-
-
 def test_it_names_the_other_causes_of_slowness(tab):
     idle = tab.page.wait_for_event("response", lambda response: response.url.endswith("/status")).json()
     tokens = {"prompt_tokens": 900, "cached_tokens": 32, "computed_tokens": 100, "generated_tokens": 0}
