@@ -10,8 +10,8 @@ from manyslot.native.errors import StartupError
 from manyslot.native.kernels.attention.kv_layout import KvLayout
 from manyslot.native.layers.model import Model
 from manyslot.native.layers.rope import table_bytes
+from manyslot.native.runtime.attention_work import waiting_results_bytes
 from manyslot.native.runtime.kv_pool import page_stride
-from manyslot.native.runtime.pass_inputs import waiting_results_bytes
 from manyslot.native.settings import NativeSettings
 from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.runner import PAGE_TOKENS
@@ -73,7 +73,7 @@ def pass_bytes(model: Model, settings: NativeSettings) -> int:
     """About what a pass's buffers hold: rows of floats for each token, and attention's waiting results."""
     widest = max(shape[-1] for part in model.sublayers for shape in part.tensors().values())
     buffers = {(type(part), part.buffer_floats(widest)) for part in model.sublayers}  # equal sizes share theirs
-    floats = model.own_buffer_floats + widest + sum(floats for _, floats in buffers)
+    floats = model.own_buffer_floats + 2 * widest + sum(floats for _, floats in buffers)
     layouts = {mixer.kv_layout(settings) for mixer in model.attention.values()}
     return 4 * floats * settings.most_pass_tokens + sum(map(waiting_results_bytes, layouts))
 

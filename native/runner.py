@@ -18,7 +18,7 @@ from manyslot.native.runtime.kv_pool import KvPool
 from manyslot.native.runtime.pass_inputs import PassInputs
 from manyslot.native.runtime.state_pool import StatePool
 from manyslot.native.runtime.weights import Weights, loaded_bytes
-from manyslot.native.runtime.workers import Workers
+from manyslot.native.runtime.workers import BRIEF_SPIN_SECONDS, LONG_SPIN_SECONDS, Workers
 from manyslot.native.settings import NativeSettings
 from manyslot.slots.runner import BatchPlan, Outputs
 
@@ -41,7 +41,8 @@ class NativeRunner:
         self.budget = budget = plan_memory(model, settings, loaded_bytes(file), host.available_bytes, draft)
         self.pool_pages = budget.pool_pages
         self.library = library or proven_library(settings.isa)
-        self.workers = Workers(self.library, place_workers(host, settings))
+        spin_seconds = LONG_SPIN_SECONDS if host.quota_cpus is None else BRIEF_SPIN_SECONDS
+        self.workers = Workers(self.library, place_workers(host, settings), spin_seconds)
         log.info("Kernels: %s, on %d workers.", self.library.description, self.workers.count)
         self.weights = Weights(file, self.library, self.workers)
         self.pool = KvPool(model.kv_layouts(settings), self.pool_pages, self.workers)

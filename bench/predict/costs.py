@@ -1,18 +1,28 @@
-"""The seconds that a step takes, from a machine's two peaks. The constants are from two Zen 5 or Zen 3 cores."""
+"""What each tile of an operation reads and computes. The rates are those of two Zen 5, Zen 3 or Ice Lake cores."""
 
-import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from gguf import GGMLQuantizationType as Kind
 
 from manyslot.bench.predict.machine import Machine
-from manyslot.bench.predict.trace import MatmulSize, Trace
+from manyslot.bench.predict.trace import Note, Trace
 from manyslot.native.files.gguf_file import AnyKind
-from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS
-from manyslot.native.kernels.delta_net import StateLayout
+from manyslot.native.host.shares import l3_workers, node_tiles, node_workers, share
+from manyslot.native.kernels import moe
+from manyslot.native.kernels.attention.kv_store import StoreKv
+from manyslot.native.kernels.attention.paged import SHARED, Attention, FoldSegments, QueryChunk
+from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS, result_bytes
+from manyslot.native.kernels.delta_net import DeltaRule, Filter, StateLayout
+from manyslot.native.kernels.head_gates import GateHeads
 from manyslot.native.kernels.matmul.description import Floating
+from manyslot.native.kernels.matmul.encode import RUN_VALUES, Encode
 from manyslot.native.kernels.matmul.formats import FORMATS
-from manyslot.native.runtime.pass_inputs import AttentionWork, passes
-from manyslot.slots.runner import PAGE_TOKENS, BatchPlan, Span
+from manyslot.native.kernels.matmul.product import Product
+from manyslot.native.kernels.rows import CopyRows, DecodeRows
+from manyslot.native.layers.graph import FOLLOWED_COLUMNS
+from manyslot.native.runtime.attention_work import AttentionWork
 
 # Fractions of the peak bandwidth.
 WEIGHT_READS, KV_READS, STATE_TRAFFIC = 0.9, 0.7, 0.9
@@ -22,71 +32,164 @@ MATMULS: dict[AnyKind, float] = {Kind.Q4_0: 0.73, Kind.Q4_K: 0.62, Kind.Q6_K: 0.
 MATMULS |= {kind: FLOAT_MATMULS for kind, weights in FORMATS.items() if isinstance(weights, Floating)}
 MATMULS_WITH_AVX2 = MATMULS | {Kind.Q4_0: 0.6}
 FLOAT_ATTENTION, INTEGER_ATTENTION, DELTA_RULE = 0.17, 0.3, 0.2
-# Norms, activations, RoPE and sampling, beside the matmuls and attention.
-OTHER_KERNELS = 0.10
-PYTHON_SECONDS_PER_STEP, PYTHON_SECONDS_PER_USER = 0.5e-3, 13e-6
+# The small kernels take as long for one float as so many int8 operations do at the peak.
+ENCODE, GATE, COPY, DECODE, KV_STORE, FILTER, FOLD, RANK, GROUP, SAMPLE = (
+    160,
+    330,
+    30,
+    900,
+    700,
+    700,
+    120,
+    120,
+    2500,
+    200,
+)
 
 
-def step_seconds(plan: BatchPlan, trace: Trace, machine: Machine, pass_tokens: int) -> float:
-    python = PYTHON_SECONDS_PER_STEP + PYTHON_SECONDS_PER_USER * len(plan)
-    return python + sum(pass_seconds(spans, trace, machine) for spans in passes(plan, pass_tokens))
+class Tile(NamedTuple):
+    read_bytes: float  # over the fraction of the bandwidth that its kernel reaches
+    operations: float  # likewise, of the int8 rate
+    home_bytes: float = 0  # what it reads of weights, KV or state
+    homes: range = range(0)  # the nodes that hold those, in equal parts
+    fetched_bytes: float = 0  # what it is the first on its node to read of other nodes' activations
 
 
-def pass_seconds(spans: BatchPlan, trace: Trace, machine: Machine) -> float:
-    tokens, outputs = sum(len(span.tokens) for span in spans), sum(span.logit_rows for span in spans)
-    matmuls = sum(
-        count * matmul_seconds(matmul, outputs if matmul.outputs_only else tokens, machine)
-        for matmul, count in trace.matmuls.items()
-    )
-    wanted = [output_span(span) for span in spans if span.logit_rows]
-    attention = sum(
-        layers * attention_seconds(wanted if work.queries is trace.inputs.output_queries else spans, work, machine)
-        for work, layers in trace.attention.items()
-    )
-    states = sum(layers * delta_rule_seconds(spans, layout, machine) for layout, layers in trace.delta_rules.items())
-    return (matmuls + attention + states) * (1 + OTHER_KERNELS) + trace.operations * machine.wait_seconds
+class Work(NamedTuple):
+    tiles: list[Tile]
+    tails: Sequence[Tile] = ()  # each runs on the worker that ends some tiles, so the phase ends after the longest
 
 
-def output_span(span: Span) -> Span:
-    skipped = len(span.tokens) - span.logit_rows
-    return span._replace(first_position=span.first_position + skipped, tokens=span.tokens[skipped:])
+class Costs:
+    def __init__(self, trace: Trace, machine: Machine) -> None:
+        self._trace, self._seats = trace, machine.seats
+        self._nodes, self._l3_groups = len(node_workers(machine.seats)), len(l3_workers(machine.seats))
+        self._matmuls = MATMULS_WITH_AVX2 if machine.isa.name == "avx2" else MATMULS
 
+    def work(self, note: Note) -> Work:
+        """In the pass that the trace holds, in the order of the kernel's tiles."""
+        count, a = note.entry.count.get(), note.arguments
+        if not count:
+            return Work([])
+        tiles = note.entry.tiles_at(count)
+        match note.kernel:
+            case Product():
+                return Work(self._product(note, count, tiles))
+            case moe.GroupedMatmul():
+                return Work(self._experts(note))
+            case Attention():
+                return self._attention(note)
+            case FoldSegments(layout=layout):
+                folds = self._attention_work(note).last_split.folds
+                return Work([self._fold(note, chunk) for chunk in folds] * layout.heads)
+            case DeltaRule(layout=layout):
+                return Work(self._delta_rule(layout))
+            case Filter(layout=layout):
+                each = [self.floats(len(span.tokens) * layout.head_size, FILTER) for span in self._trace.spans]
+                return Work([tile for tile in each for _ in range(layout.filtered_heads)])
+            case StoreKv(layout=layout):
+                values = (layout.group + 2) * layout.head_size
+                followers = [self.floats(count * values, KV_STORE)] * layout.heads
+                return Work([self.floats(values, KV_STORE)] * tiles, [] if tiles else followers)
+            case Encode(source="plain" | "normed"):
+                tile = self.floats(a.values, ENCODE)
+            case Encode() if not tiles:
+                return Work(
+                    [], [self.floats(2 * count * FOLLOWED_COLUMNS, GATE / 2)] * -(-a.values // FOLLOWED_COLUMNS)
+                )
+            case Encode():
+                tile = self.floats(2 * a.values, GATE / 2)
+            case GateHeads(head_size=size):
+                tile = self.floats(2 * a.heads * size, GATE / 2)
+            case CopyRows():
+                tile = self.floats(a.columns, COPY)
+            case DecodeRows():
+                tile = Tile(0, a.columns * DECODE)
+            case moe.RouteTokens(experts=experts, chosen=chosen):
+                tile = self.floats(experts, chosen * RANK)
+            case moe.GroupRoutes(experts=experts, chosen=chosen):
+                tile = self.floats(self._trace.inputs.tokens.count.get() * chosen + experts / 2, GROUP)
+            case moe.MixExperts(chosen=chosen):
+                tile = self.floats(a.width * (chosen + 1), COPY)
+            case _:
+                raise AssertionError(f"{note.kernel} has no cost")
+        return Work([tile] * tiles)
 
-def matmul_seconds(matmul: MatmulSize, tokens: int, machine: Machine) -> float:
-    if not tokens:
-        return 0.0
-    matrices, rows = matmul.matrices_read(tokens), tokens * matmul.chosen
-    fractions = MATMULS_WITH_AVX2 if machine.isa.name == "avx2" else MATMULS
-    operations = 2 * matmul.weights * rows / fractions.get(matmul.kind, fractions[Kind.Q4_K])
-    return operation_seconds(matrices * matmul.nbytes / WEIGHT_READS, operations, matrices * matmul.tiles, machine)
+    def floats(self, values: float, operations_each: float) -> Tile:
+        """They come from the caches of workers all over the machine."""
+        fetched = 4 * values if self._l3_groups > 1 else 0
+        return Tile(fetched, values * operations_each, fetched_bytes=4 * values * (1 - 1 / self._nodes))
 
+    def _rows(self, note: Note, tokens: float, parts: int, readers: float) -> list[Tile]:
+        """One for each tile of rows. Its `parts` fetch the weights once, and so many `readers` the activations."""
+        matrix, nodes = note.matrix, self._nodes
+        assert matrix and note.reads
+        weights = matrix.rows // matrix.tiles * matrix.columns
+        weight_bytes = weights // matrix.format.block_values * matrix.format.block_bytes / parts
+        activation_bytes = tokens * 4 * note.reads[1].width
+        fetched = activation_bytes / max(readers, 1) if self._l3_groups > 1 else 0
+        operations = 2 * weights * tokens / self._matmuls.get(matrix.tensors[0].kind, self._matmuls[Kind.Q4_K])
+        crossing = min(activation_bytes * parts * (nodes - 1) / (matrix.tiles * parts), fetched)
+        return [
+            Tile(weight_bytes / WEIGHT_READS + fetched, operations, weight_bytes, range(node, node + 1), crossing)
+            for node, own in enumerate(node_tiles(matrix.tiles, self._seats))
+            for _ in own
+        ]
 
-def attention_seconds(spans: BatchPlan, work: AttentionWork, machine: Machine) -> float:
-    """One layer takes this long. Long chunks are split when tiles are too few, so each segment counts as a tile."""
-    if not spans:
-        return 0.0
-    layout, window_tokens, read_positions, pairs, tiles = work.layout, work.window_tokens, 0, 0.0, 0
-    for span in spans:
-        count, end = len(span.tokens), span.first_position + len(span.tokens)
-        end = min(end, window_tokens + count - 1) if window_tokens else end
-        read_positions += end
-        pairs += count * (end - (count - 1) / 2)
-        tiles += layout.heads * -(-count // PAGE_TOKENS) * -(-end // SEGMENT_TOKENS)
-    read_bytes = read_positions * layout.heads * (layout.key_bytes + layout.value_bytes)
-    each = 2 * pairs * layout.heads * layout.group * layout.head_size  # a multiply and an add, for K or for V
-    rates = (INTEGER_ATTENTION if kind.is_integer else FLOAT_ATTENTION for kind in (layout.keys, layout.values))
-    return operation_seconds(read_bytes / KV_READS, sum(each / rate for rate in rates), tiles, machine)
+    def _product(self, note: Note, tokens: int, tiles: int) -> list[Tile]:
+        parts = tiles // (row_tiles := note.entry.tiles_at(1))
+        sizes = [len(share(tokens, range(part, part + 1), parts)) for part in range(parts)]
+        by_size = {size: self._rows(note, size, parts, row_tiles / self._l3_groups) for size in set(sizes)}
+        return [by_size[size][row] for row in range(row_tiles) for size in sizes]
 
+    def _experts(self, note: Note) -> list[Tile]:
+        groups, a = self._trace.groups(note), note.arguments
+        readers = a.tiles / min(a.slices, self._l3_groups)
+        by_rows = {rows: self._rows(note, rows, 1, readers) for rows in set(groups)}
+        slices = (share(a.tiles, range(index, index + 1), a.slices) for index in range(a.slices))
+        return [by_rows[rows][tile] for own in slices for rows in groups for tile in own]
 
-def delta_rule_seconds(spans: BatchPlan, layout: StateLayout, machine: Machine) -> float:
-    """One layer takes this long. A span reads and writes its state once. A token takes four products a cell."""
-    traffic_bytes, tokens = 2 * len(spans) * layout.state_bytes, sum(len(span.tokens) for span in spans)
-    operations = 8 * tokens * layout.value_heads * layout.head_size**2
-    return operation_seconds(traffic_bytes / STATE_TRAFFIC, operations / DELTA_RULE, len(spans) * layout.slabs, machine)
+    def _attention_work(self, note: Note) -> AttentionWork:
+        work = note.reads and note.reads[0]
+        assert isinstance(work, AttentionWork)
+        return work
 
+    def _attention(self, note: Note) -> Work:
+        work = self._attention_work(note)
+        layout, (pieces, wholes, *_) = work.layout, work.last_split
+        rates = (INTEGER_ATTENTION if kind.is_integer else FLOAT_ATTENTION for kind in (layout.keys, layout.values))
+        pair_operations = sum(2 * layout.group * layout.head_size / rate for rate in rates)  # a multiply and an add
+        teams = next(teams for teams in self._trace.pools[0].teams.values() if teams[-1].heads.stop == layout.heads)
+        # One sequence's chunks read the same positions, which reach each L3 group of their head only once.
+        readers = Counter((piece.page_table, piece.first_segment) for piece in pieces)
+        per_group = len(pieces) * layout.heads / self._l3_groups
+        sizes = []
+        for piece in pieces:
+            first = max(piece.first_segment * SEGMENT_TOKENS, work.oldest_visible(piece))
+            end = min(piece.end_segment * SEGMENT_TOKENS, piece.first_position + piece.tokens)
+            is_causal = end > piece.first_position and piece.first_result != SHARED
+            pairs = piece.tokens * (end - first - is_causal * (piece.tokens - 1) / 2)
+            sharing = max(min(readers[piece.page_table, piece.first_segment], per_group), 1)
+            sizes.append((max(end - first, 0) * (layout.key_bytes + layout.value_bytes) / sharing, max(pairs, 0)))
+        tiles = [
+            Tile(kv_bytes / KV_READS, pairs * pair_operations, kv_bytes, team.nodes)
+            for team in teams
+            for kv_bytes, pairs in sizes
+            for _ in team.heads
+        ]
+        return Work(tiles, [self._fold(note, whole) for whole in wholes] * layout.heads)
 
-def operation_seconds(read_bytes: float, operations: float, tiles: int, machine: Machine) -> float:
-    """Reading and arithmetic overlap, least well where they are equal. The last round of tiles leaves workers idle."""
-    workers, peaks = len(machine.seats), machine.peaks
-    imbalance = math.ceil(tiles / workers) * workers / tiles
-    return imbalance * math.hypot(read_bytes / peaks.bytes_per_second, operations / peaks.int8_ops_per_second)
+    def _fold(self, note: Note, chunk: QueryChunk[int]) -> Tile:
+        layout = self._attention_work(note).layout
+        results = chunk.tokens * layout.group * (chunk.end_segment - chunk.first_segment)
+        return self.floats(results * result_bytes(layout) / 4, FOLD)._replace(fetched_bytes=0)
+
+    def _delta_rule(self, layout: StateLayout) -> list[Tile]:
+        """A tile reads and writes its slab once. A token takes four products a cell."""
+        traffic, token_operations = 2 * layout.slab_bytes, 8 * RUN_VALUES * layout.head_size / DELTA_RULE
+        return [
+            Tile(traffic / STATE_TRAFFIC, len(span.tokens) * token_operations, traffic, range(node, node + 1))
+            for node, own in enumerate(node_tiles(layout.slabs, self._seats))
+            for span in self._trace.spans
+            for _ in own
+        ]

@@ -31,7 +31,8 @@ class Machine(NamedTuple):
     seats: list[Seat]
     isa: Isa
     peaks: Peaks  # of the workers together
-    wait_seconds: float  # after each operation
+    core_bytes_per_second: float  # what one worker can read while the others rest
+    wait_seconds: float  # after each phase
 
 
 def this_machine(settings: NativeSettings) -> Machine:
@@ -49,7 +50,8 @@ def this_machine(settings: NativeSettings) -> Machine:
     finally:
         os.sched_setaffinity(0, allowed)
     levels = 1 + (len(l3_workers(seats)) > 1) + (len(node_workers(seats)) > 1)
-    return Machine("this one, measured just now", host, seats, isa, peaks, levels * WAIT_SECONDS)
+    core_rate = peaks.bytes_per_second / len(seats)
+    return Machine("this one, measured just now", host, seats, isa, peaks, core_rate, levels * WAIT_SECONDS)
 
 
 Integer = Annotated[int, Field(gt=0, description="a positive integer")]
@@ -122,7 +124,8 @@ def described_machine(name: str, settings: NativeSettings) -> Machine:
         raise StartupError(f"The figures of --machine {name} are for {described.isa}. Drop --isa.")
     host = described.host()
     seats, title = place_workers(host, settings), f"{described.description}; assumed, not measured"
-    return Machine(title, host, seats, ISAS[described.isa], described.peaks(seats), described.wait_microseconds / 1e6)
+    rates = described.peaks(seats), described.core_gb_per_second * 1e9, described.wait_microseconds / 1e6
+    return Machine(title, host, seats, ISAS[described.isa], *rates)
 
 
 def checked(values: dict[str, object]) -> Description:

@@ -1,20 +1,24 @@
 """`manyslot plan`: prints what the server would do with these flags, without loading the weights."""
 
 import argparse
+import json
 import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from manyslot.bench.predict import loads
 from manyslot.bench.predict.burst import CountedWindows, Stopwatch, predict_burst
-from manyslot.bench.predict.costs import step_seconds
-from manyslot.bench.predict.machine import Machine, described_machine, shipped_names, this_machine
-from manyslot.bench.predict.tiles import SPEED_SPREAD, phases, simulate, uneven_speeds
+from manyslot.bench.predict.machine import described_machine, shipped_names, this_machine
+from manyslot.bench.predict.replay import Pass, Replay
 from manyslot.bench.predict.trace import Trace
 from manyslot.native.budget import plan_memory
 from manyslot.native.errors import StartupError
@@ -61,7 +65,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--prompt-tokens", type=lambda text: length(1, text=text), default=32, metavar="N", help="each (%(default)s)")
     add("--new-tokens", type=lambda text: length(2, text=text), default=96, metavar="N", help="each (%(default)s)")
-    add("--tiles", action="store_true", help="also count each phase's tiles, imbalance and remote tiles")
+    add("--tiles", action="store_true", help="also replay a pass of each typical load, phase by phase")
+    add("--json", nargs="?", const="-", metavar="FILE", help="write the figures as JSON, by default to standard output")
     return parser
 
 
@@ -71,6 +76,19 @@ def plan(arguments: Sequence[str]) -> None:
     if config.help:
         _parser().print_help()
         return
+    with redirect_stdout(sys.stderr if options.json == "-" else sys.stdout):
+        figures = json.dumps(_print_plan(options, config, warnings), indent=1)
+    if options.json == "-":
+        print(figures)
+    elif options.json:
+        try:
+            Path(options.json).write_text(figures + "\n")
+        except OSError as error:
+            raise StartupError(f"--json {options.json} cannot be written: {error.strerror}.") from None
+
+
+def _print_plan(options: argparse.Namespace, config: Config, warnings: Sequence[str]) -> dict[str, Any]:
+    """Returns its figures."""
     logging.basicConfig(stream=sys.stdout, format="%(message)s")  # the budget is start-up's own line of log
     logging.getLogger("manyslot.native.budget").setLevel(logging.INFO)
     for warning in warnings:
@@ -82,14 +100,14 @@ def plan(arguments: Sequence[str]) -> None:
 
         lay_out(file, config, *selected, read_host(), print)
         print("This is the layout on this machine. Speeds are predicted only for the native engine.")
-        return
+        return {}
     settings = native_settings(config)
     machine = described_machine(options.machine, settings) if options.machine else this_machine(settings)
     try:
         model = read_model(file, settings)
     except Unsupported as lack:
         raise StartupError(f"{lack}. Leave out --machine to see llama.cpp's layout on this one.") from None
-    trace, peaks = Trace(file, model, settings, machine.isa, len(machine.seats)), machine.peaks
+    trace, peaks = Trace(file, model, settings, machine.isa, machine.seats), machine.peaks
     print(f"Machine: {machine.description}.", *describe(machine.host, settings), sep="\n")
     print(
         f"Peaks: {peaks.int8_ops_per_second / 1e9:,.0f} int8 GOP/s with {machine.isa.name}, "
@@ -97,16 +115,17 @@ def plan(arguments: Sequence[str]) -> None:
     )
     planned = partial(plan_memory, model, settings, loaded_bytes(file), machine.host.available_bytes)
     budget, _ = within_memory(file, find_draft(file, config, settings), planned)
-    pass_tokens = settings.most_pass_tokens
-    costs = partial(step_seconds, trace=trace, machine=machine, pass_tokens=pass_tokens)
+    replay = Replay(trace, machine, model.vocabulary)
     windows = CountedWindows(budget.window_pages, model.window_tokens) if budget.window_pages else None
-    rows = []
+    rows, bursts = [], []
     for users in options.users:
-        stopwatch = Stopwatch(budget.pool_pages, costs, windows)
+        stopwatch = Stopwatch(budget.pool_pages, replay.step_seconds, windows)
         sizes = model.vocabulary, model.trained_context, budget.most_running
         engine = engine_settings(config, Backend(stopwatch, stopwatch, *sizes))
         _check_room(options.prompt_tokens, options.new_tokens, engine.context_tokens, model.trained_context, config)
-        total, each, first, last = predict_burst(users, options.prompt_tokens, options.new_tokens, engine, stopwatch)
+        burst = predict_burst(users, options.prompt_tokens, options.new_tokens, engine, stopwatch)
+        total, each, first, last = burst
+        bursts.append({"users": users, **burst._asdict()})
         rows.append((str(users), f"{total:,.1f}", f"{each:,.1f}", f"{first:.3f}", f"{last:.3f}"))
     _print_table(
         f"A prediction, for users who arrive at once with {options.prompt_tokens:,} prompt tokens and get "
@@ -114,8 +133,11 @@ def plan(arguments: Sequence[str]) -> None:
         ("users", "total tokens/s", "a user tokens/s", "median first token, s", "slowest first token, s"),
         rows,
     )
-    for users in options.users if options.tiles else ():
-        _print_tiles(trace, machine, min(users, config.slots, pass_tokens), options.prompt_tokens + options.new_tokens)
+    passes = loads.replay_loads(replay, settings.most_pass_tokens) if options.tiles or options.json else {}
+    if options.tiles:
+        _print_passes(passes, len(machine.seats))
+    figures = {"machine": machine.description, "workers": len(machine.seats), "predictions": bursts}
+    return figures | {"passes": [loads.as_json(load, one) for load, one in passes.items()]}
 
 
 def _check_room(prompt_tokens: int, new_tokens: int, context_tokens: int, trained_tokens: int, config: Config) -> None:
@@ -132,20 +154,11 @@ def _check_room(prompt_tokens: int, new_tokens: int, context_tokens: int, traine
     )
 
 
-def _print_tiles(trace: Trace, machine: Machine, users: int, context_tokens: int) -> None:
-    seats, rows = machine.seats, []
-    for phase in phases(trace, seats, users, context_tokens):
-        row = [phase.name, str(phase.repeats), f"{len(phase.costs):,}"]
-        for speeds in ([1.0] * len(seats), uneven_speeds(len(seats))):
-            imbalance, remote = simulate(phase, seats, speeds)
-            row += [f"{imbalance:.2f}", "-" if phase.homes is None else str(remote)]
-        rows.append(row)
-    _print_table(
-        f"Tiles of a pass for {counted(users, 'user')} at {context_tokens:,} tokens, on "
-        f"{counted(len(seats), 'worker')}. Uneven: their speeds differ by up to {SPEED_SPREAD:.0%} each way.",
-        ("phase", "times", "tiles", "imbalance", "remote", "uneven imbalance", "uneven remote"),
-        rows,
-    )
+def _print_passes(passes: dict[str, Pass], workers: int) -> None:
+    for load, one in passes.items():
+        _print_table(f"The phases of a pass for {load}:", loads.DETAIL, loads.detail_rows(one))
+    rows = [loads.summary_row(load, one) for load, one in passes.items()]
+    _print_table(f"A replay of one pass on {counted(workers, 'worker')}:", loads.SUMMARY, rows)
 
 
 def _print_table(title: str, heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -1,7 +1,9 @@
-"""Runs a model's formula over its file's header alone, and notes the operations that its table would have."""
+"""Builds a model's real table of operations from its file's header alone, and writes passes into its inputs."""
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
+from random import Random
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,37 +12,39 @@ from numpy.typing import NDArray
 
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.library import Kernel
-from manyslot.native.files.gguf_file import AnyKind, GgufFile, Tensor
+from manyslot.native.files.gguf_file import GgufFile, Tensor
 from manyslot.native.host.shares import Seat
-from manyslot.native.kernels.delta_net import StateLayout
+from manyslot.native.kernels.moe import GroupedMatmul
 from manyslot.native.layers.forward import Forward
-from manyslot.native.layers.graph import Reads, Rows
+from manyslot.native.layers.graph import Reads
 from manyslot.native.layers.model import Model
 from manyslot.native.runtime.kv_pool import KvPool
-from manyslot.native.runtime.pass_inputs import AttentionWork, PassInputs
+from manyslot.native.runtime.pass_inputs import PassInputs
 from manyslot.native.runtime.state_pool import StatePool
-from manyslot.native.runtime.table import Count, Label
-from manyslot.native.runtime.weights import ExpertMatrices, Matrix, Weights, repacked_bytes
+from manyslot.native.runtime.table import Count, Entry, Label
+from manyslot.native.runtime.weights import ExpertMatrices, Matrix, Weights
 from manyslot.native.settings import NativeSettings
+from manyslot.slots.runner import BatchPlan
 
 NOTHING = np.empty(0, np.int64)
 
 
-class MatmulSize(NamedTuple):
-    """Its sizes are those of one expert. A dense matrix counts as one expert that every token chooses."""
+class Note(NamedTuple):
+    """What the formula said of an operation."""
 
-    name: str
-    kind: AnyKind
-    tiles: int
-    weights: int
-    nbytes: int
-    experts: int
-    chosen: int
-    outputs_only: bool  # after the last mixer, only tokens that need logits go on
+    entry: Entry
+    kernel: Kernel
+    arguments: Any  # with their names
+    reads: Reads | None
+    layer: int | None
 
-    def matrices_read(self, tokens: int) -> int:
-        """The experts that so many tokens read between them, if they choose at random."""
-        return round(self.experts * (1 - (1 - self.chosen / self.experts) ** tokens))
+    @property
+    def matrix(self) -> Matrix | None:
+        """Of experts, the first one's."""
+        source = self.reads and self.reads[0]
+        return (
+            source.matrices[0] if isinstance(source, ExpertMatrices) else source if isinstance(source, Matrix) else None
+        )
 
 
 class UnreadWeights(Weights):
@@ -55,29 +59,24 @@ class UnreadWeights(Weights):
         return self._matrix(tensors, [], NOTHING)
 
 
+class UnwrittenPool(KvPool):
+    def commit(self, pages: int) -> None:
+        pass
+
+
 class Trace(Forward):
-    """Each counter says how often something runs in a pass."""
-
-    def __init__(self, file: GgufFile, model: Model, settings: NativeSettings, isa: Isa, workers: int) -> None:
-        self.matmuls: Counter[MatmulSize] = Counter()
-        self.attention: Counter[AttentionWork] = Counter()
-        self.delta_rules: Counter[StateLayout] = Counter()
-        self.others: Counter[tuple[Label, int]] = Counter()  # by label and tiles per token
+    def __init__(self, file: GgufFile, model: Model, settings: NativeSettings, isa: Isa, seats: Sequence[Seat]) -> None:
+        self.spans: BatchPlan = []
+        self._notes: dict[Entry, Note] = {}
         no_compiler: Any = SimpleNamespace(isa=isa, matrix_unit_tokens={}, address=lambda kernel: 0)
-        no_workers: Any = SimpleNamespace(seats=[Seat()])
-        inputs = PassInputs(1, workers, model.vocabulary)
-        pools = [KvPool(model.kv_layouts(settings) | model.window_layouts(settings), 1, no_workers)]
-        states = StatePool(model.state_layouts, 1, 1, no_compiler, no_workers) if model.state_layouts else None
-        super().__init__(no_compiler, UnreadWeights(file, isa), inputs, pools, states, model.norm_epsilon)
+        no_threads: Any = SimpleNamespace(seats=seats)
+        inputs = PassInputs(settings.most_pass_tokens, len(seats), model.vocabulary)
+        pool = UnwrittenPool(model.kv_layouts(settings) | model.window_layouts(settings), 1, no_threads)
+        states = StatePool(model.state_layouts, 1, 1, no_compiler, no_threads) if model.state_layouts else None
+        super().__init__(no_compiler, UnreadWeights(file, isa), inputs, [pool], states, model.norm_epsilon)
         model.forward(self)
-
-    @property
-    def operations(self) -> int:
-        return self.matmuls.total() + self.attention.total() + self.delta_rules.total() + self.others.total()
-
-    def by_tiles(self, *labels: Label) -> Counter[int]:
-        """How many of the other operations with these labels have each number of tiles per token."""
-        return Counter(each for label, each in self.others.elements() if label in labels)
+        pool.pages = sys.maxsize
+        self.phases = [[self._notes[entry] for entry in phase] for phase in self.table.phases if phase]
 
     def run(
         self,
@@ -85,26 +84,34 @@ class Trace(Forward):
         kernel: Kernel,
         arguments: Sequence[int],
         count: Count | int,
-        each: int = 1,
+        each: int | tuple[int, ...] = 1,
         reads: Reads | None = None,
-    ) -> NDArray[np.int64]:
-        match reads:
-            case AttentionWork() as work, _:
-                self.attention[work] += 1
-            case StateLayout() as layout, _:
-                self.delta_rules[layout] += 1
-            case Matrix() as matrix, rows:
-                self._note_matmul([matrix], rows)
-            case ExpertMatrices() as experts, rows:
-                self._note_matmul(experts.matrices, rows)
-            case None if label != Label.ATTENTION:  # most passes have no segments to fold
-                self.others[label, each] += 1
-        return NOTHING
+        *,
+        is_light: bool = False,
+    ) -> Entry:
+        entry = super().run(label, kernel, arguments, count, each, reads, is_light=is_light)
+        self._notes[entry] = Note(entry, kernel, arguments, reads, self.layer)
+        return entry
 
-    def _note_matmul(self, experts: list[Matrix], rows: Rows) -> None:
-        matrix, tensors = experts[0], experts[0].tensors
-        name = "+".join(t.name.split(".")[-2].split("_", 1)[-1] for t in tensors)
-        sizes = matrix.tiles, matrix.rows * matrix.columns, sum(map(repacked_bytes, tensors))
-        outputs_only = rows.count is not self.inputs.tokens.count
-        name = "logits" if rows.count is self.inputs.logit_rows.count else name
-        self.matmuls[MatmulSize(name, tensors[0].kind, *sizes, len(experts), rows.each, outputs_only)] += 1
+    def write(self, spans: BatchPlan) -> None:
+        """Sets every count as the runner and the kernels would."""
+        self.spans = spans
+        self.inputs.write(spans)
+        if self.states:
+            self.states.chunk_count.set(len(spans))
+        self._groups: dict[tuple[int, int, int], list[int]] = {}
+        for note in self._notes.values():
+            if isinstance(note.kernel, GroupedMatmul):
+                note.entry.count.set(len(self.groups(note)))
+
+    def groups(self, note: Note) -> list[int]:
+        """Says how many rows each expert gets that gets any, if tokens choose at random."""
+        assert note.reads
+        experts, inputs = note.reads
+        assert isinstance(experts, ExpertMatrices)
+        tokens, count, chosen = key = inputs.count.get(), len(experts.matrices), inputs.each
+        if key not in self._groups:
+            random = Random(0)
+            rows = Counter(expert for _ in range(tokens) for expert in random.sample(range(count), chosen))
+            self._groups[key] = [rows[expert] for expert in sorted(rows)]
+        return self._groups[key]

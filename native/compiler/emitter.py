@@ -97,11 +97,23 @@ class Emitter:
         for index, content in enumerate(record):
             self.store(address + 8 * index, content)
 
-    def prefetch(self, address: Value, *, to_write: bool = False) -> None:
-        """Into the first-level cache. Never faults."""
+    def atomic(self, operation: str, address: Value, operand: Value | int) -> Value:
+        """Changes a word, and returns what was there before."""
+        pointer = self.pointer(address, I64)
+        return Value(self.builder, self.builder.atomic_rmw(operation, pointer, address.like(operand).raw, "seq_cst"))
+
+    @contextmanager
+    def when_last(self, counter_at: Value, done: Value | int, awaited: Value) -> Iterator[None]:
+        """Runs in the one worker whose `done` completes the count. It sees all that the others wrote before theirs."""
+        with self.when((self.atomic("add", counter_at, done) + done).equals(awaited)):
+            self.store(counter_at, self.constant(0))
+            yield
+
+    def prefetch(self, address: Value, *, to_write: bool = False, level: int = 1) -> None:
+        """Into the cache of that level. Never faults."""
         intent, data = self.constant(int(to_write), I32), self.constant(1, I32)
         pointer = Value(self.builder, self.pointer(address, I8))
-        pointer.call("llvm.prefetch.p0", intent, self.constant(3, I32), data, result=ir.VoidType())
+        pointer.call("llvm.prefetch.p0", intent, self.constant(4 - level, I32), data, result=ir.VoidType())
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

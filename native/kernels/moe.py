@@ -5,16 +5,17 @@ from typing import Generic, NamedTuple, TypeVar
 
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
-from manyslot.native.compiler.value import F32, I32, Value
+from manyslot.native.compiler.value import F32, I32, I64, Value, vector
 from manyslot.native.kernels.maths import exp, times_sigmoid
 from manyslot.native.kernels.matmul.encode import RUN, RUN_VALUES
-from manyslot.native.kernels.matmul.finish import add_biases
 from manyslot.native.kernels.matmul.matmul import MatmulArguments
+from manyslot.native.kernels.matmul.product import add_biases
 
 T = TypeVar("T")
 # A route is an expert, the row that it gets once rows are grouped, and a weight.
 EXPERT_AT, ROW_AT, WEIGHT_AT, ROUTE_BYTES = 0, 8, 16, 24
 TAKEN = -(2**31)
+RANK_LANES, LAST_NUMBER = 16, 0xFFFF
 
 
 class Routing(NamedTuple, Generic[T]):
@@ -31,6 +32,9 @@ class Routing(NamedTuple, Generic[T]):
     residual: T
     residual_stride: T
     width: T
+    shared_scores: T  # the rest are of a shared expert
+    shared: T
+    shared_stride: T
 
 
 class Group(NamedTuple, Generic[T]):
@@ -54,20 +58,28 @@ class RouteTokens:
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: Routing[Value] = e.fields(arguments, Routing)
         scores, routes = a.scores + tile * a.score_stride, a.routes + tile * a.route_stride
-        ranks, routes_end = e.stack(4 * self.experts), routes + self.chosen * ROUTE_BYTES
+        padded = self.experts + -self.experts % RANK_LANES  # as the scores are, to whole tiles
+        ranks, routes_end = e.stack(4 * padded), routes + self.chosen * ROUTE_BYTES
         # Integers in the order of the floats, so that even NaN scores give distinct experts that exist.
-        with e.loop(0, 4 * self.experts, 4) as at:
-            bits = e.load(scores + at, I32)
+        with e.loop(0, 4 * padded, 4 * RANK_LANES) as at:
+            bits = e.load(scores + at, vector(I32, RANK_LANES))
             e.store(ranks + at, (bits ^ (bits.shift_signed(31) & 0x7FFFFFFF)).at_least(TAKEN + 1))
+        for padding in range(self.experts, padded):
+            e.store(ranks + padding * 4, e.constant(TAKEN, I32))
         total = e.variable(e.constant(0, F32))
         with e.loop(routes, routes_end, ROUTE_BYTES) as route:
-            best, best_rank = e.variable(0), e.variable(e.constant(TAKEN, I32))
-            with e.loop(0, self.experts) as expert:
-                rank = e.load(ranks + expert * 4, I32)
-                best.set(expert.where(rank > best_rank.get(), best.get()))
-                best_rank.set(best_rank.get().at_least(rank))
-            e.store(ranks + best.get() * 4, e.constant(TAKEN, I32))
-            e.store(route + EXPERT_AT, best.get())
+            best = e.variable(e.constant(0, vector(I64, RANK_LANES)))
+            with e.loop(0, padded, RANK_LANES) as first:
+                # The rank is above the number, so that among equals the lowest number wins.
+                high = (e.load(ranks + first * 4, vector(I32, RANK_LANES)) ^ TAKEN).to(I64, signed=False) << 16
+                best.set(
+                    best.get().at_least(
+                        high | e.constants(range(LAST_NUMBER, LAST_NUMBER - RANK_LANES, -1), I64) - first
+                    )
+                )
+            expert = best.get().reduce("umax") & LAST_NUMBER ^ LAST_NUMBER
+            e.store(ranks + expert * 4, e.constant(TAKEN, I32))
+            e.store(route + EXPERT_AT, expert)
             score, top = (e.load(scores + e.load(at + EXPERT_AT) * 4, F32) for at in (route, routes))
             weight = exp(isa, (score - top).splat(4)).lane(0)
             e.store(route + WEIGHT_AT, weight)
@@ -121,7 +133,7 @@ class GroupedMatmulArguments(NamedTuple, Generic[T]):
     portions: T  # of expert 0
     portions_stride: T
     tiles: T  # of one expert
-    workers: T
+    slices: T
     columns: T
     activations: T
     activation_stride: T
@@ -132,15 +144,15 @@ class GroupedMatmulArguments(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True)
 class GroupedMatmul:
-    """A worker's share is the same slice of every group's matrix: even however uneven the groups, and on its node."""
+    """Tiles go slice by slice of the rows, then group by group. So shares are even, and lie on their own nodes."""
 
     has_biases: bool = False
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: GroupedMatmulArguments[Value] = e.fields(arguments, GroupedMatmulArguments)
         groups = e.load(a.group_count_at)
-        owner = ((tile // groups + 1) * a.workers - 1) // a.tiles
-        first, end = a.tiles * owner // a.workers, a.tiles * (owner + 1) // a.workers
+        owner = ((tile // groups + 1) * a.slices - 1) // a.tiles
+        first, end = a.tiles * owner // a.slices, a.tiles * (owner + 1) // a.slices
         within = tile - first * groups
         group_at = a.groups + within // (end - first) * GROUP_BYTES
         group: Group[Value] = e.fields(group_at, Group)
@@ -161,41 +173,23 @@ class GroupedMatmul:
 
 @dataclass(frozen=True)
 class MixExperts:
-    """A tile is a token. It adds its experts' weighted outputs to the residual, the best first."""
+    """A tile is a token. It adds its experts' weighted outputs to the residual: the best first, a shared one last."""
 
     chosen: int
-    adds: bool = True  # or else the sum starts from zero
+    has_shared: bool  # its weight is the sigmoid of its score
+    adds: bool  # or else the sum starts from zero
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: Routing[Value] = e.fields(arguments, Routing)
-        routes, residual = a.routes + tile * a.route_stride, a.residual + tile * a.residual_stride
-        if not self.adds:
-            with e.loop(0, a.width * 4, 4 * RUN_VALUES) as at:
-                e.store(residual + at, e.constant(0, RUN))
-        with e.loop(routes, routes + self.chosen * ROUTE_BYTES, ROUTE_BYTES) as route:
-            output, weight = a.outputs + e.load(route + ROW_AT) * a.output_stride, e.load(route + WEIGHT_AT, F32)
-            with e.loop(0, a.width * 4, 4 * RUN_VALUES) as at:
-                e.store(residual + at, isa.fma(e.load(output + at, RUN), weight, e.load(residual + at, RUN)))
-
-
-class SharedArguments(NamedTuple, Generic[T]):
-    scores: T
-    score_stride: T
-    outputs: T
-    output_stride: T
-    residual: T
-    residual_stride: T
-    width: T
-
-
-@dataclass(frozen=True)
-class AddSharedExpert:
-    """A tile is a token. It adds the shared expert's output to the residual, weighted by the sigmoid of its score."""
-
-    def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
-        a: SharedArguments[Value] = e.fields(arguments, SharedArguments)
-        output, residual = a.outputs + tile * a.output_stride, a.residual + tile * a.residual_stride
-        score = e.load(a.scores + tile * a.score_stride, F32).splat(4)
-        weight = times_sigmoid(isa, score.like(1), score).lane(0)
+        residual = a.residual + tile * a.residual_stride
+        routes = [a.routes + tile * a.route_stride + index * ROUTE_BYTES for index in range(self.chosen)]
+        terms = [(a.outputs + e.load(at + ROW_AT) * a.output_stride, e.load(at + WEIGHT_AT, F32)) for at in routes]
+        if self.has_shared:
+            score = e.load(a.shared_scores + tile * a.score_stride, F32).splat(4)
+            terms.append((a.shared + tile * a.shared_stride, times_sigmoid(isa, score.like(1), score).lane(0)))
+        # All outputs are read side by side, since each comes from other cores' caches.
         with e.loop(0, a.width * 4, 4 * RUN_VALUES) as at:
-            e.store(residual + at, isa.fma(e.load(output + at, RUN), weight, e.load(residual + at, RUN)))
+            total = e.load(residual + at, RUN) if self.adds else e.constant(0, RUN)
+            for output, weight in terms:
+                total = isa.fma(e.load(output + at, RUN), weight, total)
+            e.store(residual + at, total)

@@ -14,7 +14,7 @@ from manyslot.native.kernels.attention.kv_store import StoreArguments, StoreKv
 from manyslot.native.layers.forward import Forward, Projection, Shapes, tensor_name
 from manyslot.native.layers.graph import Rows, float_bits, width_limit
 from manyslot.native.layers.rope import Rope, read_rope
-from manyslot.native.runtime.pass_inputs import AttentionWork
+from manyslot.native.runtime.attention_work import AttentionWork
 from manyslot.native.runtime.table import Label
 from manyslot.native.settings import NativeSettings
 
@@ -145,17 +145,32 @@ class Attention:
         )
         partner_distance = self.rope.dimensions // 2 if self.rope.neox else 1
         kernel = StoreKv(work.layout, partner_distance, self.biased, self.qk_norm, self.kv_layer is None, self.v_norm)
-        g.run(Label.KV_STORE, kernel, arguments, qkv.count, self.kv_heads)
+        heads = [(arguments, head) for head in range(self.kv_heads)]
+        has_whole_tiles = self.head_size % g.library.isa.tile_rows == 0
+        is_followed = has_whole_tiles and g.follow(qkv, kernel, heads, self._kv_head_at)
+        tiles = g.unless_followed(self.kv_heads) if is_followed else self.kv_heads
+        g.run(Label.KV_STORE, kernel, arguments, qkv.count, tiles)
+
+    def _kv_head_at(self, column: int) -> int:
+        """Says to whose group a column of the projected queries, keys and values belongs."""
+        queries = self._rows["q"]
+        return (
+            column * self.kv_heads // queries
+            if column < queries
+            else (column - queries) // self.head_size % self.kv_heads
+        )
 
     def _attend(self, g: Forward, qkv: Rows, work: AttentionWork, portions: int) -> Rows:
         attended, layout = g.rows("attended", self.heads * self.head_size, qkv.count), work.layout
         for kernel, chunks, reads in (
             (paged.Attention(layout, self.window_tokens > 0, self.sinks), work.chunks, (work, qkv)),
-            (paged.FoldSegments(layout, self.sinks), work.folds, None),
+            (paged.FoldSegments(layout, self.sinks), work.folds, (work, qkv)),
         ):
             arguments = paged.AttentionArguments(
                 chunks=chunks.address,
                 chunk_count_at=chunks.count.address,
+                wholes=work.wholes.address,
+                arrivals=work.arrivals.ctypes.data,
                 sharers_at=work.sharers_at.address,
                 page_tables_at=work.tables.address_at.address,
                 queries=qkv.address,

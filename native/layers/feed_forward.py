@@ -1,6 +1,6 @@
 """The gated feed-forwards: a dense one, and a mixture of experts (MoE)."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -8,12 +8,13 @@ from manyslot.native.files.keys import Keys, Unsupported
 from manyslot.native.kernels import moe
 from manyslot.native.kernels.matmul.on_amx import matmul_for
 from manyslot.native.layers.forward import Forward, Projection, Shapes, tensor_name
-from manyslot.native.layers.graph import Graph, Rows, width_limit
+from manyslot.native.layers.graph import Encoded, Graph, Rows, width_limit
 from manyslot.native.runtime.table import Count, Label, Numbers
-from manyslot.native.runtime.weights import ExpertMatrices
+from manyslot.native.runtime.weights import ExpertMatrices, Matrix
 
 Gate = Literal["silu", "gelu", "clamped"]
 MOST_EXPERTS = 1024
+LEAST_SLICE_TILES = 4  # a worker fetches a group's activations once for a slice
 SHARED_ROUTER = "ffn_gate_inp_shexp"
 
 
@@ -60,13 +61,56 @@ class Experts:
             keys.require("expert_group_count", 1)
         return cls(Dense(keys.width, hidden), keys.count("expert_count"), keys.count("expert_used_count"))
 
-    def __call__(self, g: Forward, normed: Rows, routed: Rows | None = None, *more_routers: str) -> "Mixture":
-        """The router reads `routed`, if its input is not the experts'. The scores of `more_routers` follow its own."""
+    def __call__(self, g: Forward, normed: Rows, routed: Rows | None = None, shared: Dense | None = None) -> "Mixture":
+        """The router reads `routed`, if its input is not the experts'. A `shared` expert runs within their phases."""
         first, *middle, last = self._matrices
-        router, gate_and_up, down = g.matrices(first, *more_routers), g.experts(*middle), g.experts(last)
+        router = g.matrices(first, SHARED_ROUTER) if shared else g.matrices(first)
+        gate_and_up, down, tokens, together = g.experts(*middle), g.experts(last), normed.count, g.table.together
         if self.biased:
             router, gate_and_up, down = g.with_biases(router), g.with_biases(gate_and_up), g.with_biases(down)
-        return Mixture(self, normed, g.project("scores", routed or normed, router), gate_and_up, down)
+        shared_up: list[Matrix] = []
+        if shared:
+            *names, name = shared_matrices(shared)
+            shared_up, shared_down = g.matrices(*names), g.matrices(name)
+        with together():
+            encoded = g.encoded_for([*one_of_each(gate_and_up), *shared_up, *([] if routed else router)], normed)
+            for_router = g.encoded_for(router, routed, "routed") if routed else encoded
+        with together():
+            scores = g.project("scores", for_router, router)
+            if shared:
+                shared_hidden = g.project("gate and up", encoded, shared_up).gated(shared.gate)
+
+        routes = g.rows("routes", self.chosen * moe.ROUTE_BYTES // 4, tokens)
+        token_of_row = g.rows("token of row", 2, tokens, self.chosen).address
+        groups = g.table.keep(Numbers(self.count * len(moe.Group._fields)))
+        outputs = g.rows("expert outputs", normed.width, tokens, self.chosen)
+        routing = moe.Routing(
+            *(tokens.address, scores.address, scores.stride, routes.address, routes.stride),
+            *(token_of_row, groups.address, groups.count.address, outputs.address, outputs.stride),
+            *(0, 0, normed.width, 0, 0, 0),
+        )
+        with together():
+            if shared:
+                shared_gated = g.encoded_for(shared_down, shared_hidden, "shared")
+            g.run(Label.OTHER, moe.RouteTokens(self.count, self.chosen), routing, tokens, is_light=True)
+        g.run(Label.OTHER, moe.GroupRoutes(self.count, self.chosen), routing, 1, is_light=True)
+        by_expert = g.activations("activations by expert", one_of_each(gate_and_up), tokens, self.chosen)
+        with together():
+            for encoding, copies in by_expert.items():
+                g.copy(encoded[encoding], token_of_row, copies)
+
+        hidden = g.rows(
+            "expert gate and up", sum(matrix.rows for matrix in one_of_each(gate_and_up)), tokens, self.chosen
+        )
+        grouped_matmul(g, by_expert, gate_and_up, hidden, groups)
+        gated = g.encoded_for(one_of_each(down), hidden.gated(self.expert.gate))
+        with together():
+            grouped_matmul(g, gated, down, outputs, groups)
+            if shared:
+                output = g.project("shared output", shared_gated, shared_down)
+                score_at = scores.address + 4 * (scores.width - g.library.isa.tile_rows)  # it has the last tile
+                routing = routing._replace(shared_scores=score_at, shared=output.address, shared_stride=output.stride)
+        return Mixture(routing, self.chosen, tokens)
 
     def tensors(self) -> Shapes:
         biases = {f"{name}.bias": shape[:-1] for name, shape in self._matrices.items() if self.biased}
@@ -89,52 +133,20 @@ class Experts:
 
 @dataclass(frozen=True)
 class Mixture:
-    """The `Branch` of a layer's experts. Tokens are grouped by expert, and each multiplies all its tokens at once."""
+    """The `Branch` of a layer's experts, whose outputs are still to be weighted and summed."""
 
-    experts: Experts
-    normed: Rows
-    scores: Rows
-    gate_and_up: Sequence[ExpertMatrices]
-    down: Sequence[ExpertMatrices]
+    routing: moe.Routing[int]
+    chosen: int
+    count: Count
 
-    @property
-    def count(self) -> Count:
-        return self.normed.count
-
-    def add_to(self, g: Graph, residual: Rows) -> None:
-        self._mix(g, residual, adds=True)
+    def add_to(self, g: Graph, residual: Rows, *, adds: bool = True) -> None:
+        routing = self.routing._replace(residual=residual.address, residual_stride=residual.stride)
+        g.run(Label.OTHER, moe.MixExperts(self.chosen, routing.shared > 0, adds), routing, self.count, is_light=True)
 
     def rows(self, g: Graph) -> Rows:
         """The branch by itself, for a formula that does more with it."""
-        self._mix(g, mixed := g.rows("mixture", self.normed.width, self.count), adds=False)
+        self.add_to(g, mixed := g.rows("mixture", self.routing.width, self.count), adds=False)
         return mixed
-
-    def _mix(self, g: Graph, residual: Rows, *, adds: bool) -> None:
-        tokens, experts, chosen = self.count, self.experts.count, self.experts.chosen
-        routes = g.rows("routes", chosen * moe.ROUTE_BYTES // 4, tokens)
-        token_of_row = g.rows("token of row", 2, tokens, chosen).address
-        groups = g.table.keep(Numbers(experts * len(moe.Group._fields)))
-        outputs = g.rows("expert outputs", residual.width, tokens, chosen)
-        routing = moe.Routing(
-            *(tokens.address, self.scores.address, self.scores.stride, routes.address, routes.stride),
-            *(token_of_row, groups.address, groups.count.address),
-            *(outputs.address, outputs.stride, residual.address, residual.stride, residual.width),
-        )
-
-        def grouped() -> Iterator[Rows]:
-            matrices = [part.matrices[0] for part in self.gate_and_up]
-            for matrix, activations in zip(matrices, g.encoded_for(matrices, self.normed), strict=True):
-                copies = g.activations("activations by expert", matrix, tokens, chosen)
-                g.copy(activations, token_of_row, copies)
-                yield copies
-
-        g.run(Label.OTHER, moe.RouteTokens(experts, chosen), routing, tokens)
-        g.run(Label.OTHER, moe.GroupRoutes(experts, chosen), routing, 1)
-        hidden = g.rows("expert gate and up", sum(part.matrices[0].rows for part in self.gate_and_up), tokens, chosen)
-        grouped_matmul(g, grouped(), self.gate_and_up, hidden, groups)
-        gated = g.encoded_for([part.matrices[0] for part in self.down], hidden.gated(self.experts.expert.gate))
-        grouped_matmul(g, gated, self.down, outputs, groups)
-        g.run(Label.OTHER, moe.MixExperts(chosen, adds), routing, tokens)
 
 
 @dataclass(frozen=True)
@@ -155,14 +167,11 @@ class ExpertsWithShared:
         router_shape = row if keys.tensors.get(tensor_name(SHARED_ROUTER, layer)) == row else row[1:]
         return cls(replace(routed, expert=expert), Dense(keys.width, shared), router_shape)
 
-    def __call__(self, g: Forward, normed: Rows) -> "MixtureWithShared":
-        *gate_and_up, down = self._shared_matrices
-        mixture = self.routed(g, normed, None, SHARED_ROUTER)
-        hidden = g.project("gate and up", normed, g.matrices(*gate_and_up)).gated(self.shared.gate)
-        return MixtureWithShared(mixture, g.project("shared output", hidden, g.matrices(down)))
+    def __call__(self, g: Forward, normed: Rows) -> Mixture:
+        return self.routed(g, normed, shared=self.shared)
 
     def tensors(self) -> Shapes:
-        return self.routed.tensors() | {SHARED_ROUTER: self.router_shape} | self._shared_matrices
+        return self.routed.tensors() | {SHARED_ROUTER: self.router_shape} | shared_matrices(self.shared)
 
     def limits(self) -> dict[str, bool]:
         return self.routed.limits() | self.shared.limits()
@@ -170,53 +179,36 @@ class ExpertsWithShared:
     def buffer_floats(self, widest_row: int) -> int:
         return self.routed.buffer_floats(widest_row) + self.shared.buffer_floats(widest_row) + self.shared.width
 
-    @property
-    def _shared_matrices(self) -> Shapes:
-        return {f"{name}_shexp": shape for name, shape in self.shared.tensors().items()}
+
+def shared_matrices(shared: Dense) -> Shapes:
+    return {f"{name}_shexp": shape for name, shape in shared.tensors().items()}
 
 
-@dataclass(frozen=True)
-class MixtureWithShared:
-    """The `Branch` of `ExpertsWithShared`. The shared expert's score begins the last tile of the router's."""
-
-    mixture: Mixture
-    shared: Rows
-
-    @property
-    def count(self) -> Count:
-        return self.mixture.count
-
-    def add_to(self, g: Graph, residual: Rows) -> None:
-        self.mixture.add_to(g, residual)
-        scores = self.mixture.scores
-        arguments = moe.SharedArguments(
-            *(scores.address + 4 * (scores.width - g.library.isa.tile_rows), scores.stride),
-            *(self.shared.address, self.shared.stride, residual.address, residual.stride, residual.width),
-        )
-        g.run(Label.OTHER, moe.AddSharedExpert(), arguments, self.count)
+def one_of_each(parts: Sequence[ExpertMatrices]) -> list[Matrix]:
+    return [part.matrices[0] for part in parts]
 
 
-def grouped_matmul(
-    g: Graph, inputs: Iterable[Rows], parts: Sequence[ExpertMatrices], target: Rows, groups: Numbers
-) -> None:
+def grouped_matmul(g: Graph, encoded: Encoded, parts: Sequence[ExpertMatrices], target: Rows, groups: Numbers) -> None:
+    """Tokens are grouped by expert, and each multiplies all its tokens at once."""
     column = 0
-    for part, activations in zip(parts, inputs, strict=True):
-        matrix = part.matrices[0]
-        arguments = moe.GroupedMatmulArguments(
-            matmul=g.library.address(matmul_for(g.library, matrix.format, activations.stride)),
-            groups=groups.address,
-            group_count_at=groups.count.address,
-            portions=part.portions.ctypes.data,
-            portions_stride=part.portions.strides[0],
-            tiles=matrix.tiles,
-            workers=g.workers,
-            columns=matrix.columns,
-            activations=activations.address,
-            activation_stride=activations.stride,
-            target=target.address + 4 * column,
-            target_stride=target.stride,
-            biases=0 if part.biases is None else part.biases.ctypes.data,
-        )
-        kernel = moe.GroupedMatmul(has_biases=part.biases is not None)
-        g.run(Label.PRODUCT, kernel, arguments, groups.count, matrix.tiles, (part, activations))
-        column += matrix.rows
+    with g.table.together():
+        for part, matrix in zip(parts, one_of_each(parts), strict=True):
+            activations = encoded[g.encoding(matrix)]
+            arguments = moe.GroupedMatmulArguments(
+                matmul=g.library.address(matmul_for(g.library, matrix.format, activations.stride)),
+                groups=groups.address,
+                group_count_at=groups.count.address,
+                portions=part.portions.ctypes.data,
+                portions_stride=part.portions.strides[0],
+                tiles=matrix.tiles,
+                slices=max(min(g.workers, matrix.tiles // LEAST_SLICE_TILES), 1),
+                columns=matrix.columns,
+                activations=activations.address,
+                activation_stride=activations.stride,
+                target=target.address + 4 * column,
+                target_stride=target.stride,
+                biases=0 if part.biases is None else part.biases.ctypes.data,
+            )
+            kernel = moe.GroupedMatmul(has_biases=part.biases is not None)
+            g.run(Label.PRODUCT, kernel, arguments, groups.count, matrix.tiles, (part, activations))
+            column += matrix.rows

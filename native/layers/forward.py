@@ -30,11 +30,10 @@ def tensor_name(name: str, layer: int | None = None) -> str:
 
 
 class Head(NamedTuple):
-    """The end of a pass. The runner points `arguments` at room for the logits, and sets `runs` if any are wanted."""
+    """The end of a pass. The runner points `arguments` at room for the logits."""
 
     hidden: NDArray[np.float32]
     arguments: NDArray[np.int64]
-    runs: Count
     logit_stride: int
 
 
@@ -106,18 +105,20 @@ class Forward(Graph):
             *(len(places), self.table.keep(np.array(places, np.int64)).ctypes.data),
             *(self.vector(norm).ctypes.data if norm else 0, float_bits(self.epsilon)),
         )
-        self.run(Label.ACTIVATION, GateHeads(mixed.width // len(places), bool(norm)), arguments, mixed.count)
+        self.run(
+            Label.ACTIVATION, GateHeads(mixed.width // len(places), bool(norm)), arguments, mixed.count, is_light=True
+        )
 
     def still_wanted(self, rows: Rows) -> Rows:
         """A mixer calls this once its state is stored. After the last to store any, only wanted rows go on."""
         return self.select("last mixed", rows, self.inputs.output_rows) if self._stores_last else rows
 
     def head(self, normed: Rows, weights: str, scale: float, cap: float) -> Head:
-        hidden, (matrix,), runs = self.as_floats("hidden", normed), self.matrices(weights), Count()
+        hidden, (matrix,) = self.as_floats("hidden", normed), self.matrices(weights)
         sampled = self.select("sampled", hidden, self.inputs.logit_rows).scaled(scale)
         logits = Rows(0, row_stride(4 * matrix.rows), matrix.rows, sampled.count)
-        arguments = self.multiply(sampled, [matrix], logits, adds=False, times=runs, cap=cap)
-        return Head(self.view(hidden), arguments, runs, logits.stride)
+        arguments = self.multiply(sampled, [matrix], logits, adds=False, cap=cap)
+        return Head(self.view(hidden), arguments, logits.stride)
 
 
 class Branch(Protocol):

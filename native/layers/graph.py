@@ -1,7 +1,10 @@
 """Appends operations on rows of floats to a table: look-ups, norms and matmuls."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,16 +12,20 @@ from numpy.typing import NDArray
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES
 from manyslot.native.compiler.library import Kernel, Library
 from manyslot.native.host.memory import reserve
+from manyslot.native.host.shares import token_parts
 from manyslot.native.kernels.delta_net import StateLayout
 from manyslot.native.kernels.matmul.encode import RUN_VALUES, Encode, EncodeArguments, Encoding, Source
-from manyslot.native.kernels.matmul.finish import Finish, FinishedMatmul
 from manyslot.native.kernels.matmul.matmul import MatmulArguments
 from manyslot.native.kernels.matmul.on_amx import matmul_for
+from manyslot.native.kernels.matmul.product import FOLLOWED_TOKENS, Follower, Product, ProductArguments
 from manyslot.native.kernels.rows import CopyRows, DecodeRows, LookUpArguments
-from manyslot.native.runtime.pass_inputs import AttentionWork
-from manyslot.native.runtime.table import Count, Label, Numbers, Table
+from manyslot.native.runtime.attention_work import AttentionWork
+from manyslot.native.runtime.table import Count, Entry, Label, Numbers, Table
 from manyslot.native.runtime.weights import ExpertMatrices, Matrix
 from manyslot.native.settings import LARGEST_PASS_TOKENS
+
+FOLLOWERS = len(MatmulArguments._fields) + ProductArguments._fields.index("followers")
+FOLLOWED_COLUMNS = 256  # the largest block
 
 
 def row_stride(row_bytes: int) -> int:
@@ -57,19 +64,32 @@ class Rows:
     def scaled(self, scale: float) -> "Rows":
         return replace(self, scale=self.scale * scale)
 
+    @property
+    def is_gated(self) -> bool:
+        return self.source not in ("plain", "normed")
+
     def add_to(self, g: "Graph", residual: "Rows") -> None:
         g.encode(self, Encoding(), residual, adds=True)
 
 
 Reads = tuple[Matrix | ExpertMatrices | AttentionWork | StateLayout, Rows]
+Encoded = dict[Encoding, Rows]  # the same rows, as different formats multiply them
+
+
+class Produced(NamedTuple):
+    """A matmul that may still get followers."""
+
+    entry: Entry
+    columns: range  # the first of each of its tiles
 
 
 class Graph:
     def __init__(self, library: Library, most_tokens: int, widest_row: int, workers: int) -> None:
         assert most_tokens <= LARGEST_PASS_TOKENS, "the matmul has room for no more"
-        self.table, self.library, self.workers = Table(), library, workers
+        self.table, self.library, self.workers = Table(workers), library, workers
         self._most_tokens, self._widest_row = most_tokens, widest_row
         self._buffers: dict[tuple[str, int, int], NDArray[np.uint8]] = {}
+        self._produced: dict[int, tuple[list[Entry], list[Produced]]] = {}  # by their target: their phase, and they
 
     def run(
         self,
@@ -77,11 +97,39 @@ class Graph:
         kernel: Kernel,
         arguments: Sequence[int],
         count: Count | int,
-        each: int = 1,
+        each: int | tuple[int, ...] = 1,
         reads: Reads | None = None,
-    ) -> NDArray[np.int64]:
+        *,
+        is_light: bool = False,
+    ) -> Entry:
         """`reads` is what a costly operation streams from memory, and for which rows. `manyslot plan` prices it."""
-        return self.table.add(label, self.library.address(kernel), arguments, count, each)
+        return self.table.add(label, self.library.address(kernel), arguments, count, each, is_light=is_light)
+
+    def follow(
+        self, rows: Rows, kernel: Kernel, followers: Sequence[tuple[Sequence[int], int]], served: Callable[[int], int]
+    ) -> bool:
+        """For few tokens, has the matmuls that have just given `rows` run `kernel` too. Returns whether they will.
+
+        A follower has arguments and a `Follower.place`. `served` says which one needs the tile that starts at a column.
+        """
+        phase, matmuls = self._produced.pop(rows.address, (None, []))
+        if phase is not next(filter(None, reversed(self.table.phases)), None) or not matmuls:
+            return False
+        lines = self.table.keep(np.zeros((len(followers) + 1, CACHE_LINE_BYTES // 8), np.int64))
+        first = lines.ctypes.data + -lines.ctypes.data % CACHE_LINE_BYTES
+        records = lines.reshape(-1)[(first - lines.ctypes.data) // 8 :]
+        awaited = Counter(served(column) for matmul in matmuls for column in matmul.columns)
+        for index, (arguments, place) in enumerate(followers):
+            record = Follower(0, awaited[index], self.library.address(kernel), self.table.constant(arguments), place)
+            records[index * lines.shape[1] :][: len(record)] = record
+        for entry, columns in matmuls:
+            addresses = np.array([first + served(column) * CACHE_LINE_BYTES for column in columns], np.int64)
+            entry.arguments[FOLLOWERS] = self.table.keep(addresses).ctypes.data
+        return True
+
+    def unless_followed(self, each: int) -> tuple[int, ...]:
+        """The tiles, by the count of tokens, of an operation that followers run for few of them."""
+        return tuple(tokens * each * (tokens > FOLLOWED_TOKENS) for tokens in range(self._most_tokens + 1))
 
     def rows(self, name: str, width: int, count: Count, each: int = 1) -> Rows:
         """Layers share the buffer of a name."""
@@ -106,7 +154,7 @@ class Graph:
         arguments = LookUpArguments(
             matrix.portions.ctypes.data, 0, tokens.address, rows.width, rows.address, rows.stride
         )
-        self.run(Label.OTHER, DecodeRows(matrix.format), arguments, rows.count)
+        self.run(Label.OTHER, DecodeRows(matrix.format), arguments, rows.count, is_light=True)
 
     def select(self, name: str, rows: Rows, indices: Numbers) -> Rows:
         chosen = self.rows(name, rows.width, indices.count)
@@ -115,7 +163,7 @@ class Graph:
 
     def copy(self, rows: Rows, indices: int, target: Rows) -> None:
         arguments = LookUpArguments(rows.address, rows.stride, indices, rows.width, target.address, target.stride)
-        self.run(Label.OTHER, CopyRows(), arguments, target.count, target.each)
+        self.run(Label.OTHER, CopyRows(), arguments, target.count, target.each, is_light=True)
 
     def as_floats(self, name: str, rows: Rows) -> Rows:
         floats = self.rows(name, rows.width, rows.count)
@@ -125,58 +173,78 @@ class Graph:
     def encode(self, rows: Rows, encoding: Encoding, target: Rows, *, adds: bool = False) -> None:
         arguments = EncodeArguments(
             *(rows.address, rows.stride, rows.width, target.address, target.stride),
-            *(rows.norm_weights, float_bits(rows.epsilon), float_bits(rows.scale)),
+            *(rows.norm_weights, float_bits(rows.epsilon), float_bits(rows.scale), rows.width),
         )
-        label = Label.NORM if rows.source == "normed" else Label.ACTIVATION
-        self.run(label, Encode(rows.source, encoding, adds), arguments, rows.count, rows.each)
 
-    def activations(self, name: str, matrix: Matrix, count: Count, each: int) -> Rows:
-        """Room for rows as `matrix` multiplies them, measured in whole runs of floats so that they can be copied."""
-        encoding = Encoding.for_weights(matrix.format, self.library.isa)
-        widest, used = (
-            -(-encoding.row_bytes(values) // (4 * RUN_VALUES)) * RUN_VALUES
-            for values in (self._widest_row, matrix.columns)
-        )
-        # One stride for all widths, since each stride is another kernel to compile.
-        return replace(self.rows(name, widest, count, each), width=used)
+        def from_column(first: int) -> EncodeArguments[int]:
+            source, values = rows.address + 4 * first, min(FOLLOWED_COLUMNS, rows.width - first)
+            return arguments._replace(source=source, values=values, target=target.address + encoding.row_bytes(first))
 
-    def encoded_for(self, matrices: Sequence[Matrix], rows: Rows) -> Iterator[Rows]:
-        """Each lasts until the next."""
-        encoded = None
-        for matrix in matrices:
-            activations = self.activations("activations", matrix, rows.count, rows.each)
-            if (encoding := Encoding.for_weights(matrix.format, self.library.isa)) != encoded:
-                self.encode(rows, encoded := encoding, activations)
-            yield activations
+        kernel, label = Encode(rows.source, encoding, adds), Label.NORM if rows.source == "normed" else Label.ACTIVATION
+        blocks = [(from_column(first), 0) for first in range(0, rows.width, FOLLOWED_COLUMNS) if rows.is_gated]
+        if blocks and self.follow(rows, kernel, blocks, lambda column: column % rows.width // FOLLOWED_COLUMNS):
+            self.run(label, kernel, arguments, rows.count, self.unless_followed(1))
+        else:
+            self.run(label, kernel, arguments, rows.count, rows.each, is_light=True)
 
-    def project(self, name: str, rows: Rows, matrices: Sequence[Matrix]) -> Rows:
+    def encoding(self, matrix: Matrix) -> Encoding:
+        return Encoding.for_weights(matrix.format, self.library.isa)
+
+    def activations(self, name: str, matrices: Sequence[Matrix], count: Count, each: int) -> Encoded:
+        """Room for rows as the matrices multiply them, measured in whole runs of floats so that they can be copied."""
+        room = {}
+        for index, encoding in enumerate(dict.fromkeys(map(self.encoding, matrices))):
+            widest, used = (
+                -(-encoding.row_bytes(values) // (4 * RUN_VALUES)) * RUN_VALUES
+                for values in (self._widest_row, matrices[0].columns)
+            )
+            # One stride for all widths, since each stride is another kernel to compile.
+            room[encoding] = replace(self.rows(f"{name} {index}", widest, count, each), width=used)
+        return room
+
+    def encoded_for(self, matrices: Sequence[Matrix], rows: Rows, name: str = "activations") -> Encoded:
+        """They last until the next call with that name. Gated rows are encoded while others are still being read."""
+        encoded = self.activations(f"gated {name}" if rows.is_gated else name, matrices, rows.count, rows.each)
+        with self.table.together():
+            for encoding, activations in encoded.items():
+                self.encode(rows, encoding, activations)
+        return encoded
+
+    def project(self, name: str, rows: Rows | Encoded, matrices: Sequence[Matrix]) -> Rows:
         """The matrices' outputs, side by side."""
-        target = self.rows(name, sum(matrix.rows for matrix in matrices), rows.count)
+        count = (rows if isinstance(rows, Rows) else rows[self.encoding(matrices[0])]).count
+        target = self.rows(name, sum(matrix.rows for matrix in matrices), count)
         self.multiply(rows, matrices, target, adds=False)
         return target
 
     def multiply(
-        self,
-        rows: Rows,
-        matrices: Sequence[Matrix],
-        target: Rows,
-        *,
-        adds: bool,
-        times: Count | int = 1,
-        cap: float = 0.0,
+        self, rows: Rows | Encoded, matrices: Sequence[Matrix], target: Rows, *, adds: bool, cap: float = 0.0
     ) -> NDArray[np.int64]:
-        """Returns the last matmul's arguments. `times` is 0 or 1. A `cap` bounds the outputs softly."""
-        column = 0
-        for matrix, activations in zip(matrices, self.encoded_for(matrices, rows), strict=True):
-            place = target.address + 4 * column, target.stride
-            arguments: tuple[int, ...] = MatmulArguments(
-                matrix.portions.ctypes.data, matrix.columns, activations.address, rows.count.address, *place, adds
-            )
-            kernel = matmul_for(self.library, matrix.format, activations.stride)
-            if matrix.biases is not None or cap:
+        """Returns the last matmul's arguments. A `cap` bounds the outputs softly."""
+        encoded = self.encoded_for(matrices, rows) if isinstance(rows, Rows) else rows
+        isa, tiles, column, produced = self.library.isa, sum(matrix.tiles for matrix in matrices), 0, []
+        # Followers count whole tiles.
+        parts = [0] + [
+            1 if n <= FOLLOWED_TOKENS else token_parts(tiles, n, self.workers) for n in range(1, self._most_tokens + 1)
+        ]
+        with self.table.together():
+            for matrix in matrices:
+                activations, place = encoded[self.encoding(matrix)], (target.address + 4 * column, target.stride)
+                count, matmul = activations.count, matmul_for(self.library, matrix.format, activations.stride)
+                kernel = Product("bias" if matrix.biases is not None else "cap" if cap else "none")
                 operand = float_bits(cap) if matrix.biases is None else matrix.biases.ctypes.data
-                arguments += Finish(self.library.address(kernel), operand)
-                kernel = FinishedMatmul("cap" if matrix.biases is None else "bias")
-            stored = self.run(Label.PRODUCT, kernel, arguments, times, matrix.tiles, (matrix, activations))
-            column += matrix.rows
-        return stored
+                arguments = (
+                    *MatmulArguments(
+                        matrix.portions.ctypes.data, matrix.columns, activations.address, count.address, *place, adds
+                    ),
+                    *ProductArguments(
+                        self.library.address(matmul), activations.stride, self.table.constant(parts), operand, 0
+                    ),
+                )
+                by_count = tuple(matrix.tiles * each for each in parts)
+                entry = self.run(Label.PRODUCT, kernel, arguments, count, by_count, (matrix, activations))
+                entry.streams = partial(matrix.first_streams, matrix.format.striping(isa))
+                produced.append(Produced(entry, range(column, column + matrix.rows, isa.tile_rows)))
+                column += matrix.rows
+        self._produced[target.address] = self.table.phases[-1], produced
+        return entry.arguments

@@ -25,7 +25,6 @@ class Passes:
         for spans in passes(plan, self.graph.inputs.most_tokens):
             logit_rows, hidden_rows = self._write(spans)
             self._head.arguments[HEAD_TARGET] = logits_at
-            self._head.runs.set(logit_rows > 0)
             self._workers.run(self.graph.table)
             logits_at += logit_rows * self._head.logit_stride
             if hidden_rows:

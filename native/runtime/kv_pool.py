@@ -3,13 +3,13 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.native.host.memory import reserve
-from manyslot.native.host.shares import node_heads
+from manyslot.native.host.memory import HUGE_PAGE_BYTES, reserve
+from manyslot.native.host.shares import head_teams, node_workers
 from manyslot.native.kernels.attention.kv_layout import KvLayout
 from manyslot.native.kernels.portions import Portion
 from manyslot.native.runtime.workers import Workers
@@ -29,16 +29,21 @@ def page_stride(layouts: Collection[KvLayout]) -> int:
 
 
 class KvPool:
-    """Each node holds its own KV heads of every page. A page has every layer, so memory is committed page by page."""
+    """Each team of nodes holds its own KV heads of every page. A page has every layer, so it is committed at once."""
 
     def __init__(self, layouts: Mapping[int, KvLayout], pages: int, workers: Workers, window_tokens: int = 0) -> None:
         """`layouts` has the layers that store KV, by their numbers. With `window_tokens`, this is a `WindowPool`."""
         self.window_tokens = window_tokens
         self.layouts, self.pages, self._workers, self._touched_pages = layouts, pages, workers, 0
         self.page_bytes = sum(layout.heads * layout.head_bytes for layout in layouts.values())
+        self._nodes = len(node_workers(workers.seats))
+        count = min([self._nodes, *(layout.heads for layout in layouts.values())])
+        self.teams = {number: head_teams(layout.heads, count, workers.seats) for number, layout in layouts.items()}
         self.parts: list[NDArray[np.uint8]] = []
+        self._part_nodes = [team.nodes for team in next(iter(self.teams.values()))]
         portions, columns = [], []
-        for heads in zip(*(node_heads(layout.heads, workers.seats) for layout in layouts.values()), strict=True):
+        for teams in zip(*self.teams.values(), strict=True):
+            heads = [team.heads for team in teams]
             held = [replace(layout, heads=len(own)) for layout, own in zip(layouts.values(), heads, strict=True)]
             stride = page_stride(held)
             self.parts.append(part := reserve(pages * stride).reshape(pages, stride))
@@ -54,9 +59,18 @@ class KvPool:
 
     def commit(self, pages: int) -> None:
         """Before the first `pages` are written, since a worker from another node might be the first to write."""
-        if pages > self._touched_pages:
-            self._workers.touch([part[self._touched_pages : pages].reshape(-1) for part in self.parts])
-            self._touched_pages = pages
+        if pages <= self._touched_pages:
+            return
+        regions: list[list[NDArray[np.uint8]]] = [[] for _ in range(self._nodes)]
+        for part, nodes in zip(self.parts, self._part_nodes, strict=True):
+            memory, start, end = part.reshape(-1), self._touched_pages * part.shape[1], pages * part.shape[1]
+            turn_bytes = HUGE_PAGE_BYTES if len(nodes) > 1 else end
+            for turn in range(start // turn_bytes, -(-end // turn_bytes)):
+                own = memory[max(start, turn * turn_bytes) : min(end, (turn + 1) * turn_bytes)]
+                regions[nodes[turn % len(nodes)]].append(own)
+        for one_each in zip_longest(*regions, fillvalue=memory[:0]):
+            self._workers.touch(one_each)
+        self._touched_pages = pages
 
     def read(self, page: int) -> bytes:
         """Layer by layer, then head by head, however the heads are spread over nodes."""

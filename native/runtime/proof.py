@@ -73,7 +73,7 @@ class Product:
         self._run(Repack(self.weights), repack, self.tiles)
         self.activations = reserve(tokens * ACTIVATION_STRIDE, huge_pages=False)
         source, target = (floats.ctypes.data, floats[0].nbytes), (self.activations.ctypes.data, ACTIVATION_STRIDE)
-        encode = EncodeArguments(*source, self._columns, *target, 0, 0, int(np.float32(1).view(np.int32)))
+        encode = EncodeArguments(*source, self._columns, *target, 0, 0, int(np.float32(1).view(np.int32)), 0)
         self._run(Encode("plain", Encoding.for_weights(self.weights, library.isa), False), encode, tokens)
         self._outputs = reserve(4 * tokens * rows, huge_pages=False).view(np.float32).reshape(tokens, rows)
 

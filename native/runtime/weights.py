@@ -18,7 +18,7 @@ from manyslot.native.host.memory import reserve
 from manyslot.native.host.shares import node_tiles
 from manyslot.native.kernels.matmul.description import Format
 from manyslot.native.kernels.matmul.formats import FORMATS
-from manyslot.native.kernels.matmul.stripes import STRIPES
+from manyslot.native.kernels.matmul.stripes import STRIPES, Striping
 from manyslot.native.kernels.portions import Portion
 from manyslot.native.kernels.rows import Repack, RepackArguments
 from manyslot.native.runtime.decoding import decode
@@ -27,6 +27,7 @@ from manyslot.native.runtime.workers import Workers
 log = logging.getLogger(__name__)
 STAGING_BYTES = 4 << 20
 PROGRESS_SECONDS = 2.0
+READ_AHEAD_BYTES = 256 << 10  # half of a small L2
 ROUTER_INPUT_SCALE = "ffn_gate_inp.scale"  # despite its name, Gemma 4's norm before the router
 
 
@@ -40,6 +41,16 @@ class Matrix:
     parts: list[NDArray[np.uint8]]  # one per node
     portions: NDArray[np.int64]  # the same, for kernels
     biases: NDArray[np.float32] | None = None  # one for each row
+
+    def first_streams(self, striping: Striping, tiles: range) -> list[tuple[int, int]]:
+        """Where each stream of these tiles' weights starts, and how far it is worth fetching ahead."""
+        first, end, address, _ = next(portion for portion in self.portions.tolist() if tiles.start < portion[1])
+        blocks = self.columns // self.format.block_values
+        wanted = min(len(tiles) * blocks, READ_AHEAD_BYTES // (striping.block_bytes * striping.tile_rows))
+        distance, skipped = (end - first) * blocks * striping.stripe_bytes, (tiles.start - first) * blocks
+        sizes = enumerate([striping.stripe_bytes] * STRIPES + [striping.rest_bytes])
+        starts = ((address + index * distance + skipped * size, size) for index, size in sizes)
+        return [(start, start + wanted * size) for start, size in starts]
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ from manyslot.native.runtime.table import Count, Label, Table
 
 log = logging.getLogger(__name__)
 LEAF_WORKERS = 8  # that share a counter of finished tiles
+# The long spin outlasts any pause between two steps. Under a quota, spinning would use up the time for work.
+BRIEF_SPIN_SECONDS, LONG_SPIN_SECONDS = 0.0005, 0.05
 KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
@@ -43,19 +45,25 @@ def counters_and_visits(seats: Sequence[Seat]) -> tuple[NDArray[np.int64], NDArr
     for counter, group in zip(counters, groups, strict=True):
         counter[: len(loop.Counter._fields)] = loop.Counter(0, group.start, group.stop, innermost[group.start])
         innermost[group.start : group.stop] = [counter.ctypes.data] * len(group)
-    owners = np.array([visiting_order(worker, seats) for worker in range(len(seats))], np.int64)
+    owners = np.full((len(seats), len(seats) + 1), loop.NO_MORE_VISITS, np.int64)
+    for worker, own in enumerate(owners):
+        order = visiting_order(worker, seats)
+        own[: len(order)] = order
     return counters, np.stack(loop.Visit(owners, np.array(innermost, np.int64)[owners]), axis=-1)
 
 
 class Workers:
     """Each seat gets one worker. Only one thread may call in at a time."""
 
-    def __init__(self, library: Library, seats: Sequence[Seat]) -> None:
+    def __init__(self, library: Library, seats: Sequence[Seat], spin_seconds: float = BRIEF_SPIN_SECONDS) -> None:
         self.seats, self.count, self.busy_seconds = seats, len(seats), 0.0
         self._library, self._nodes = library, node_workers(seats)
         self._control = reserve(loop.FIRST_WORKER_AT + self.count * loop.WORKER_BYTES, huge_pages=False).view(np.int64)
         counters, visits = counters_and_visits(seats)
         self._control[loop.WORKERS_AT // 8], self._control[loop.VISITS_AT // 8] = self.count, visits.ctypes.data
+        self._control[loop.SPIN_NS_AT // 8] = spin_seconds * 1e9
+        self._records = self._control[loop.FIRST_WORKER_AT // 8 :].reshape(self.count, -1)
+        self._tables: set[Table] = set()  # a late worker may still read ahead from one
         self._address, self._profiled_seconds = self._control.ctypes.data, 0.0
         self._loop = KERNEL(library.address(loop.WorkerLoop()))
         self._single, self._single_tiles = np.zeros((3, len(loop.Operation._fields)), np.int64), Count()
@@ -67,12 +75,14 @@ class Workers:
         for thread in threads:
             thread.start()
         caller = threading.get_native_id(), os.sched_getaffinity(0)
-        self.close = weakref.finalize(self, stop, self._control, self._loop, threads, caller, library, counters, visits)
+        in_use = library, counters, visits, self._tables
+        self.close = weakref.finalize(self, stop, self._control, self._loop, threads, caller, *in_use)
         thread_ids = [0, *(thread.native_id or 0 for thread in threads)]
         if not all([pin(thread_id, seat.cpu) for thread_id, seat in zip(thread_ids, seats, strict=True)]):
             log.warning("Workers cannot be pinned to their CPUs here. They run unpinned, which may be slower.")
 
     def run(self, table: Table) -> None:
+        self._tables.add(table)
         self._run(table.address)
 
     def run_tiles(self, kernel: int, arguments: NDArray[np.int64], tiles: int) -> None:
@@ -82,17 +92,17 @@ class Workers:
 
     def touch(self, regions: Sequence[NDArray[np.uint8]]) -> None:
         """Commits one unused region per node from that node's own workers. Linux then puts it in that node's memory."""
-        bounds = [
-            (region.ctypes.data + (part := share(len(region), range(index, index + 1), len(node))).start, len(part))
-            for region, node in zip(regions, self._nodes, strict=True)
-            for index in range(len(node))
-        ]
+        bounds = []
+        for region, node in zip(regions, self._nodes, strict=True):
+            start = region.ctypes.data
+            parts = (share(len(region), range(index, index + 1), len(node)) for index in range(len(node)))
+            bounds += [(start + part.start, len(part)) for part in parts]
         tiles = self.count + loop.NO_STEALING * (len(self._nodes) > 1)  # on one node, any worker will do
         self._run_single(self._library.address(Touch()), np.array(bounds, np.int64), tiles)
 
     def _run_single(self, kernel: int, arguments: NDArray[np.int64], tiles: int) -> None:
         self._single_tiles.set(tiles)
-        self._single[1] = loop.Operation(kernel, arguments.ctypes.data, self._single_tiles.address, 1, Label.OTHER)
+        self._single[1] = loop.Operation(kernel, arguments.ctypes.data, self._single_tiles.address, light_tiles=1)
         self._run(self._single_address)
 
     def _run(self, table_address: int) -> None:
@@ -105,9 +115,14 @@ class Workers:
         """Changes with every tile that a worker claims. Any thread may ask."""
         return bytes(self._control)
 
+    @property
+    def sleeps(self) -> int:
+        """How often a worker has fallen asleep."""
+        return int(self._records[:, loop.SLEEPS_AT // 8].sum())
+
     def profile(self) -> dict[str, float]:
         """The mean seconds that a worker spent under each label, and waiting within a run, since the last call."""
-        spent_ns = self._control[loop.FIRST_WORKER_AT // 8 :].reshape(self.count, -1)[:, -loop.LABELS :]
+        spent_ns = self._records[:, -loop.LABELS :]
         seconds = {label.name.lower(): float(spent_ns[:, label].mean()) / 1e9 for label in Label}
         seconds["waiting"] = self.busy_seconds - self._profiled_seconds - sum(seconds.values())
         spent_ns[:], self._profiled_seconds = 0, self.busy_seconds

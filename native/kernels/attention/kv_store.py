@@ -17,7 +17,7 @@ from manyslot.native.kernels.attention.codes import (
 )
 from manyslot.native.kernels.attention.kv_layout import SUBPAGE_TOKENS, CacheType, KvLayout
 from manyslot.native.kernels.maths import float_of, inverse_rms
-from manyslot.native.kernels.portions import head_tile
+from manyslot.native.kernels.portions import find_portion
 from manyslot.slots.runner import PAGE_TOKENS
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class StoreArguments(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True)
 class StoreKv:
-    """A tile is a token's KV head. Bias, norm and RoPE work in place, and queries take on attention's scale."""
+    """A tile is a KV head's token. Bias, norm and RoPE work in place, and queries take on attention's scale."""
 
     layout: KvLayout
     partner_distance: int
@@ -57,12 +57,14 @@ class StoreKv:
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: StoreArguments[Value] = e.fields(arguments, StoreArguments)
         layout, vector_bytes = self.layout, 4 * self.layout.head_size
-        token, head, first_page, page_stride = head_tile(
-            e, a.portions, tile, e.load(a.token_count_at), layout.head_bytes
-        )
+        tokens = e.load(a.token_count_at)
+        head, token = tile // tokens, tile % tokens
+        portion = find_portion(e, a.portions, head)
         position = e.load(a.positions + token * 8)
         rotation, row, head_at = a.rotations + position * (2 * vector_bytes), token * a.stride, head * vector_bytes
-        page = first_page + e.load(a.pages + token * 8) * page_stride
+        page = (
+            portion.address + (head - portion.first) * layout.head_bytes + e.load(a.pages + token * 8) * portion.detail
+        )
         subpage = page + position % PAGE_TOKENS // SUBPAGE_TOKENS * layout.subpage_bytes
         if self.has_kv:  # A key touches every line of its subpage's keys, and stores alone would miss one at a time.
             with e.loop(0, layout.values_at, CACHE_LINE_BYTES) as line:

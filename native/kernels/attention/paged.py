@@ -27,6 +27,7 @@ from manyslot.slots.runner import PAGE_TOKENS
 
 T = TypeVar("T")
 FOLDS_ITS_OWN, SHARED = -1, -2
+NO_WHOLE = -1
 
 
 class QueryChunk(NamedTuple, Generic[T]):
@@ -38,7 +39,8 @@ class QueryChunk(NamedTuple, Generic[T]):
     page_table: T  # where its pages start among the page tables
     first_segment: T
     end_segment: T
-    first_result: T  # where its tokens' results wait for `FoldSegments`, or FOLDS_ITS_OWN, or SHARED
+    first_result: T  # where its tokens' results wait to be folded, or FOLDS_ITS_OWN, or SHARED
+    whole: T  # the chunk that it is a piece of, if the piece that ends last is to fold that, or else NO_WHOLE
 
 
 class Sharer(NamedTuple, Generic[T]):
@@ -55,6 +57,8 @@ CHUNK_BYTES, SHARER_BYTES = 8 * len(QueryChunk._fields), 8 * len(Sharer._fields)
 class AttentionArguments(NamedTuple, Generic[T]):
     chunks: T
     chunk_count_at: T
+    wholes: T
+    arrivals: T  # a cache line for each whole's head, which counts its finished segments
     sharers_at: T  # holds their address
     page_tables_at: T  # holds their address
     queries: T
@@ -135,6 +139,20 @@ class Tile:
         for at, kind in [(size + 4, F32), *((at, isa.floats) for at in range(0, size, 4 * isa.lanes))]:
             e.store(total + at, isa.fma(e.load(result + at, kind), add, e.load(total + at, kind) * keep))
 
+    def fold_waiting_results(self, has_sinks: bool) -> None:
+        e, segments, total = (
+            self.e,
+            (self.chunk.first_segment, self.chunk.end_segment),
+            self.e.stack(result_bytes(self.layout)),
+        )
+        with e.loop(0, self.rows) as row:
+            with e.loop(*segments) as segment:
+                self.prefetch_result(self.waiting_result(row, segment), to_write=False)
+            self.clear(total, row, has_sinks)
+            with e.loop(*segments) as segment:
+                self.fold(total, self.waiting_result(row, segment))
+            self.finish(total, row)
+
     def finish(self, total: Value, row: Value) -> None:
         e, size = self.e, 4 * self.layout.head_size
         inverse = e.constant(1, F32) / e.load(total + (size + 4), F32)
@@ -185,6 +203,12 @@ class Attention:
                 first.set(first.get() + count)
         with e.loop(0, t.rows.where(folds, 0)) as row:
             t.finish(totals + row * size, row)
+        with e.when(t.chunk.whole > NO_WHOLE):
+            piece, t.chunk = t.chunk, e.fields(t.a.wholes + t.chunk.whole * CHUNK_BYTES, QueryChunk)
+            counter_at = t.a.arrivals + (piece.whole * layout.heads + t.kv.head) * CACHE_LINE_BYTES
+            done, awaited = (chunk.end_segment - chunk.first_segment for chunk in (piece, t.chunk))
+            with e.when_last(counter_at, done, awaited):
+                t.fold_waiting_results(self.has_sinks)
 
     def _sweep(self, e: Emitter, isa: Isa, round: Round[Value]) -> None:
         def call(step: Callable[..., None], *count: int) -> None:
@@ -202,17 +226,10 @@ class Attention:
 
 @dataclass(frozen=True)
 class FoldSegments:
-    """Finishes the chunks whose segments were spread over the workers."""
+    """Finishes the chunks that have pieces in common. The last of those would have to fold them all, alone."""
 
     layout: KvLayout
     has_sinks: bool = False
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
-        t, total = Tile(e, isa, self.layout, arguments, tile), e.stack(result_bytes(self.layout))
-        with e.loop(0, t.rows) as row:
-            with e.loop(t.chunk.first_segment, t.chunk.end_segment) as segment:
-                t.prefetch_result(t.waiting_result(row, segment), to_write=False)
-            t.clear(total, row, self.has_sinks)
-            with e.loop(t.chunk.first_segment, t.chunk.end_segment) as segment:
-                t.fold(total, t.waiting_result(row, segment))
-            t.finish(total, row)
+        Tile(e, isa, self.layout, arguments, tile).fold_waiting_results(self.has_sinks)

@@ -72,6 +72,7 @@ class EncodeArguments(NamedTuple, Generic[T]):
     norm_weights: T
     epsilon_bits: T
     scale_bits: T
+    operand_column: T  # how far a gate's operand lies after it
 
 
 Source = Literal["plain", "normed", "silu", "gelu", "clamped"]
@@ -120,9 +121,9 @@ class Encode:
         if self.source == "plain":
             return plain
         if self.source == "clamped":
-            return lambda column: clamped_gate(isa, plain(column), plain(column + a.values))
+            return lambda column: clamped_gate(isa, plain(column), plain(column + a.operand_column))
         if gate := GATES.get(self.source):
-            return lambda column: gate(isa, plain(column)) * plain(column + a.values)
+            return lambda column: gate(isa, plain(column)) * plain(column + a.operand_column)
         inverse = inverse_rms(e, isa, row, a.values, RUN_VALUES, float_of(a.epsilon_bits))
         return lambda column: plain(column) * inverse * e.load(a.norm_weights + column * 4, RUN)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from manyslot.bench.random_model import write_random_model
-from manyslot.native.runtime import pass_inputs
+from manyslot.native.runtime import attention_work
 from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.runner import PAGE_TOKENS, Span
 from tests.support.instruction_sets import ISAS_OF_FAMILIES
@@ -76,5 +76,5 @@ def test_a_shared_prefix_is_read_once_and_gives_the_same_bits(tmp_path, monkeypa
         # Segment 0 is read for two tiles of sharers and for the stranger. The fifth branch has a chunk on either side
         # of position 768, and the earlier one ends in its third segment.
         assert reads_of_first_segments(runner) == [2 + 1, 2 + 2, 2 + 2]
-        monkeypatch.setattr(pass_inputs, "WAITING_RESULTS", 30)  # room for only some of them
+        monkeypatch.setattr(attention_work, "WAITING_RESULTS", 30)  # room for only some of them
         assert np.array_equal(runner.run(step).logits, expected)

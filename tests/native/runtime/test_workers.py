@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from manyslot.native.compiler.library import Library
-from manyslot.native.host.shares import Seat, node_heads, node_tiles, visiting_order
+from manyslot.native.host.shares import Seat, head_teams, node_tiles, visiting_order
 from manyslot.native.kernels.worker_loop import NO_STEALING
 from manyslot.native.runtime.table import Label, Table
 from manyslot.native.runtime.workers import KERNEL, Workers
@@ -19,7 +19,7 @@ def run_logged(seats, tile_counts, runs):
     calls, table = [], Table()
     kernel = KERNEL(lambda arguments, tile, worker: calls.append((operations[arguments], tile, worker)))
     address = np.frombuffer(kernel, np.int64)[0]
-    operations = {table.add(Label.OTHER, address, [0], n).ctypes.data: index for index, n in enumerate(tile_counts)}
+    operations = {table.add(Label.OTHER, address, [0], n).arguments.ctypes.data: index for index, n in enumerate(tile_counts)}
     with closing(Workers(Library(), seats)) as workers:
         for _ in range(runs):
             workers.run(table)
@@ -44,8 +44,8 @@ def test_a_worker_steals_from_its_group_then_its_node_then_the_rest():
     assert visiting_order(3, SEATS) == [3, 4, 2, 0, 1, 5, 6, 7]
 
 
-@pytest.mark.parametrize("split", [node_tiles, node_heads])
-def test_nodes_hold_everything_once_in_proportion_to_their_workers(split):
+def test_nodes_hold_every_tile_once_in_proportion_to_their_workers():
     for count in range(40):
-        assert [index for part in split(count, SEATS) for index in part] == list(range(count))
-    assert [len(part) for part in split(16, SEATS)] == [10, 2, 4]
+        assert [index for part in node_tiles(count, SEATS) for index in part] == list(range(count))
+    assert [len(part) for part in node_tiles(16, SEATS)] == [10, 2, 4]
+    assert [len(team.heads) for team in head_teams(16, 3, SEATS)] == [10, 2, 4]
