@@ -197,9 +197,15 @@ class Lifecycle:
         if listener.family == socket.AF_UNIX:
             target = f"--unix-socket {listener.getsockname()} {self._listeners.scheme}://localhost{config.api_prefix}"
         key = ' -H "Authorization: Bearer $LLAMA_API_KEY"' if self._middleware.keys else ""
+        sizes = f"a pool of {pool_tokens:,} tokens, {service.context_tokens:,} for one request"
+        route, body = "completion", '{"prompt": "The capital of France is", "n_predict": 32}'
+        if service.model.is_encoder:
+            sizes = f"{service.context_tokens:,} tokens for one input"
+            route, body = "v1/embeddings", '{"input": ["Paris is in France.", "Cats purr."]}'
+        if service.model.ranks:
+            route, body = "v1/rerank", '{"query": "Where is Paris?", "documents": ["Cats purr.", "It is in France."]}'
         announce(
             config,
-            f"Serving {service.model.name} at {url} ({service.usable_slots} slots, a pool of {pool_tokens:,} tokens, "
-            f"{service.context_tokens:,} for one request). Try:\n"
-            f"""  curl {target}/completion{key} -d '{{"prompt": "The capital of France is", "n_predict": 32}}'""",
+            f"Serving {service.model.name} at {url} ({service.usable_slots} slots, {sizes}). Try:\n"
+            f"  curl {target}/{route}{key} -d '{body}'",
         )

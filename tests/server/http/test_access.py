@@ -19,7 +19,7 @@ from manyslot.server.api.app import create_app
 from manyslot.server.flags.config import Config
 from tests.server.talk import PARROT, ROOT, connect, parrot_server
 
-OPEN = {("GET", path) for path in ("/", "/index.html", "/health", "/v1/health")}
+OPEN = {("GET", path) for path in ("/", "/index.html", "/page/{name}", "/health", "/v1/health")}
 KEY = {"authorization": "Bearer one"}
 
 
