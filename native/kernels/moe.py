@@ -1,6 +1,7 @@
 """The kernels of a MoE layer. A token's experts, and the order of their sum, depend on that token alone."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
 from manyslot.native.compiler.emitter import Emitter
@@ -169,6 +170,12 @@ class GroupedMatmul:
         e.call_address(a.matmul, matmul_at, own_tile := first + within % (end - first), e.parameters[2])
         if self.has_biases:
             add_biases(e, isa, matmul, own_tile, a.biases + group.expert * a.tiles * (4 * isa.tile_rows))
+
+
+def grouped_tiles(tiles: int, slices: int, groups: int) -> list[tuple[int, int]]:
+    """Lists the group, and the tile of its matrix, for each tile of a `GroupedMatmul`."""
+    edges = [tiles * index // slices for index in range(slices + 1)]
+    return [(group, tile) for first, end in pairwise(edges) for group in range(groups) for tile in range(first, end)]
 
 
 @dataclass(frozen=True)

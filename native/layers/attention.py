@@ -11,6 +11,7 @@ from manyslot.native.kernels.attention import paged
 from manyslot.native.kernels.attention.codes import CHUNK_VALUES
 from manyslot.native.kernels.attention.kv_layout import CACHE_TYPES, KvLayout
 from manyslot.native.kernels.attention.kv_store import StoreArguments, StoreKv
+from manyslot.native.layers.followers import Parts
 from manyslot.native.layers.forward import Forward, Projection, Shapes, tensor_name
 from manyslot.native.layers.graph import Rows, float_bits, width_limit
 from manyslot.native.layers.rope import Rope, read_rope
@@ -145,11 +146,12 @@ class Attention:
         )
         partner_distance = self.rope.dimensions // 2 if self.rope.neox else 1
         kernel = StoreKv(work.layout, partner_distance, self.biased, self.qk_norm, self.kv_layer is None, self.v_norm)
-        heads = [(arguments, head) for head in range(self.kv_heads)]
-        has_whole_tiles = self.head_size % g.library.isa.tile_rows == 0
-        is_followed = has_whole_tiles and g.follow(qkv, kernel, heads, self._kv_head_at)
-        tiles = g.unless_followed(self.kv_heads) if is_followed else self.kv_heads
-        g.run(Label.KV_STORE, kernel, arguments, qkv.count, tiles)
+        entry = g.run(Label.KV_STORE, kernel, arguments, qkv.count, self.kv_heads)
+        if self.head_size % g.library.isa.tile_rows == 0:  # or else a tile would serve two heads
+            g.follow(
+                entry,
+                Parts([qkv.address], lambda row, at: (row, self._kv_head_at(at)), lambda _, head: (arguments, head)),
+            )
 
     def _kv_head_at(self, column: int) -> int:
         """Says to whose group a column of the projected queries, keys and values belongs."""

@@ -8,6 +8,7 @@ import numpy as np
 from manyslot.native.files.keys import Keys, Unsupported
 from manyslot.native.kernels.delta_net import DeltaArguments, DeltaRule, Filter, Head, StateLayout
 from manyslot.native.kernels.matmul.encode import RUN_VALUES
+from manyslot.native.layers.followers import Output
 from manyslot.native.layers.forward import Forward, Projection, Shapes, tensor_name
 from manyslot.native.layers.graph import Rows, float_bits, width_limit
 from manyslot.native.runtime.table import Label
@@ -65,7 +66,8 @@ class DeltaNet:
             epsilon_bits=float_bits(g.epsilon),
         )
         g.run(Label.FILTER, Filter(layout), arguments, states.chunk_count, layout.filtered_heads)
-        g.run(Label.DELTA_RULE, DeltaRule(layout), arguments, states.chunk_count, layout.slabs, (layout, mixed))
+        rule = g.run(Label.DELTA_RULE, DeltaRule(layout), arguments, states.chunk_count, layout.slabs, (layout, mixed))
+        g.followers.offer(rule, Output(mixed.address, [(0, slab * RUN_VALUES) for slab in range(layout.slabs)]))
         g.gate_heads(mixed, projected, gates, "ssm_norm")
         return Projection(g.still_wanted(mixed), g.matrices("ssm_out"))
 

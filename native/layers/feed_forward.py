@@ -7,6 +7,7 @@ from typing import Literal, Self
 from manyslot.native.files.keys import Keys, Unsupported
 from manyslot.native.kernels import moe
 from manyslot.native.kernels.matmul.on_amx import matmul_for
+from manyslot.native.layers.followers import FOLLOWED_COLUMNS, Output, Parts, block_start
 from manyslot.native.layers.forward import Forward, Projection, Shapes, tensor_name
 from manyslot.native.layers.graph import Encoded, Graph, Rows, width_limit
 from manyslot.native.runtime.table import Count, Label, Numbers
@@ -141,7 +142,14 @@ class Mixture:
 
     def add_to(self, g: Graph, residual: Rows, *, adds: bool = True) -> None:
         routing = self.routing._replace(residual=residual.address, residual_stride=residual.stride)
-        g.run(Label.OTHER, moe.MixExperts(self.chosen, routing.shared > 0, adds), routing, self.count, is_light=True)
+        kernel = moe.MixExperts(self.chosen, routing.shared > 0, adds)
+
+        def block(row: int, first: int) -> tuple[moe.Routing[int], int]:
+            moved = {name: getattr(routing, name) + 4 * first for name in ("outputs", "residual", "shared")}
+            return routing._replace(width=min(FOLLOWED_COLUMNS, routing.width - first), **moved), 0
+
+        entry = g.run(Label.OTHER, kernel, routing, self.count, is_light=True)
+        g.follow(entry, Parts([routing.outputs, routing.shared], lambda _, column: (0, block_start(column)), block))
 
     def rows(self, g: Graph) -> Rows:
         """The branch by itself, for a formula that does more with it."""
@@ -210,5 +218,8 @@ def grouped_matmul(g: Graph, encoded: Encoded, parts: Sequence[ExpertMatrices], 
                 biases=0 if part.biases is None else part.biases.ctypes.data,
             )
             kernel = moe.GroupedMatmul(has_biases=part.biases is not None)
-            g.run(Label.PRODUCT, kernel, arguments, groups.count, matrix.tiles, (part, activations))
+            entry = g.run(Label.PRODUCT, kernel, arguments, groups.count, matrix.tiles, (part, activations))
+            order = moe.grouped_tiles(matrix.tiles, arguments.slices, target.each)  # a lone token's groups are its rows
+            places = [(group, column + tile * g.library.isa.tile_rows) for group, tile in order]
+            g.followers.offer(entry, Output(target.address, places))
             column += matrix.rows

@@ -1,10 +1,8 @@
 """Appends operations on rows of floats to a table: look-ups, norms and matmuls."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,15 +15,13 @@ from manyslot.native.kernels.delta_net import StateLayout
 from manyslot.native.kernels.matmul.encode import RUN_VALUES, Encode, EncodeArguments, Encoding, Source
 from manyslot.native.kernels.matmul.matmul import MatmulArguments
 from manyslot.native.kernels.matmul.on_amx import matmul_for
-from manyslot.native.kernels.matmul.product import FOLLOWED_TOKENS, Follower, Product, ProductArguments
+from manyslot.native.kernels.matmul.product import Product, ProductArguments
 from manyslot.native.kernels.rows import CopyRows, DecodeRows, LookUpArguments
+from manyslot.native.layers.followers import FOLLOWED_COLUMNS, FOLLOWED_TOKENS, Followers, Output, Parts, block_start
 from manyslot.native.runtime.attention_work import AttentionWork
 from manyslot.native.runtime.table import Count, Entry, Label, Numbers, Table
 from manyslot.native.runtime.weights import ExpertMatrices, Matrix
 from manyslot.native.settings import LARGEST_PASS_TOKENS
-
-FOLLOWERS = len(MatmulArguments._fields) + ProductArguments._fields.index("followers")
-FOLLOWED_COLUMNS = 256  # the largest block
 
 
 def row_stride(row_bytes: int) -> int:
@@ -76,20 +72,13 @@ Reads = tuple[Matrix | ExpertMatrices | AttentionWork | StateLayout, Rows]
 Encoded = dict[Encoding, Rows]  # the same rows, as different formats multiply them
 
 
-class Produced(NamedTuple):
-    """A matmul that may still get followers."""
-
-    entry: Entry
-    columns: range  # the first of each of its tiles
-
-
 class Graph:
     def __init__(self, library: Library, most_tokens: int, widest_row: int, workers: int) -> None:
         assert most_tokens <= LARGEST_PASS_TOKENS, "the matmul has room for no more"
         self.table, self.library, self.workers = Table(workers), library, workers
         self._most_tokens, self._widest_row = most_tokens, widest_row
         self._buffers: dict[tuple[str, int, int], NDArray[np.uint8]] = {}
-        self._produced: dict[int, tuple[list[Entry], list[Produced]]] = {}  # by their target: their phase, and they
+        self.followers = Followers(self.table, library)
 
     def run(
         self,
@@ -105,31 +94,8 @@ class Graph:
         """`reads` is what a costly operation streams from memory, and for which rows. `manyslot plan` prices it."""
         return self.table.add(label, self.library.address(kernel), arguments, count, each, is_light=is_light)
 
-    def follow(
-        self, rows: Rows, kernel: Kernel, followers: Sequence[tuple[Sequence[int], int]], served: Callable[[int], int]
-    ) -> bool:
-        """For few tokens, has the matmuls that have just given `rows` run `kernel` too. Returns whether they will.
-
-        A follower has arguments and a `Follower.place`. `served` says which one needs the tile that starts at a column.
-        """
-        phase, matmuls = self._produced.pop(rows.address, (None, []))
-        if phase is not next(filter(None, reversed(self.table.phases)), None) or not matmuls:
-            return False
-        lines = self.table.keep(np.zeros((len(followers) + 1, CACHE_LINE_BYTES // 8), np.int64))
-        first = lines.ctypes.data + -lines.ctypes.data % CACHE_LINE_BYTES
-        records = lines.reshape(-1)[(first - lines.ctypes.data) // 8 :]
-        awaited = Counter(served(column) for matmul in matmuls for column in matmul.columns)
-        for index, (arguments, place) in enumerate(followers):
-            record = Follower(0, awaited[index], self.library.address(kernel), self.table.constant(arguments), place)
-            records[index * lines.shape[1] :][: len(record)] = record
-        for entry, columns in matmuls:
-            addresses = np.array([first + served(column) * CACHE_LINE_BYTES for column in columns], np.int64)
-            entry.arguments[FOLLOWERS] = self.table.keep(addresses).ctypes.data
-        return True
-
-    def unless_followed(self, each: int) -> tuple[int, ...]:
-        """The tiles, by the count of tokens, of an operation that followers run for few of them."""
-        return tuple(tokens * each * (tokens > FOLLOWED_TOKENS) for tokens in range(self._most_tokens + 1))
+    def follow(self, entry: Entry, parts: Parts) -> None:
+        self.followers.attach(entry, parts, self._most_tokens)
 
     def rows(self, name: str, width: int, count: Count, each: int = 1) -> Rows:
         """Layers share the buffer of a name."""
@@ -176,16 +142,18 @@ class Graph:
             *(rows.norm_weights, float_bits(rows.epsilon), float_bits(rows.scale), rows.width),
         )
 
-        def from_column(first: int) -> EncodeArguments[int]:
+        def block(row: int, first: int) -> tuple[EncodeArguments[int], int]:
             source, values = rows.address + 4 * first, min(FOLLOWED_COLUMNS, rows.width - first)
-            return arguments._replace(source=source, values=values, target=target.address + encoding.row_bytes(first))
+            return arguments._replace(
+                source=source, values=values, target=target.address + encoding.row_bytes(first)
+            ), row
 
         kernel, label = Encode(rows.source, encoding, adds), Label.NORM if rows.source == "normed" else Label.ACTIVATION
-        blocks = [(from_column(first), 0) for first in range(0, rows.width, FOLLOWED_COLUMNS) if rows.is_gated]
-        if blocks and self.follow(rows, kernel, blocks, lambda column: column % rows.width // FOLLOWED_COLUMNS):
-            self.run(label, kernel, arguments, rows.count, self.unless_followed(1))
-        else:
-            self.run(label, kernel, arguments, rows.count, rows.each, is_light=True)
+        entry = self.run(label, kernel, arguments, rows.count, rows.each, is_light=True)
+        if rows.is_gated:
+            self.follow(
+                entry, Parts([rows.address], lambda row, column: (row, block_start(column % rows.width)), block)
+            )
 
     def encoding(self, matrix: Matrix) -> Encoding:
         return Encoding.for_weights(matrix.format, self.library.isa)
@@ -222,11 +190,9 @@ class Graph:
     ) -> NDArray[np.int64]:
         """Returns the last matmul's arguments. A `cap` bounds the outputs softly."""
         encoded = self.encoded_for(matrices, rows) if isinstance(rows, Rows) else rows
-        isa, tiles, column, produced = self.library.isa, sum(matrix.tiles for matrix in matrices), 0, []
-        # Followers count whole tiles.
-        parts = [0] + [
-            1 if n <= FOLLOWED_TOKENS else token_parts(tiles, n, self.workers) for n in range(1, self._most_tokens + 1)
-        ]
+        isa, tiles, column = self.library.isa, sum(matrix.tiles for matrix in matrices), 0
+        parts = [tokens and token_parts(tiles, tokens, self.workers) for tokens in range(self._most_tokens + 1)]
+        assert max(parts[: FOLLOWED_TOKENS + 1]) == 1, "followers count whole tiles"
         with self.table.together():
             for matrix in matrices:
                 activations, place = encoded[self.encoding(matrix)], (target.address + 4 * column, target.stride)
@@ -238,13 +204,13 @@ class Graph:
                         matrix.portions.ctypes.data, matrix.columns, activations.address, count.address, *place, adds
                     ),
                     *ProductArguments(
-                        self.library.address(matmul), activations.stride, self.table.constant(parts), operand, 0
+                        self.library.address(matmul), activations.stride, self.table.constant(parts), operand
                     ),
                 )
                 by_count = tuple(matrix.tiles * each for each in parts)
                 entry = self.run(Label.PRODUCT, kernel, arguments, count, by_count, (matrix, activations))
                 entry.streams = partial(matrix.first_streams, matrix.format.striping(isa))
-                produced.append(Produced(entry, range(column, column + matrix.rows, isa.tile_rows)))
+                places = [(0, first) for first in range(column, column + matrix.rows, isa.tile_rows)]
+                self.followers.offer(entry, Output(target.address, places, FOLLOWED_TOKENS))
                 column += matrix.rows
-        self._produced[target.address] = self.table.phases[-1], produced
         return entry.arguments

@@ -68,6 +68,8 @@ class Entry:
     tiles: int | tuple[int, ...]  # for each of the count, or else a list by the count
     is_light: bool  # with a count of 1, one worker runs it while the others are still waiting
     streams: Streams | None = None
+    followers: int = 0  # for few tokens, these do the work of its `followed_tiles` for each
+    followed_tiles: int = 0
 
     def tiles_at(self, count: int) -> int:
         return self.tiles * count if isinstance(self.tiles, int) else self.tiles[count]

@@ -11,8 +11,6 @@ from manyslot.native.kernels.maths import float_of, soft_cap
 from manyslot.native.kernels.matmul.matmul import MatmulArguments
 
 T = TypeVar("T")
-# Up to here, a follower is quicker than a phase of its own, for which every worker would wait.
-FOLLOWED_TOKENS = 4
 
 
 class ProductArguments(NamedTuple, Generic[T]):
@@ -22,17 +20,6 @@ class ProductArguments(NamedTuple, Generic[T]):
     activation_stride: T
     parts_by_count: T  # lists into how many parts each number of tokens is cut
     operand: T  # the address of the biases, or the cap's bits
-    followers: T  # lists the address of a `Follower` for each tile of rows, or is 0
-
-
-class Follower(NamedTuple, Generic[T]):
-    """Work that needs only some tiles' outputs. Whoever finishes the last of them runs its tile for each token."""
-
-    arrived: T
-    awaited: T
-    kernel: T
-    arguments: T
-    place: T  # so many tiles for each token come before its own
 
 
 @dataclass(frozen=True)
@@ -58,20 +45,12 @@ class Product:
             own_at.set(e.stack(8 * len(part)))
             e.store_fields(own_at.get(), part)
             rows.set(tile // parts)
-        follower_at = e.variable(0)
-        with e.when((a.followers > 0) & (tokens < FOLLOWED_TOKENS + 1)):
-            follower_at.set(e.load(a.followers + tile * 8))
-            e.prefetch(follower_at.get())
         e.call_address(a.matmul, own_at.get(), rows.get(), worker)
         own: MatmulArguments[Value] = e.fields(own_at.get(), MatmulArguments)
         if self.step == "bias":
             add_biases(e, isa, own, rows.get(), a.operand)
         elif self.step == "cap":
             _change_outputs(e, isa, own, rows.get(), lambda outputs: soft_cap(isa, outputs, float_of(a.operand)))
-        with e.when(follower_at.get() > 0):
-            follower: Follower[Value] = e.fields(follower_at.get(), Follower)
-            with e.when_last(follower_at.get(), 1, follower.awaited), e.loop(0, tokens) as token:
-                e.call_address(follower.kernel, follower.arguments, follower.place * tokens + token, worker)
 
 
 def add_biases(e: Emitter, isa: Isa, a: MatmulArguments[Value], tile: Value, biases_at: Value) -> None:
