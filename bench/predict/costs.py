@@ -21,7 +21,6 @@ from manyslot.native.kernels.matmul.encode import RUN_VALUES, Encode
 from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.kernels.matmul.product import Product
 from manyslot.native.kernels.rows import CopyRows, DecodeRows
-from manyslot.native.layers.graph import FOLLOWED_COLUMNS
 from manyslot.native.runtime.attention_work import AttentionWork
 
 # Fractions of the peak bandwidth.
@@ -88,15 +87,9 @@ class Costs:
                 each = [self.floats(len(span.tokens) * layout.head_size, FILTER) for span in self._trace.spans]
                 return Work([tile for tile in each for _ in range(layout.filtered_heads)])
             case StoreKv(layout=layout):
-                values = (layout.group + 2) * layout.head_size
-                followers = [self.floats(count * values, KV_STORE)] * layout.heads
-                return Work([self.floats(values, KV_STORE)] * tiles, [] if tiles else followers)
+                tile = self.floats((layout.group + 2) * layout.head_size, KV_STORE)
             case Encode(source="plain" | "normed"):
                 tile = self.floats(a.values, ENCODE)
-            case Encode() if not tiles:
-                return Work(
-                    [], [self.floats(2 * count * FOLLOWED_COLUMNS, GATE / 2)] * -(-a.values // FOLLOWED_COLUMNS)
-                )
             case Encode():
                 tile = self.floats(2 * a.values, GATE / 2)
             case GateHeads(head_size=size):
@@ -113,7 +106,11 @@ class Costs:
                 tile = self.floats(a.width * (chosen + 1), COPY)
             case _:
                 raise AssertionError(f"{note.kernel} has no cost")
-        return Work([tile] * tiles)
+        if tiles:
+            return Work([tile] * tiles)
+        part = count * note.entry.followed_tiles / note.entry.followers
+        follower = Tile(tile.read_bytes * part, tile.operations * part, fetched_bytes=tile.fetched_bytes * part)
+        return Work([], [follower] * note.entry.followers)
 
     def floats(self, values: float, operations_each: float) -> Tile:
         """They come from the caches of workers all over the machine."""
@@ -146,8 +143,7 @@ class Costs:
         groups, a = self._trace.groups(note), note.arguments
         readers = a.tiles / min(a.slices, self._l3_groups)
         by_rows = {rows: self._rows(note, rows, 1, readers) for rows in set(groups)}
-        slices = (share(a.tiles, range(index, index + 1), a.slices) for index in range(a.slices))
-        return [by_rows[rows][tile] for own in slices for rows in groups for tile in own]
+        return [by_rows[groups[group]][tile] for group, tile in moe.grouped_tiles(a.tiles, a.slices, len(groups))]
 
     def _attention_work(self, note: Note) -> AttentionWork:
         work = note.reads and note.reads[0]

@@ -61,7 +61,7 @@ class Outcome(NamedTuple):
 
 
 def deal(
-    operations: Sequence[Sequence[Tile]], visits: Sequence[Sequence[int]], seconds_of: Callable[[Tile, int], float]
+    operations: Sequence[Sequence[Tile]], visits: Sequence[Sequence[int]], seconds_of: Callable[[Tile, float], float]
 ) -> Outcome:
     """Each worker drains the shares that it visits. `seconds_of` is also told how many tiles run at that time."""
     workers, counts = len(visits), [len(tiles) for tiles in operations]
@@ -70,6 +70,7 @@ def deal(
         for tiles, part in zip(operations, parts_of_share(counts, worker, workers), strict=True):
             own.extend(tiles[part.start : part.stop])
     has_tiles, total = [bool(own) for own in shares], sum(counts)
+    mean_bytes = sum(tile.read_bytes for tiles in operations for tile in tiles) / max(total, 1)
     # When a worker is free, and how far it has looked: in a tie, an owner beats a thief.
     free, ran = [(0.0, 0, worker) for worker in range(workers)], []
     ended = busy = 0.0
@@ -77,7 +78,10 @@ def deal(
     while free:
         now, looked, worker = heapq.heappop(free)
         if own := shares[visits[worker][looked]]:
-            seconds = seconds_of(tile := own.popleft(), min(workers, total - len(ran) // workers * workers))
+            tile, left = own.popleft(), total - len(ran) // workers * workers
+            # In the last round, small tiles end early and leave their bandwidth to the large ones.
+            running = workers if left > workers else left * min(mean_bytes / (tile.read_bytes or 1), 1)
+            seconds = seconds_of(tile, max(running, 1))
             ran.append((tile, worker))
             ended, busy, reads = max(ended, now + seconds), busy + seconds, reads + (looked > 0)
             heapq.heappush(free, (now + seconds, looked, worker))
@@ -144,7 +148,7 @@ class Replay:
             self._seconds[key] = self.run(spans).seconds
         return self._seconds[key]
 
-    def _tile_seconds(self, tile: Tile, running: int = 1) -> float:
+    def _tile_seconds(self, tile: Tile, running: float = 1) -> float:
         """The tiles that run share the bandwidth. Reading and arithmetic overlap, least well where they are equal."""
         machine = self._machine
         bytes_per_second = min(machine.core_bytes_per_second, machine.peaks.bytes_per_second / running)

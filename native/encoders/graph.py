@@ -147,7 +147,7 @@ class EncoderGraph:
 
     def _encoded(self, x: Rows, matrix: Matrix) -> Rows:
         activations = self._activations("activations", matrix, x.counted)
-        arguments = EncodeArguments(*x.place, matrix.columns, *activations.place, 0, 0, ONE_BITS)
+        arguments = EncodeArguments(*x.place, matrix.columns, *activations.place, 0, 0, ONE_BITS, 0)
         self._run(Label.ACTIVATION, Encode("plain", self._encoding(matrix), False), arguments, x.counted.rows)
         return activations
 

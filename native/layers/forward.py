@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from manyslot.native.compiler.library import Library
 from manyslot.native.kernels.head_gates import GateArguments, GateHeads
 from manyslot.native.kernels.matmul.encode import Encoding
+from manyslot.native.layers.followers import Parts
 from manyslot.native.layers.graph import Graph, Rows, float_bits, row_stride
 from manyslot.native.layers.rope import Rope, Rotations
 from manyslot.native.runtime.kv_pool import KvPool
@@ -102,12 +103,17 @@ class Forward(Graph):
         """`places` says where a row of `gates` has each head's, in bytes. `GateHeads` has the formula."""
         arguments = GateArguments(
             *(mixed.address, mixed.stride, gates.address, gates.stride),
-            *(len(places), self.table.keep(np.array(places, np.int64)).ctypes.data),
+            *(len(places), self.table.constant(places)),
             *(self.vector(norm).ctypes.data if norm else 0, float_bits(self.epsilon)),
         )
-        self.run(
-            Label.ACTIVATION, GateHeads(mixed.width // len(places), bool(norm)), arguments, mixed.count, is_light=True
-        )
+        size = mixed.width // len(places)
+
+        def head(row: int, number: int) -> tuple[GateArguments[int], int]:
+            moved = arguments._replace(mixed=mixed.address + 4 * size * number, places=arguments.places + 8 * number)
+            return moved._replace(heads=1), row
+
+        entry = self.run(Label.ACTIVATION, GateHeads(size, bool(norm)), arguments, mixed.count, is_light=True)
+        self.follow(entry, Parts([mixed.address], lambda row, column: (row, column // size), head))
 
     def still_wanted(self, rows: Rows) -> Rows:
         """A mixer calls this once its state is stored. After the last to store any, only wanted rows go on."""

@@ -99,7 +99,7 @@ def outputs(path, case, isa, chunks=(), workers=1):
     with open_runner(path, workers, isa=isa, key_type=case.keys, value_type=case.values) as runner:
         pages = range(runner.pool_pages)
         spans = (Span(0, start, tokens[start:end], pages, end - start, True, state=0) for start, end in pairwise(edges))
-        steps = [[array.copy() for array in runner.run([span])] for span in spans]
+        steps = [[array.copy() for array in runner.run([span])[:2]] for span in spans]
     return [np.concatenate(arrays) for arrays in zip(*steps, strict=True)]
 
 

@@ -89,7 +89,7 @@ class ChunkedMatmulWithGelu:
             e.call_address(c.matmul, into_floats, matmul_tile, worker)
         target, none = a.target + first_row // self.encoding.block_values * self.encoding.block_bytes, e.constant(0)
         places = floats, e.constant(stride), rows, target, a.target_stride
-        encoded = _on_stack(e, EncodeArguments(*places, none, none, e.constant(ONE_BITS)))
+        encoded = _on_stack(e, EncodeArguments(*places, none, none, e.constant(ONE_BITS), none))
         with e.loop(0, tokens) as token, e.loop(0, rows * 4, 4 * isa.lanes) as at:
             place, biases = floats + token * stride + at, e.load(g.biases + first_row * 4 + at, isa.floats)
             e.store(place, exact_gelu(isa, e.load(place, isa.floats) + biases))
