@@ -10,6 +10,7 @@ from gguf import GGUFWriter, TokenType
 from manyslot.native.convert.checkpoint import OTHER_CONVERTER, read_json, read_text
 from manyslot.native.convert.tokenizer import SPACE_MARK, Token, added_token, malformed_tokenizer, padded
 from manyslot.native.errors import StartupError
+from manyslot.native.tokeniser.word_piece import LOWERS_CASE_KEY, STRIPS_ACCENTS_KEY
 
 Json = Mapping[str, Any]
 
@@ -65,8 +66,8 @@ def _add_word_piece(
     normaliser = description.get("normalizer") or {}
     is_uncased = bool(config.get("do_lower_case", normaliser.get("lowercase", True)))
     strips_accents = config.get("strip_accents", normaliser.get("strip_accents"))
-    header.add_bool("tokenizer.ggml.normalizer.lowercase", is_uncased or lowers_case)
-    header.add_bool("tokenizer.ggml.normalizer.strip_accents", is_uncased if strips_accents is None else strips_accents)
+    header.add_bool(LOWERS_CASE_KEY, is_uncased or lowers_case)
+    header.add_bool(STRIPS_ACCENTS_KEY, is_uncased if strips_accents is None else strips_accents)
     return tokens
 
 

@@ -109,6 +109,7 @@ class LlamaLibrary:
         self.load_model = bind(slow, "model_load_from_file", c_void_p, c_char_p, ModelParams)
         self.free_model = bind(quick, "model_free", None, c_void_p)
         self.vocabulary_of = bind(quick, "model_get_vocab", c_void_p, c_void_p)
+        self.setting = bind(quick, "model_meta_val_str", c_int32, c_void_p, c_char_p, c_char_p, ctypes.c_size_t)
         self.kind = bind(quick, "vocab_type", c_int32, c_void_p)
         self.size = bind(quick, "vocab_n_tokens", c_int32, c_void_p)
         self.bos = bind(quick, "vocab_bos", c_int32, c_void_p)

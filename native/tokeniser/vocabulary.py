@@ -16,6 +16,7 @@ from manyslot.native.errors import StartupError
 from manyslot.native.tokeniser.isolation import Crashed, TookTooLong, in_child, on_deep_stack
 from manyslot.native.tokeniser.llama_library import Override, llama_library, override_array
 from manyslot.native.tokeniser.llama_log import transcribed
+from manyslot.native.tokeniser.word_piece import LOWERS_CASE_KEY, STRIPS_ACCENTS_KEY, prepared
 from manyslot.slots.errors import RequestError
 
 NO_TOKENISER, SENTENCE_PIECE, WORD_PIECE, RWKV = 0, 1, 3, 5  # of llama_vocab_type
@@ -46,6 +47,15 @@ def _load_model(path: Path, overrides: Sequence[Override]) -> tuple[int, bool]:
     return model, any("missing pre-tokenizer" in text for _, text in said)
 
 
+def _strips_accents(model: int, overrides: Mapping[str, object]) -> bool:
+    for key in (STRIPS_ACCENTS_KEY, LOWERS_CASE_KEY):
+        if key in overrides:
+            return bool(overrides[key])
+        if llama_library().setting(model, key.encode(), text := ctypes.create_string_buffer(8), len(text)) >= 0:
+            return text.value == b"true"
+    return True
+
+
 def utf8(text: str) -> bytes:
     try:
         return text.encode()
@@ -66,7 +76,8 @@ class Vocabulary:
 
     def __init__(self, path: Path | str, overrides: Sequence[Override] = ()) -> None:
         self._library = library = llama_library()
-        model, self.lacks_pre_tokenizer = _load_model(Path(path), overrides)
+        model, self.lacks_pre_tokenizer = _load_model(Path(path), [*overrides, (STRIPS_ACCENTS_KEY, False)])
+        self._strips_accents = _strips_accents(model, dict(overrides))  # here, in place of llama.cpp
         # Not at exit: another thread may still be tokenising.
         weakref.finalize(self, library.free_model, model).atexit = False
         self.address: int = library.vocabulary_of(model)
@@ -191,6 +202,8 @@ class Vocabulary:
         }
 
     def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> bytes:
+        if self.kind == WORD_PIECE:
+            data = prepared(data, self._strips_accents)
         room = len(data) + 8  # one token per byte, and those that are added
         while True:
             tokens = (ctypes.c_int32 * room)()

@@ -97,7 +97,7 @@ def read_facts(file: GgufFile, config: Config) -> ModelFacts:
 def read_pooling(file: GgufFile, config: Config) -> tuple[Pooling, bool]:
     """Also says whether the model ranks. A classifier reads an encoder's first token, and a decoder's last."""
     has_classifier = any(name in file.tensors for name in (CLASSIFIER, "cls.weight"))
-    pooling = config.pooling or _own_pooling(file)
+    pooling = "rank" if config.reranking else config.pooling or _own_pooling(file)
     if (pooling := pooling or ("rank" if has_classifier and is_encoder(file) else "none")) != "rank":
         return Pooling(pooling), False
     if not (has_classifier if is_encoder(file) else CLASSIFIER in file.tensors and "cls.weight" not in file.tensors):
