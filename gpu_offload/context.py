@@ -2,7 +2,8 @@
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import c_bool, c_int, c_void_p
+from contextlib import ExitStack, closing
+from ctypes import c_void_p
 from itertools import chain
 from typing import Any
 
@@ -10,23 +11,15 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.gpu_offload.devices import back_end_function
+from manyslot.gpu_offload.ggml.threads import Threads
 from manyslot.gpu_offload.model import Model
+from manyslot.gpu_offload.products.takeover import our_products
 from manyslot.native.host.shares import Seat
 from manyslot.native.tokeniser.llama_library import c_function
 from manyslot.slots.errors import RunnerLost
 from manyslot.slots.runner import Span
 
-MOST_THREADS = 512
 NO_FREE_CELLS, INVALID_BATCH = 1, -1  # the two failures of llama_decode that leave the cache as it was
-
-
-class _ThreadPoolParams(ctypes.Structure):
-    _fields_ = (
-        ("cpumask", c_bool * MOST_THREADS),
-        *((name, c_int) for name in ("n_threads", "prio", "poll")),
-        *((name, c_bool) for name in ("strict_cpu", "paused")),
-    )
 
 
 class Context:
@@ -36,7 +29,13 @@ class Context:
         self._model, self._address = model, model.context
         self._memory: Any = llama_cpp.llama_get_memory(self._address)
         self._ids = np.arange(model.ids, dtype=np.int32)
-        self._thread_pool = self._attach_threads(seats[:MOST_THREADS])
+        self._open = ExitStack()
+        self.threads = threads = self._open.enter_context(closing(Threads(seats)))
+        attach = c_function("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
+        attach(self._address, threads.pool, threads.pool)
+        llama_cpp.llama_set_n_threads(self._address, threads.count, threads.count)
+        if model.settings.repacks:
+            self._open.enter_context(our_products(model, threads))
         # After each operation ggml asks a callback whether to stop. ftime notes the time and says no, without Python.
         self._last_operation_at = ctypes.create_string_buffer(32)
         set_callback = c_function("llama_set_abort_callback", None, c_void_p, c_void_p, c_void_p)
@@ -45,19 +44,6 @@ class Context:
         self.hidden_tokens: int = min(llama_cpp.llama_n_ubatch(self._address), model.ids)
         self.window_tokens = model.window_tokens
         self.rewinds = not model.is_recurrent and self._can_cut()
-
-    def _attach_threads(self, seats: Sequence[Seat]) -> int:
-        params = _ThreadPoolParams()
-        c_function("ggml_threadpool_params_init", None, c_void_p, c_int)(ctypes.byref(params), len(seats))
-        cpus = [seat.cpu for seat in seats if seat.cpu is not None and seat.cpu < MOST_THREADS]
-        if len(cpus) == len(seats):
-            params.strict_cpu = True
-            for cpu in cpus:
-                params.cpumask[cpu] = True
-        pool: int = back_end_function("CPU", "ggml_threadpool_new", c_void_p, c_void_p)(ctypes.byref(params))
-        c_function("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)(self._address, pool, pool)
-        llama_cpp.llama_set_n_threads(self._address, len(seats), len(seats))
-        return pool
 
     def _can_cut(self) -> bool:
         """Some caches that do not call themselves recurrent refuse too."""
@@ -118,4 +104,4 @@ class Context:
 
     def close(self) -> None:
         self._model.close()
-        back_end_function("CPU", "ggml_threadpool_free", None, c_void_p)(self._thread_pool)
+        self._open.close()

@@ -1,6 +1,7 @@
 """Chooses the layers on the devices, the pool's size and how weights are loaded, before any of them is read."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, repeat
@@ -8,19 +9,29 @@ from pathlib import Path
 from typing import Final
 
 from manyslot.gpu_offload.devices import Device
-from manyslot.gpu_offload.layer_split import Fit, Room, measure, most_layers, proportions
+from manyslot.gpu_offload.layer_split import Fit, Room, measure, most_experts, most_layers, proportions
 from manyslot.gpu_offload.model import Layout
-from manyslot.gpu_offload.settings import ALL_LAYERS, DEFAULT_MARGIN_MIB, OffloadSettings
+from manyslot.gpu_offload.products.streaming import takes_streams
+from manyslot.gpu_offload.settings import (
+    ALL_LAYERS,
+    DEFAULT_MARGIN_MIB,
+    EMBEDDINGS,
+    EXPERTS,
+    MAPPED_MODES,
+    OffloadSettings,
+)
 from manyslot.native.budget import weights_fit
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.layers.rope import LONG_DIVISORS
+from manyslot.native.runtime.weights import loaded_bytes
 
 log = logging.getLogger(__name__)
 # llama.cpp commits its whole pool at once, so one that nobody asked for stays modest.
 DEFAULT_POOLS: Final = (32768, 16384, 8192, 4096)
 # Even measuring a pool allocates a record for each of its cells. No model's KV is smaller than this.
 LEAST_BYTES_PER_TOKEN: Final = 1024
+EXPERT_TENSOR: Final = re.compile(rf"blk\.(\d{{1,9}})\.{EXPERTS}")
 
 
 def default_pools(file: GgufFile) -> list[int]:
@@ -38,19 +49,38 @@ def fit(file: GgufFile, settings: OffloadSettings, devices: Sequence[Device], av
     room = _room(settings, devices) if settings.fits else {}
     if settings.fits and settings.layers is None:
         settings, devices = _with_room(settings, devices, room)
+    chosen = _with_largest_pool(file, settings, devices, room, available_bytes)
+    if settings.layers is not None:
+        chosen = _as_asked(file.path, chosen, {device: device.free_bytes for device in room})
+    elif chosen.short_device(room):
+        # Every token needs all of attention and the dense weights, but only a few experts.
+        if movable := expert_layers(file) - settings.cpu_expert_layers:
+            dense = replace(settings, cpu_expert_layers=settings.cpu_expert_layers | movable)
+            chosen = _with_largest_pool(file, dense, devices, room, available_bytes)
+        if chosen.short_device(room):
+            chosen = most_layers(file.path, chosen, room)
+        else:
+            chosen = most_experts(file.path, chosen, room, movable)
+        if not chosen.layout.devices:
+            return fit(file, settings, (), available_bytes)
+    return _within_host(file, chosen, available_bytes)
+
+
+def expert_layers(file: GgufFile) -> frozenset[int]:
+    return frozenset(int(found[1]) for name in file.tensors if (found := EXPERT_TENSOR.match(name)))
+
+
+def _with_largest_pool(
+    file: GgufFile, settings: OffloadSettings, devices: Sequence[Device], room: Room, available_bytes: int
+) -> Fit:
+    """Returns all layers with the smallest pool, if none fits."""
     layers = ALL_LAYERS if settings.layers is None else settings.layers
     for pool_tokens in [settings.pool_tokens] if settings.pool_tokens else default_pools(file):
         layout = Layout(tuple(devices), layers, pool_tokens, proportions(settings, devices))
         chosen = _rebalanced(file.path, measure(file.path, settings, layout), room)
         if not chosen.short_device(room) and chosen.host_bytes <= (available_bytes - chosen.host_weight_bytes) // 2:
             break
-    if settings.layers is not None:
-        chosen = _as_asked(file.path, chosen, {device: device.free_bytes for device in room})
-    elif chosen.short_device(room):
-        chosen = most_layers(file.path, chosen, room)
-        if not chosen.layout.devices:
-            return fit(file, settings, (), available_bytes)
-    return _within_host(file.path, chosen, available_bytes)
+    return chosen
 
 
 def _room(settings: OffloadSettings, devices: Sequence[Device]) -> Room:
@@ -101,21 +131,40 @@ def _as_asked(path: Path, wanted: Fit, free: Room) -> Fit:
     return most
 
 
-def _within_host(path: Path, chosen: Fit, available_bytes: int) -> Fit:
+def _within_host(file: GgufFile, chosen: Fit, available_bytes: int) -> Fit:
     """Mapped weights are read again when the kernel has dropped them. Copied or locked ones get the process killed."""
     if chosen.host_bytes > available_bytes:
         raise StartupError(
             f"-c {chosen.layout.pool_tokens} needs {chosen.host_bytes >> 20:,} MiB beside the weights, and "
             f"{available_bytes >> 20:,} MiB is available. Use a smaller -c, or a smaller -np for a recurrent model."
         )
-    if weights_fit(chosen.host_weight_bytes, available_bytes - chosen.host_bytes):
-        return chosen
+    held_bytes, spare_bytes = _held_bytes(file, chosen), available_bytes - chosen.host_bytes
+    if weights_fit(held_bytes, spare_bytes):
+        # Repacked weights are of no use to a GPU. It streams the file's, which should then come from the page cache.
+        is_cached = not chosen.settings.repacks or weights_fit(held_bytes + chosen.host_weight_bytes, spare_bytes)
+        if is_cached or not (chosen.settings.streams and any(map(takes_streams, chosen.layout.devices))):
+            return chosen
+        log.warning(
+            "Long prompts will not stream weights to the GPU: memory has no room to cache the file beside its "
+            "repacked weights. With few cores, --no-repack may read prompts faster."
+        )
+        return chosen._replace(settings=replace(chosen.settings, streams=False))
     load_mode = chosen.settings.load_mode
     log.warning(
         "THE MODEL DOES NOT FIT IN MEMORY: its weights take %s MiB and its KV and scratch %s MiB, of %s MiB available. "
         "The weights stay mapped in their file, unrepacked%s, and may be read from disk at every step. "
         "For speed, use a smaller file or -c, or allow more memory.",
-        *(f"{size >> 20:,}" for size in (chosen.host_weight_bytes, chosen.host_bytes, available_bytes)),
-        "" if load_mode in ("auto", "mmap") else f" and in spite of --load-mode {load_mode}",
+        *(f"{size >> 20:,}" for size in (held_bytes, chosen.host_bytes, available_bytes)),
+        "" if load_mode in MAPPED_MODES else f" and in spite of --load-mode {load_mode}",
     )
-    return measure(path, replace(chosen.settings, repacks=False, load_mode="mmap"), chosen.layout)
+    return measure(file.path, replace(chosen.settings, repacks=False, load_mode="mmap"), chosen.layout)
+
+
+def _held_bytes(file: GgufFile, chosen: Fit) -> int:
+    """Some formats grow as they are repacked. Embeddings that are also the output head may be held in both layouts."""
+    if not chosen.settings.repacks:
+        return chosen.host_weight_bytes
+    is_tied = EMBEDDINGS in file.tensors and "output.weight" not in file.tensors
+    is_doubled = is_tied and chosen.layer_devices[-1] == "CPU" and chosen.settings.load_mode not in MAPPED_MODES
+    grown_bytes = chosen.host_weight_bytes * loaded_bytes(file) // max(file.weight_bytes, 1)
+    return grown_bytes + (file.tensors[EMBEDDINGS].nbytes if is_doubled else 0)

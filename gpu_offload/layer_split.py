@@ -3,15 +3,17 @@
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from manyslot.gpu_offload.devices import Device
-from manyslot.gpu_offload.memory_needs import HOST, REPACKED, Need, memory_needs
+from manyslot.gpu_offload.memory_needs import HOST, Need, memory_needs
 from manyslot.gpu_offload.model import Layout, Model
 from manyslot.gpu_offload.settings import OffloadSettings
+from manyslot.native.host.topology import format_list
 
 Room = Mapping[Device, int]  # the bytes that may be taken; a device that is left out has no limit
 
@@ -33,12 +35,8 @@ class Fit(NamedTuple):
         return sum(name != "CPU" for name in self.layer_devices)
 
     @property
-    def repacked_bytes(self) -> int:
-        return self.needs[REPACKED].weight_bytes
-
-    @property
     def host_weight_bytes(self) -> int:
-        return self.needs[HOST].weight_bytes + self.repacked_bytes
+        return self.needs[HOST].weight_bytes
 
     @property
     def host_bytes(self) -> int:
@@ -50,17 +48,26 @@ class Fit(NamedTuple):
         by_name = {device.name: self.needs[device.address] for device in self.layout.devices}
         # Devices that split every tensor go by one name.
         together = Need(*map(sum, zip(*by_name.values(), strict=True)))
-        by_name["CPU"] = self.needs[HOST]._replace(weight_bytes=self.host_weight_bytes)
+        by_name["CPU"] = self.needs[HOST]
         for name, run in groupby(self.layer_devices):
             end = first + len(list(run))
             last = min(end, len(self.layer_devices) - 1) - 1
             parts = [f"layers {first}-{last}" if first < last else f"layer {first}"] if first <= last else []
             parts += ["the output head"] if end == len(self.layer_devices) else []
+            parts += self._kept_on_cpu() if name == "CPU" else []
             lines.append(_line(name, " and ".join(parts), by_name.get(name, together)))
             first = end
-        if self.settings.tensor_places and "CPU" not in self.layer_devices:
-            lines.append(_line("CPU", "single tensors", by_name["CPU"]))
+        if self.settings.places and self.layout.devices and "CPU" not in self.layer_devices:
+            lines.append(_line("CPU", " and ".join(self._kept_on_cpu()) or "the embeddings", by_name["CPU"]))
         return lines
+
+    def _kept_on_cpu(self) -> list[str]:
+        """Names what stays behind of the layers on devices."""
+        places, kept = enumerate(self.layer_devices[:-1]), self.settings.cpu_expert_layers
+        layers = [index for index, name in places if name != "CPU" and index in kept]
+        experts = f"the experts of layer{'s' * (len(layers) > 1)} {format_list(layers)}"
+        is_named = self.layout.devices and any(place == "CPU" for _, place in self.settings.tensor_places)
+        return [experts] * bool(layers) + ["single tensors"] * bool(is_named)
 
 
 def _line(place: str, parts: str, need: Need) -> str:
@@ -104,6 +111,19 @@ def most_layers(path: Path, wanted: Fit, room: Room) -> Fit:
         if count := largest(wanted.offloaded_layers - filled.layers, with_device):
             filled = with_device(count)
     return measured(filled)
+
+
+def most_experts(path: Path, dense: Fit, room: Room, movable: frozenset[int]) -> Fit:
+    """Gives each device back the experts of its last layers, as many as it has room for. `dense` fits."""
+    chosen = dense
+    for name in dict.fromkeys(dense.layer_devices):
+        layers = [index for index, place in enumerate(dense.layer_devices) if place == name and index in movable]
+        least, most, kept = 0, len(layers), chosen.settings.cpu_expert_layers
+        while least < most:
+            count = (least + most + 1) // 2
+            tried = measure(path, replace(dense.settings, cpu_expert_layers=kept - {*layers[-count:]}), dense.layout)
+            chosen, least, most = (chosen, least, count - 1) if tried.short_device(room) else (tried, count, most)
+    return chosen
 
 
 def _put_in_front(layout: Layout, device: Device, layers: int) -> Layout:

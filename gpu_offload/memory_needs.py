@@ -14,7 +14,7 @@ from manyslot.gpu_offload.model import Layout, Model
 from manyslot.native.errors import StartupError
 from manyslot.native.tokeniser.llama_library import c_function
 
-HOST, REPACKED = 0, -1  # the latter: weights that the CPU's kernels copy into a layout of their own
+HOST = 0
 BREAKDOWN = "_Z26llama_get_memory_breakdownPK13llama_context"
 LINKS = tuple((name, c_void_p) for name in ("colour", "parent", "left", "right"))
 
@@ -41,7 +41,7 @@ def _nodes(address: int | None) -> Iterator[_Node]:
 
 
 def memory_needs(model: Model) -> defaultdict[int, Need]:
-    """The keys are the addresses of the layout's devices, `HOST` and `REPACKED`."""
+    """The keys are the addresses of the layout's devices, and `HOST`."""
     try:
         breakdown = c_function(BREAKDOWN, _Map, c_void_p)(model.context)
         c_function("_ZSt18_Rb_tree_incrementPSt18_Rb_tree_node_base", None)
@@ -68,4 +68,4 @@ def _places(buffer_type: int, layout: Layout) -> dict[int, float]:
         split = dict(zip(addresses, layout.tensor_split, strict=False))
         split = split if any(split.values()) else dict.fromkeys(addresses, 1)
         return {address: part / sum(split.values()) for address, part in split.items()}
-    return {device if device in addresses else REPACKED: 1}
+    return {device if device in addresses else HOST: 1}

@@ -47,7 +47,7 @@ class Model:
 
     def __init__(self, path: Path, settings: OffloadSettings, layout: Layout, *, weights: bool = True) -> None:
         start_back_ends()
-        self.settings, self.layout = settings, layout
+        self.path, self.settings, self.layout = path, settings, layout
         self.address: Any = self._load(path, weights)
         recurrent, hybrid = llama_cpp.llama_model_is_recurrent, llama_cpp.llama_model_is_hybrid
         self.is_recurrent = recurrent(self.address) or hybrid(self.address)
@@ -75,7 +75,7 @@ class Model:
         self._devices = (c_void_p * (len(layout.devices) + 1))(*(device.address for device in layout.devices))
         self._tensor_split = (c_float * llama_cpp.llama_max_devices())(*layout.tensor_split)
         self._overrides = override_array(settings.overrides)
-        places = settings.tensor_places if layout.devices else ()
+        places = settings.places if layout.devices else ()
         entries = [_TensorOverride(pattern.encode(), buffer_type(layout.devices, place)) for pattern, place in places]
         self._places = (_TensorOverride * (len(entries) + 1))(*entries)
         params = library.default_params()
@@ -84,7 +84,8 @@ class Model:
         params.kv_overrides = ctypes.addressof(self._overrides)
         params.n_gpu_layers, params.no_alloc = layout.layers, not weights
         params.split_mode = SPLIT_MODES.index(settings.split_mode if layout.devices else "layer")
-        params.use_extra_bufts = settings.repacks
+        # We repack for ourselves, and then free llama.cpp's copy, which memory that a GPU has pinned would not allow.
+        params.use_extra_bufts, params.no_host = False, settings.repacks
         if (load_mode := settings.load_mode if weights else "none") != "auto":
             params.load_mode = LOAD_MODES.index(load_mode)
         with transcribed() as said:
@@ -112,6 +113,7 @@ class Model:
         # A prefix can be shared only in one buffer, and the slot manager counts on a cell for every token.
         params.kv_unified = params.swa_full = True
         params.pooling_type, params.offload_kqv = llama_cpp.LLAMA_POOLING_TYPE_NONE, settings.kv_offload
+        params.op_offload = settings.streams
         params.flash_attn_type = {"auto": -1, "off": 0, "on": 1}[settings.flash_attention]
         params.type_k, params.type_v = _ggml_type(settings.key_type), _ggml_type(settings.value_type)
         self.hidden_states = HiddenStates(params) if weights and settings.embeddings else None

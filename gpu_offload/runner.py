@@ -28,6 +28,7 @@ class LlamaCppRunner:
         self._no_hidden = np.empty((0, model.hidden_width), np.float32)
         self.fork, self.truncate, self.drop = self._sequences.fork, self._sequences.truncate, self._sequences.drop
         self.close, self.pulse = self._context.close, self._context.pulse
+        self.threads = self._context.threads
 
     def run(self, plan: BatchPlan) -> Outputs:
         hidden = [self._hidden(piece) for span in plan if span.wants_hidden for piece in self._pieces(span)]

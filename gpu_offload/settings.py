@@ -1,6 +1,6 @@
 """The flags of the llama.cpp back end. Importing this loads no library."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -10,7 +10,10 @@ from manyslot.native.tokeniser.llama_library import Override
 SPLIT_MODES: Final = ("none", "layer", "row", "tensor")
 ROPE_SCALINGS: Final = ("none", "linear", "yarn")
 LOAD_MODES: Final = ("none", "mmap", "mlock", "mmap+mlock", "dio")
+MAPPED_MODES: Final = ("auto", "mmap")
 ALL_LAYERS: Final = -1
+EXPERTS: Final = r"ffn_(gate|up|gate_up|down)_(ch)?exps"
+EMBEDDINGS: Final = "token_embd.weight"
 # For what a GPU's libraries allocate later, outside llama.cpp's count.
 DEFAULT_MARGIN_MIB: Final = 1024
 
@@ -21,6 +24,7 @@ class OffloadSettings:
     split_mode: str = "layer"  # or tensor
     tensor_split: tuple[float, ...] = ()
     tensor_places: tuple[tuple[str, str], ...] = ()  # a pattern of names, and CPU or a device; the first match wins
+    cpu_expert_layers: frozenset[int] = frozenset()  # their experts stay on the CPU, unless a pattern says otherwise
     fits: bool = True  # whether the devices' free memory limits the layout
     margins_mib: tuple[int, ...] = (DEFAULT_MARGIN_MIB,)  # left free on each device; a single one is for all
     kv_offload: bool = True
@@ -33,10 +37,20 @@ class OffloadSettings:
     key_type: str = "f16"
     value_type: str = "f16"
     load_mode: str = "auto"
-    repacks: bool = True
+    repacks: bool = True  # whether our kernels multiply the quantised matrices on the CPU
+    isa: str = "auto"
+    streams: bool = True  # whether a large pass may send the CPU's weights to a GPU
     embeddings: bool = False
 
     adapters: tuple[tuple[str, float], ...] = ()  # a LoRA file, and its scale
     overrides: tuple[Override, ...] = ()
     rope_scaling: str | None = None
     rope: Mapping[str, float] = field(default_factory=dict)  # by their names in llama_context_params
+
+    @property
+    def places(self) -> tuple[tuple[str, str], ...]:
+        return (*self.tensor_places, *kept_on_cpu(EXPERTS, self.cpu_expert_layers))
+
+
+def kept_on_cpu(names: str, layers: Collection[int]) -> tuple[tuple[str, str], ...]:
+    return ((rf"blk\.({'|'.join(map(str, sorted(layers)))})\.{names}", "CPU"),) if layers else ()

@@ -2,20 +2,17 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Final
+from typing import Final, cast
 
-from manyslot.gpu_offload.amx_probe import may_repack
 from manyslot.gpu_offload.devices import Device
-from manyslot.gpu_offload.fitting import fit
+from manyslot.gpu_offload.fitting import expert_layers, fit
 from manyslot.gpu_offload.layer_split import Fit
 from manyslot.gpu_offload.model import Model
+from manyslot.gpu_offload.products.matrices import QUANTISED
 from manyslot.gpu_offload.runner import LlamaCppRunner
-from manyslot.gpu_offload.settings import OffloadSettings
-from manyslot.native.compiler.library import Library
+from manyslot.gpu_offload.settings import OffloadSettings, kept_on_cpu
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import describe, place_workers
-from manyslot.native.host.shares import Seat
 from manyslot.native.host.topology import Host, read_host
 from manyslot.native.layers.rope import context_under_yarn
 from manyslot.native.runtime.workers import Workers
@@ -45,8 +42,6 @@ def lay_out(
     fitted = fit(file, offload_settings(file, config), devices, host.available_bytes)
     if devices and not fitted.layout.devices:
         log.warning("0 LAYERS ARE OFFLOADED: none fits in the free memory of %s.", ", ".join(map(str, devices)))
-    if "mlock" in fitted.settings.load_mode and (unlocked_mib := -(-fitted.repacked_bytes >> 20)):
-        log.warning("llama.cpp does not lock the %s MiB that it repacks. --no-repack locks all.", f"{unlocked_mib:,}")
     for line in (*describe(host, worker_settings(config)), f"KV pool: {fitted.layout.pool_tokens:,} tokens."):
         say(line)
     for line in fitted.describe():
@@ -58,15 +53,12 @@ def load(file: GgufFile, config: Config, reason: str, devices: Sequence[Device])
     path, host = file.path, read_host()
     fitted = lay_out(file, config, reason, devices, host, lambda line: log.info("%s", line))
     vocabulary = start_loading_vocabulary(file.path, config)
-    model = Model(path, replace(fitted.settings, repacks=fitted.settings.repacks and may_repack()), fitted.layout)
+    model = Model(path, fitted.settings, fitted.layout)
     if model.most_running < config.slots:
         level = logging.WARNING if config.parallel > 0 else logging.INFO
         log.log(level, "%d requests run at once on this model, and further ones wait.", model.most_running)
-    seats = sorted(place_workers(host, worker_settings(config)), key=lambda seat: seat.cpu or 0)
-    runner = LlamaCppRunner(model, seats)
-    # ggml pins its caller to the last CPU, and our worker 0 is that same thread.
-    workers = Workers(Library(config.isa), [Seat(cpu=seat.cpu) for seat in (seats[-1], *seats[:-1])])
-    sampler = NativeSampler(workers, vocabulary.result())
+    runner = LlamaCppRunner(model, place_workers(host, worker_settings(config)))
+    sampler = NativeSampler(cast(Workers, runner.threads), vocabulary.result())
     description = {"name": "llama.cpp", "layer_devices": model.layer_devices}
     sizes = model.vocabulary_size, _longest_context(model, file), model.most_running
     return Backend(runner, sampler, *sizes, description, pulse=runner.pulse)
@@ -89,11 +81,15 @@ def offload_settings(file: GgufFile, config: Config) -> OffloadSettings:
     # As on the native back end, --rope-scale takes the file's way of scaling, and beats a file that says "none".
     own_scaling = str(file.metadata.get(file.own_key("rope.scaling.type")))
     scaling = {"none": "linear", "yarn": "yarn"}.get(own_scaling) if "frequency_scale" in rope else None
+    dense_layers = range(min(config.cpu_dense_layers, len(file.tensors)))
     return OffloadSettings(
         layers=config.offloaded_layers,
         split_mode="tensor" if config.split_mode == "tensor" else "layer",  # `none` has left only one device
         tensor_split=() if config.split_mode == "none" else config.tensor_split,
-        tensor_places=_tensor_places(file, config),
+        tensor_places=(*config.tensor_places, *kept_on_cpu(r"ffn_(gate|up|down)\.", dense_layers)),
+        cpu_expert_layers=frozenset(
+            layer for layer in expert_layers(file) if config.cpu_experts or layer < config.cpu_expert_layers
+        ),
         # Fitting may leave a device out, and a tensor that is sent to it would then have no back end.
         fits=config.fit and all(place == "CPU" for _, place in config.tensor_places),
         margins_mib=config.fit_target_mib,
@@ -106,24 +102,15 @@ def offload_settings(file: GgufFile, config: Config) -> OffloadSettings:
         key_type="f16" if config.key_type == "auto" else config.key_type,
         value_type="f16" if config.value_type == "auto" else config.value_type,
         load_mode=_load_mode(config),
-        repacks=config.repack,
+        repacks=config.repack and any(tensor.kind in QUANTISED for tensor in file.tensors.values()),
+        isa=config.isa,
+        streams=config.streams_weights,
         embeddings=config.embeddings,
         adapters=config.adapters,
         overrides=config.overrides,
         rope_scaling=config.rope_scaling or scaling,
         rope={parameter: rope[name] for name, parameter in _ROPE_PARAMETERS.items() if name in rope},
     )
-
-
-def _tensor_places(file: GgufFile, config: Config) -> tuple[tuple[str, str], ...]:
-    layers = file.metadata.get(file.own_key("block_count"))
-    layers = layers if isinstance(layers, int) and layers <= len(file.tensors) else 0  # else llama.cpp refuses the file
-    first_layers = {
-        r"ffn_(gate|up|gate_up|down)_(ch)?exps": layers if config.cpu_experts else config.cpu_expert_layers,
-        r"ffn_(gate|up|down)\.": config.cpu_dense_layers,
-    }
-    numbers = {names: "|".join(map(str, range(min(count, layers)))) for names, count in first_layers.items() if count}
-    return (*config.tensor_places, *((rf"blk\.({each})\.{names}", "CPU") for names, each in numbers.items()))
 
 
 def _load_mode(config: Config) -> str:

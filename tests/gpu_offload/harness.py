@@ -18,6 +18,7 @@ from tests.slots.fakes import POISON, Machine
 
 # Of the logits' spread. llama.cpp rounds differently in each size of batch; one wrong token of context costs more.
 TOLERANCE = 0.03
+MOST_DIVERGENCE = 5e-3  # in nats, with quantised weights: the bound that the native engine is held to
 
 
 class RecordingSampler:

@@ -105,4 +105,4 @@ def test_given_shares_are_kept(counts, whole_mib):
 def test_tensors_that_are_split_count_on_each_device(fitted, devices, whole_mib):
     chosen = fitted(24576, 24576, split_mode="tensor")
     assert all(0.4 * whole_mib < chosen.bytes_on(device) / MIB < 0.7 * whole_mib for device in devices)
-    assert not chosen.repacked_bytes
+    assert chosen.host_weight_bytes == fitted(24576).host_weight_bytes

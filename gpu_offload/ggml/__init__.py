@@ -1,0 +1,1 @@
+"""What we need of ggml itself, below llama.cpp: its structures, its graphs and its threads."""
