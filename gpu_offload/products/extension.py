@@ -1,6 +1,7 @@
 """Makes ggml's CPU back end ask us about each node, as it asks its own extra buffer types."""
 
 import ctypes
+import os
 from ctypes import addressof, c_size_t, c_void_p
 from functools import cache
 from typing import Final, NamedTuple
@@ -39,7 +40,7 @@ def _library_of(function: object) -> ctypes.CDLL:
     """A portable build loads one of several CPU back ends, and keeps its symbols to itself."""
     found = (ctypes.c_char_p * 4)()  # a Dl_info, which begins with the library's path
     ctypes.CDLL(None).dladdr(function, found)
-    return ctypes.CDLL(found[0])
+    return ctypes.CDLL(os.fsdecode(found[0] or b""))
 
 
 def _append(vector: PointerVector, pointer: int) -> None:
