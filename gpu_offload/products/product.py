@@ -138,6 +138,7 @@ class Product:
             norm_weights=zero,
             epsilon_bits=zero,
             scale_bits=e.constant(ONE_AS_FLOAT),
+            operand_column=zero,
         )
         e.store_fields(at := e.stack(8 * len(arguments)), arguments)
         e.call_address(self.traits.encode, at, zero, self.worker)
