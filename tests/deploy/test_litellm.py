@@ -78,7 +78,7 @@ def test_both_answer_at_once_through_one_address_as_each_does_alone(smollm_q4_0,
         answers = [(text.result(), vectors.result()) for text, vectors in asked]
         assert answers == [(talk(chat_alone, count), embed(encoder_alone, count)) for count in range(1, 5)]
         assert all(text and len(vectors) == count for count, (text, vectors) in enumerate(answers, 1))
-        with pytest.raises(openai.BadRequestError, match="Input 1"):
+        with pytest.raises(openai.BadRequestError, match=r"input\[1\].* the most is"):
             both.embeddings.create(model="embed", input=["short", "long " * 1000])
         with pytest.raises(openai.APIStatusError):
             embed(both.with_options(api_key="sk-wrong"), 1)
