@@ -1,6 +1,6 @@
 // What the user can do to a chat.
 
-import {ask, hasBegun, isAnswering, stop} from "./answers.js";
+import {ask, hasBegun, isAnswering, stop, stopInThisTab} from "./answers.js";
 import {Chat, newId} from "./chats.js";
 import {$} from "./dom.js";
 import {currentChat, openChat} from "./navigation.js";
@@ -9,8 +9,8 @@ import {deleteWithUndo} from "./undo.js";
 
 const focusMessage = () => $("message").focus();
 
-export function stopAnswers(chat = currentChat()) {
-  chat.turns.filter(isAnswering).forEach(stop);
+export function stopAnswers() {
+  currentChat().turns.filter(isAnswering).forEach(stop);
   focusMessage();
 }
 
@@ -63,14 +63,14 @@ export function cancelEdit(turn) {
 
 export function deleteTurn(turn) {
   const chat = currentChat(), {id, parent} = turn;
-  stop(turn);
-  deleteWithUndo("Deleted a message.", chat, new Map([[chat.key(`turn/${id}`), {id, parent}]]));
+  deleteWithUndo("Deleted a message.", chat, new Map([[chat.key(`turn/${id}`), {id, parent}], [chat.key(`edit/${id}`)]]));
   focusMessage();
 }
 
 export function deleteChat(id) {
   const chat = Chat.withId(id);
-  stopAnswers(chat);
+  chat.turns.forEach(stopInThisTab);  // another tab would write its turn again; it stops once that is gone
   deleteWithUndo(`Deleted “${chat.title}”.`, chat, new Map(chat.keys.map(key => [key])));
   if (id === currentChat().id) openChat(newId());
+  else focusMessage();
 }

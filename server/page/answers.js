@@ -15,12 +15,14 @@ const stops = new BroadcastChannel("manyslot:stop");
 export const isAnswering = turn =>
   turn.state === "answering" && (running.has(turn.id) || Date.now() - turn.heardAt < SILENCE_MS);
 
+export const stopInThisTab = turn => running.get(turn.id)?.("stopped");
+
 export function stop(turn) {
-  running.get(turn.id)?.("stopped");
+  stopInThisTab(turn);
   stops.postMessage(turn.id);
 }
 
-stops.onmessage = ({data: id}) => running.get(id)?.("stopped");
+stops.onmessage = ({data: id}) => stopInThisTab({id});
 addEventListener("pagehide", () => running.forEach(end => end("interrupted")));
 
 export const hasBegun = turn => Boolean(turn.answer || turn.thought);

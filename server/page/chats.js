@@ -8,7 +8,7 @@
 //
 // Turns form a tree. An edit, a retry, or two tabs that send at once add a sibling, so nothing is overwritten.
 
-import {records, set} from "./store.js";
+import {records, revision, set} from "./store.js";
 
 const TITLE_CHARACTERS = 80;
 
@@ -16,13 +16,21 @@ const TITLE_CHARACTERS = 80;
 export const newId = () => Date.now().toString(36) + "-" + crypto.getRandomValues(new Uint32Array(1))[0].toString(36);
 
 export class Chat {
+  static #listed = {};
+
   constructor(id) {
     this.id = id;
     this.keys = [];
     this.turns = [];  // oldest first
   }
 
+  // The most recently used first.
   static all() {
+    if (Chat.#listed.revision !== revision) Chat.#listed = {revision, chats: Chat.#read()};
+    return Chat.#listed.chats;
+  }
+
+  static #read() {
     const chats = new Map();
     for (const [key, value] of records) {
       const [kind, id, part] = key.split("/");

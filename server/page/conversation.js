@@ -61,7 +61,7 @@ $("composer").onsubmit = event => {
   event.preventDefault();
   send();
 };
-$("stop").onclick = () => stopAnswers();
+$("stop").onclick = stopAnswers;
 $("title").oninput = () => currentChat().set("title", $("title").value);
 onEnter($("title"), () => $("message").focus());
 $("export").onclick = () => exportChat(currentChat());

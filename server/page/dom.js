@@ -15,6 +15,7 @@ const ICONS = {
   right: "M9.5 6l6 6-6 6",
 };
 const COPIED_MS = 1500;
+const touchOnly = matchMedia("(pointer: coarse) and (not (any-pointer: fine))");  // its keyboard has no Shift+Enter
 
 export const $ = id => document.getElementById(id);
 
@@ -61,7 +62,8 @@ async function copy(text) {
 export function onEnter(field, action) {
   field.onkeydown = event => {
     const isComposing = event.isComposing || event.keyCode === 229;  // Safari gives only the code
-    if (event.key !== "Enter" || event.shiftKey || isComposing) return;
+    const startsLine = event.shiftKey || (touchOnly.matches && field.type === "textarea");
+    if (event.key !== "Enter" || startsLine || isComposing) return;
     event.preventDefault();
     action();
   };

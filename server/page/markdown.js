@@ -2,7 +2,7 @@
 // place where HTML enters the page. What the server has not rendered, or cannot, is shown as plain text.
 
 import {arrange, copyButton, element} from "./dom.js";
-import {json} from "./server.js";
+import {json, needsKey} from "./server.js";
 
 const REST_MS = 200, REST_PER_WORK = 4, RETRY_MS = 2000, GIVE_UP_MS = 20000;
 
@@ -13,12 +13,9 @@ async function work() {
   if (isWorking) return;
   isWorking = true;
   for (let view; (view = waiting.pop());) {
-    try {
-      await view.format();
-    } catch {
-      waiting.unshift(view);
-      await new Promise(resolve => setTimeout(resolve, RETRY_MS));
-    }
+    if (!needsKey && await view.format()) continue;
+    waiting.unshift(view);
+    await new Promise(resolve => setTimeout(resolve, RETRY_MS));
   }
   isWorking = false;
 }
@@ -71,6 +68,7 @@ export class Markdown {
     return [last, ...last.querySelectorAll("p, li, pre code, th, td")].at(-1);
   }
 
+  // Gives false if it should be tried again.
   async format() {
     const text = this.#text, startedAt = performance.now();
     const body = {text: text.split("\n").slice(this.#settledLines).join("\n")};
@@ -83,12 +81,13 @@ export class Markdown {
       this.#formatted = text;
       arrange(this.node, [...this.#settled, ...this.#open]);
     } catch (error) {
-      if (error.status !== 413) throw error;
+      if (error.status !== 413) return false;
       this.#isRefused = true;
     }
     // The server's cores are for the model.
     this.#restUntil = performance.now() + Math.max(REST_MS, REST_PER_WORK * (performance.now() - startedAt));
     this.#isScheduled = false;
     this.show(this.#text);
+    return true;
   }
 }

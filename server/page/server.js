@@ -4,6 +4,7 @@ import {ofTab} from "./store.js";
 
 const ROOT = new URL("..", import.meta.url);  // keeps --api-prefix
 let apiKey = ofTab.get("key") ?? "";
+export let needsKey = false;  // calls in the background then rest, or they would fill the server's log
 
 function failure(error, status) {
   const message = error?.message ?? `The server, or a proxy before it, answered with HTTP ${status}.`;
@@ -17,6 +18,7 @@ export async function call(route, {body, signal, key = apiKey} = {}) {
     headers: {"Content-Type": "application/json", ...key && {Authorization: `Bearer ${keyBytes}`}},
     body: JSON.stringify(body), signal, cache: "no-store",
   });
+  if (key === apiKey) needsKey = response.status === 401;
   if (response.ok) return response;
   throw failure((await response.json().catch(() => null))?.error, response.status);
 }
@@ -26,6 +28,7 @@ export const json = async (route, options) => (await call(route, options)).json(
 export async function useKey(key) {
   await call("props", {key});
   apiKey = key;
+  needsKey = false;
   ofTab.set("key", key);
 }
 

@@ -2,15 +2,15 @@
 
 import {$, assign, element} from "./dom.js";
 import {askForKey} from "./key.js";
-import {json} from "./server.js";
+import {json, needsKey} from "./server.js";
 import {count, duration, whole} from "./units.js";
 import {STATES, verdict} from "./verdict.js";
 
 const POLL_MS = 1000, GIVE_UP_MS = 10000, CHART_POINTS = 60, REQUEST_ROWS = 5, MOST_SLOT_CELLS = 512;
 const REFUSAL_SHOWN_S = 5;  // under load, the queue has room for a moment whenever a request ends
-let previous = null, refusedAt = -Infinity, rates = [], hasAskedForKey = false, isPolling = false;
+let previous = null, refusedAt = -Infinity, rates = [], isPolling = false;
 
-function showVerdict(tone, headline, reason, needsKey = false) {
+function showVerdict(tone, headline, reason) {
   $("verdict").className = `card ${tone}`;
   $("status-toggle").className = tone;
   $("enter-key").hidden = !needsKey;
@@ -93,17 +93,16 @@ function show(status) {
 
 function showFailure({status, message}) {
   previous = null;
-  if (status === 401) showVerdict("warn", "An API key is needed", "The server shows nothing without one.", true);
+  if (status === 401) showVerdict("warn", "An API key is needed", "The server shows nothing without one.");
   else if (status === 501) showVerdict("", "The live view is off", message);
   else if (status) showVerdict("warn", "Not serving", message);
   else showVerdict("bad", "No answer from the server", "It may have stopped. This page keeps trying.");
-  if (status !== 401 || hasAskedForKey) return;
-  hasAskedForKey = true;  // once: stored chats can be read without it
-  askForKey();
+  if (status === 401 && needsKey) askForKey();
 }
 
 async function poll() {
-  if (isPolling || document.hidden || $("key-dialog").open) return;
+  if (isPolling || document.hidden) return;
+  if (needsKey && !$("enter-key").hidden) return;  // the user has been asked
   isPolling = true;
   try {
     show(await json("status", {signal: AbortSignal.timeout(GIVE_UP_MS)}));

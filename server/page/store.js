@@ -2,7 +2,7 @@
 // overwrites what another has added. localStorage is synchronous: a reload cannot come between a key press and its write.
 
 const PREFIX = `manyslot:${new URL("..", import.meta.url).pathname}:`;  // servers may share an origin by --api-prefix
-const STREAMING_SAVE_MS = 250;
+const STREAMING_SAVE_MS = 250, STREAMING_SHOW_MS = 30;
 
 function attempt(action) {
   try {
@@ -19,14 +19,16 @@ export const ofTab = {
 };
 
 export const records = new Map();
-const unsaved = new Map(ofTab.get("unsaved"));  // key -> {value, replaces}; no value removes the record
+const unsaved = new Map(ofTab.get("unsaved"));  // key -> {value, replaces, isStreaming}; no value removes the record
 const listeners = [];
-let savedAt = 0, isAnnounced = false;
+let savedAt = 0, isAnnounced = false, streamingTimer;
 export let isFull = false;
+export let revision = 0;  // changes whenever a record does
 
 const stored = key => attempt(() => JSON.parse(localStorage.getItem(PREFIX + key))) ?? undefined;
 
 function refresh(key) {
+  revision++;
   const value = unsaved.has(key) ? unsaved.get(key).value : stored(key);
   if (value === undefined) records.delete(key);
   else records.set(key, value);
@@ -34,6 +36,7 @@ function refresh(key) {
 
 function refreshAll() {
   records.clear();
+  revision++;
   const names = (attempt(() => Object.keys(localStorage)) ?? []).filter(name => name.startsWith(PREFIX));
   for (const key of [...names.map(name => name.slice(PREFIX.length)), ...unsaved.keys()]) refresh(key);
   save();
@@ -50,6 +53,7 @@ function write(key, {value, replaces}) {
   return attempt(() => {
     localStorage.setItem(PREFIX + key, JSON.stringify(merged));
     records.set(key, merged);
+    revision++;
     return true;
   });
 }
@@ -66,10 +70,10 @@ export function save() {
 // Without a value, or with an empty text, the record is removed.
 export function set(key, value, {isStreaming = false} = {}) {
   const replaces = unsaved.has(key) ? unsaved.get(key).replaces : stored(key);
-  unsaved.set(key, {value: value === "" ? undefined : value, replaces});
+  unsaved.set(key, {value: value || undefined, replaces, isStreaming});
   refresh(key);
-  if (isStreaming && performance.now() - savedAt < STREAMING_SAVE_MS) announce();
-  else save();
+  if (!isStreaming || performance.now() - savedAt >= STREAMING_SAVE_MS) save();
+  else streamingTimer ??= setTimeout(announce, STREAMING_SHOW_MS);
 }
 
 export const onChange = listener => listeners.push(listener);
@@ -79,13 +83,18 @@ export function announce() {
   isAnnounced = true;
   queueMicrotask(() => {
     isAnnounced = false;
+    streamingTimer = clearTimeout(streamingTimer);
     for (const listener of listeners) listener();
   });
 }
 
-addEventListener("storage", ({key}) => {
-  if (key === null) return refreshAll();
-  if (key.startsWith(PREFIX)) refresh(key.slice(PREFIX.length));
+addEventListener("storage", ({key: name}) => {
+  if (name === null) return refreshAll();
+  if (name.startsWith(PREFIX)) {
+    const key = name.slice(PREFIX.length);
+    if (unsaved.get(key)?.isStreaming) unsaved.delete(key);  // another tab has deleted the answer
+    refresh(key);
+  }
   if (isFull) save();  // another tab may have made room
   else announce();
 });

@@ -46,7 +46,9 @@ export class TurnView {
     if (turn !== this.#turn) this.#showTexts(turn);
     const editing = chat.get(`edit/${turn.id}`), isLive = isAnswering(turn);
     const versions = chat.childrenOf(chat.parentOf(turn));
-    const look = JSON.stringify([turn.state, isLive, !turn.answer, !turn.thought, wentLater, versions.map(one => one.id)]);
+    const look = JSON.stringify(
+      [turn.state, turn.problem, isLive, !turn.answer, !turn.thought, wentLater, versions.map(one => one.id)],
+    );
     if (look !== this.#look) {
       this.#look = look;
       this.node.ariaBusy = isLive;

@@ -93,6 +93,17 @@ def test_two_tabs_lose_nothing_of_each_others(open_tab):
     expect(right.message).to_have_value("Left draft")
 
 
+def test_a_chat_that_another_tab_is_answering_stays_deleted(open_tab):
+    left = open_tab()
+    left.begin("Hello")
+    right = open_tab()
+    right.button("Delete this chat").click()
+    expect(left.chats).to_have_count(0)
+    expect(right.headline).to_have_text("Idle")
+    right.button("Undo").click()
+    expect(left.answers).to_have_text(["So far"])
+
+
 def test_a_full_storage_is_announced_and_loses_nothing(tab, open_tab):
     tab.ask("Old " * 300)
     tab.button("New chat").click()
@@ -297,8 +308,9 @@ def test_a_full_chat_offers_a_new_one_or_to_drop_old_turns(tab):
     tab.ask("a " * 500)
     tab.ask("Recent", "Kept.")
     tab.ask("b " * 200)
-    while not tab.problem.count():
-        tab.ask("b " * 200)
+    for _ in range(10):
+        if not tab.problem.count():
+            tab.ask("b " * 200)
     tab.button("Drop old turns").click()
     tab.wait_for_ending()
     expect(tab.page.get_by_text("no longer sees")).to_have_count(1)
@@ -396,6 +408,19 @@ def test_axe_finds_nothing(open_tab):
 
 
 # The live view
+
+
+def test_it_says_why_requests_wait(tab, others):
+    with others(4, prompt_tokens=970):
+        expect(tab.headline).to_have_text("The KV pool is full")
+        expect(tab.page.locator("#reason")).to_contain_text("raise -c")
+    expect(tab.headline).to_have_text("Idle")
+    with others(2):
+        tab.send("Hello")
+        expect(tab.headline).to_have_text("Every slot is busy")
+        expect(tab.page.locator("#queue")).to_have_text("1")
+        expect(tab.page.locator("#slots .answering")).to_have_count(2)
+    expect(tab.answers).to_have_text(["Fine."])
 
 
 def test_it_names_the_other_causes_of_slowness(tab):
