@@ -53,6 +53,8 @@ def test_an_install_in_a_new_venv_serves(tmp_path, tiny_model, source):
         body = {"prompt": "Once upon a time", "n_predict": 8, "ignore_eos": True}
         assert httpx.post(f"{server.url}/completion", json=body, timeout=60).json()["tokens_predicted"] == 8
         assert "<html" in httpx.get(server.url).text
+        assert "import" in httpx.get(f"{server.url}/page/main.js").text
+        assert "<em>a</em>" in httpx.post(f"{server.url}/page/markdown", json={"text": "*a*"}).json()["open_html"]
     subprocess.run([programs / "manyslot", "bench", "--help"], check=True, cwd=tmp_path)
 
 
