@@ -1,4 +1,4 @@
-"""Codex, Claude Code and OpenAI's agents SDK, unmodified and set up as docs/agents.md says, against our server.
+"""Codex, Claude Code and OpenAI's agents SDK, unmodified and set up as docs/clients.md says, against our server.
 
 Their telemetry and updates are off, and their homes are temporary. AGENTS_PREFIX names an npm prefix that has the
 first two, and AGENTS_PYTHON a Python that has the third. Otherwise they are installed.
@@ -69,7 +69,7 @@ def stage(request, tmp_path_factory):
 
 
 def documented(language, stage):
-    block = re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / "agents.md").read_text(), re.DOTALL)[1]
+    block = re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / "clients.md").read_text(), re.DOTALL)[1]
     return block.replace("http://localhost:9931", stage.server.url)
 
 
