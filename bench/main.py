@@ -29,6 +29,7 @@ from manyslot.bench.modes.soak import CHECKS, soak
 from manyslot.bench.modes.speculation import TASKS, measure_speculation
 from manyslot.bench.modes.startup import measure_startup
 from manyslot.bench.modes.sweep import Sweep, Target
+from manyslot.bench.modes.threads import doubling_up_to, measure_threads
 from manyslot.bench.options import PEER_SETTINGS, parse
 from manyslot.bench.reports.progress import progress_bar
 from manyslot.bench.reports.results import Finding, Results, Run, load, merge
@@ -121,6 +122,17 @@ def run_evidence(session: Session) -> None:
     print(f"Please send {session.options.json} to manyslot's maintainers.", file=sys.stderr)
 
 
+def run_threads(session: Session) -> None:
+    options, most = session.options, session.results.threads
+    if (counts := options.counts or doubling_up_to(most))[-1] > most:
+        raise BenchError(f"--counts goes up to {counts[-1]}, but manyslot would use {most}. Lower it, or give -t.")
+    workloads = [Workload(prompt, new) for prompt, new in options.lengths]
+    sweep = Sweep(_targets(session), workloads, options.users, session.model, secrets.randbits(31))
+    for finding in measure_threads(replace(sweep, point_seconds=options.point_seconds), counts):
+        session.results.findings.append(finding)
+        session.save()
+
+
 def _targets(session: Session) -> list[Target]:
     options, targets = session.options, []
     if not options.model and (not options.url or options.peer or options.peer_results):
@@ -203,6 +215,7 @@ def run_soak(session: Session) -> None:
 MEASURING_MODES: Final[dict[str, Callable[[Session], None]]] = {
     "sweep": run_sweep,
     "evidence": run_evidence,
+    "threads": run_threads,
     "scenarios": run_scenarios,
     "engine": run_engine,
     "overhead": run_overhead_or_idle,

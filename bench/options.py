@@ -21,6 +21,7 @@ FLAG_LISTS: Final = ("--flags", "--peer-flags")
 MODES: Final = {
     "sweep": "Speed and latency over HTTP as users are added. This is the default mode.",
     "evidence": "The proof of every instruction set of this CPU, and then the sweep, saved in a file to send us.",
+    "threads": "Speed as threads are added, beside the peer's and beside what `manyslot plan` predicts.",
     "scenarios": "Eight situations in which servers are known to fail.",
     "engine": "Steps of chosen sizes without HTTP, split by kernel, waiting and Python.",
     "overhead": "Streamed tokens/s through the real server and engine, with a model that costs nothing.",
@@ -121,6 +122,14 @@ def _add_sweep(add: Callable[..., Any]) -> None:
     add("--no-limit", action="store_true", help="do not measure the machine's peaks")
 
 
+def _add_threads(add: Callable[..., Any]) -> None:
+    add("--counts", type=_counts, help="of threads, such as 8,24,48 (1, 2, 4 and so on, up to -t)")
+    add("--users", type=_counts, default="1,10", help="(%(default)s)")
+    add("--lengths", type=_lengths, default="32/32", help="tokens in/out; N/1 times prompts (%(default)s)")
+    add("--point-seconds", type=_positive, default=0.0, metavar="S", help="repeat each point within this time (once)")
+    add("--peer-settings", type=_some_of(PEER_SETTINGS), default=",".join(PEER_SETTINGS), help="(%(default)s)")
+
+
 def _add_engine(add: Callable[..., Any]) -> None:
     add("-p", "--tokens", type=_counts, default="1,2,4,8,10,16,32,64,100,128", help="in a step (%(default)s)")
     add("--style", choices=("generation", "prompt"), default="generation", help="a token per sequence, or all in one")
@@ -143,15 +152,16 @@ def _add_shared(mode: str, add: Callable[..., Any]) -> None:
     if mode != "engine":
         add("--flags", type=_words, default=[], help='more flags for manyslot, such as "-ub 128"')
         add("--timeout", type=_positive, default=1800.0, help="seconds for a start or a request (%(default)g)")
-    if mode in ("sweep", "evidence", "scenarios"):
+    if mode in ("sweep", "evidence", "scenarios", "threads"):
         add("--peer", metavar="BINARY", help="a llama-server, or a command with its flags, to start and compare")
         add("--peer-flags", type=_words, default=[], help="more flags for the peer")
+    if mode in ("sweep", "evidence", "scenarios"):
         add("--only-peer", action="store_true", help="leave manyslot out")
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="manyslot bench", epilog="Each mode has a --help of its own.")
-    parser.set_defaults(plot=None, only_peer=False, url=None)  # for the modes that lack them
+    parser.set_defaults(plot=None, only_peer=False, url=None, pid=None, name=None, peer_results=[])  # for modes without
     modes = parser.add_subparsers(dest="mode", metavar="MODE")
     add: dict[str, Callable[..., Any]] = {}
     for mode, description in MODES.items():
@@ -159,6 +169,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         _add_shared(mode, add[mode])
     _add_sweep(add["sweep"])
     _add_sweep(add["evidence"])
+    _add_threads(add["threads"])
     _add_engine(add["engine"])
     names = ", ".join(SCENARIOS)
     add["scenarios"]("--only", type=_some_of(SCENARIOS), default=list(SCENARIOS), metavar="NAMES", help=names)

@@ -6,6 +6,7 @@ import pytest
 from manyslot.bench.limits import ModelCosts
 from manyslot.bench.main import main
 from manyslot.bench.modes.overhead import STEP_RECORD, idle_seconds
+from manyslot.bench.modes.threads import doubling_up_to
 from tests.support.instruction_sets import REAL_ISAS
 from tests.support.server import running_server
 
@@ -37,6 +38,20 @@ def test_engine_steps_are_split(bench, tiny_model, style):
     assert len(steps) == 6 and all(step.peaks for step in steps)
     assert all(step.work.sampled_tokens == (step.tokens if style == "generation" else 1) for step in steps)
     assert all(step.split_seconds[label] > 0 for step in steps for label in ("product", "attention", "Python"))
+
+
+def test_threads_are_doubled_up_to_the_most():
+    assert [doubling_up_to(threads) for threads in (1, 2, 6)] == [[1], [1, 2], [1, 2, 4, 6]]
+
+
+def test_threads_beside_a_peer_and_the_prediction(bench, tiny_model, mock_command):
+    options = "--users", 2, "--lengths", "8/4", "--peer", mock_command, "--peer-settings", "default"
+    swept = bench("threads", "-m", tiny_model, "-t", 1, *options)
+    [finding] = swept.results.findings
+    assert (finding.values["threads"], finding.values["users"]) == (1, 2)
+    assert finding.values["peer_ratio"] > 0 and finding.values["predicted_tokens_per_second"] > 0
+    assert "1.00x that of 1 thread" in swept.out
+    assert "would use 1." in bench("threads", "-m", tiny_model, "-t", 1, "--counts", "1,2").err
 
 
 def test_overhead_and_idle_time(bench, tiny_model):
