@@ -80,7 +80,7 @@ def assert_the_same_in_crowds(path, settings, prompts, expected):
 
 
 @pytest.mark.parametrize(("workers", "groups", "nodes"), [(48, 1, 1), (192, 24, 8)])
-@pytest.mark.parametrize(("shape", "tokens"), [("tiny", 600), ("tiny-qwen3moe", 60)])
+@pytest.mark.parametrize(("shape", "tokens"), [("tiny", 600), ("tiny-qwen35moe", 60)])
 def test_many_workers_on_fewer_cores_finish_with_the_same_bits(models, shape, tokens, workers, groups, nodes):
     path, prompt = models(shape, "Q4_K_M"), random_tokens(tokens, 1000)
     with open_runner(path) as runner:
@@ -88,6 +88,7 @@ def test_many_workers_on_fewer_cores_finish_with_the_same_bits(models, shape, to
     with open_runner(path, workers, groups, nodes) as runner:
         assert runner.workers.count == workers
         assert np.array_equal(in_a_crowd(runner, [prompt], Random(0))[0], expected)
+        assert np.array_equal(alone(runner, prompt), expected)  # whole passes are cut by tokens and by rows
 
 
 def test_pages_and_the_fingerprint_do_not_depend_on_placement(tiny_model):

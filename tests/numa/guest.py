@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from manyslot.native.settings import NativeSettings
 from manyslot.slots.runner import PAGE_TOKENS, Span
 
 SETTINGS = NativeSettings(pool_tokens=1024, isa="portable")
-LEAST_LOCAL = 0.95
+LEAST_LOCAL, ONE_HEAD_TOKENS = 0.95, 32768
 SET_MEMPOLICY, MOVE_PAGES, INTERLEAVE = 238, 279, 3  # on x86-64
 # Far apart, so that the pool's first huge page is not the only one used.
 PLAN = [Span(user, 0, [user + 1, 7], [page], 1) for user, page in enumerate(range(0, 1024 // PAGE_TOKENS, 8))]
@@ -72,9 +73,16 @@ def least_local(folder, seats):
     return min(weights), min(kv)
 
 
-def prepare(folder):
-    from dataclasses import replace
+def check_one_head(folder):
+    """With fewer KV heads than nodes, the nodes share a head's pages."""
+    settings = replace(SETTINGS, pool_tokens=ONE_HEAD_TOKENS)
+    with closing(NativeRunner(GgufFile(folder / "one-head.gguf"), settings, library=Library())) as runner:
+        runner.pool.commit(runner.pool_pages)
+        assert np.array_equal(runner.run(PLAN).logits, np.load(folder / "one-head.npy")), "the logits differ"
+        assert 0.4 < local_fraction("one head's KV pages", runner.pool.parts, 0) < 0.6, "a node holds too little KV"
 
+
+def prepare(folder):
     from manyslot.bench.model_shapes import SHAPES
     from manyslot.bench.random_model import write_random_model
 
@@ -82,6 +90,9 @@ def prepare(folder):
     model = write_random_model(folder / "model.gguf", shape, "Q4_0")
     with closing(NativeRunner(GgufFile(model), replace(SETTINGS, threads=1), library=Library())) as runner:
         np.save(folder / "logits.npy", runner.run(PLAN).logits)
+    model = write_random_model(folder / "one-head.gguf", replace(shape, layers=4, kv_heads=1), "Q4_0")
+    with closing(NativeRunner(GgufFile(model), replace(SETTINGS, threads=1), library=Library())) as runner:
+        np.save(folder / "one-head.npy", runner.run(PLAN).logits)
 
 
 def check(folder):
@@ -90,6 +101,7 @@ def check(folder):
     print(*describe(host, SETTINGS), sep="\n", flush=True)
     assert [seat.node for seat in seats] == [0, 0, 1, 1]
     assert min(least_local(folder, seats)) >= LEAST_LOCAL, "memory lies far from its workers"
+    check_one_head(folder)
 
     print("With pages dealt to the nodes in turn instead of by first touch, the same check must fail:")
     both_nodes = np.array([0b11])

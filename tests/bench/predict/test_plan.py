@@ -1,32 +1,22 @@
-"""`manyslot plan`: its machines, its costs and its count of tiles."""
+"""`manyslot plan`: its machines, its output and its refusals."""
 
-import ctypes
+import json
 import re
 import subprocess
-from contextlib import closing
 
 import pytest
 
 from manyslot.bench.head_shapes import HEAD_SHAPES
 from manyslot.bench.predict.burst import CountedWindows, Stopwatch, predict_burst
-from manyslot.bench.predict.costs import delta_rule_seconds
 from manyslot.bench.predict.machine import SHIPPED, described_machine
-from manyslot.bench.predict.tiles import Phase, phases, simulate
-from manyslot.bench.predict.trace import Trace
 from manyslot.bench.random_model import write_random_model
 from manyslot.native.errors import StartupError
-from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import place_workers
-from manyslot.native.host.shares import Seat, l3_workers
-from manyslot.native.loader import read_model
-from manyslot.native.runner import NativeRunner
+from manyslot.native.host.shares import l3_workers
 from manyslot.native.settings import NativeSettings
 from manyslot.slots.engine import EngineSettings
-from manyslot.slots.runner import Span
 from tests.support.server import FROM_THIS_CHECKOUT, running_server
 from tests.support.topologies import genoa
-
-TWO_NODES = [Seat(0, 0), Seat(0, 0), Seat(1, 1), Seat(1, 1)]
 
 
 def plan(*flags):
@@ -66,46 +56,14 @@ def test_a_bad_description_is_refused(tmp_path, right, wrong, complaint):
         described_machine(str(path), NativeSettings())
 
 
-@pytest.mark.parametrize(
-    ("homes", "speeds", "expected"),
-    [
-        ([0] * 4 + [1] * 4, [1, 1, 1, 1], (1, 0)),
-        ([0] * 2 + [1] * 3, [1, 1, 1, 1], (2 * 4 / 5, 0)),  # the owner takes the odd tile
-        ([0] * 8 + [1] * 8, [3, 1, 2, 2], (1, 0)),  # a neighbour evens it out
-        ([0] * 8 + [1] * 8, [3, 3, 1, 1], (1, 4)),  # only the other node can
-    ],
-)
-def test_stealing_stays_on_a_node_while_that_has_work(homes, speeds, expected):
-    assert simulate(Phase("", 1, [1] * len(homes), homes), TWO_NODES, speeds) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize(("users", "context_tokens"), [(1, 100), (1, 600), (9, 600)])
-def test_tiles_are_counted_as_the_runner_makes_them(tmp_path, users, context_tokens):
-    file = GgufFile(write_random_model(tmp_path / "model.gguf", "tiny-llama-3.2"))
-    settings = NativeSettings(pool_tokens=1024, threads=2)
-    with closing(NativeRunner(file, settings)) as runner:
-        runner.run([Span(user, context_tokens - 1, [1], range(user, user + 20), 1) for user in range(users)])
-        trace = Trace(file, runner.model, settings, runner.library.isa, runner.workers.count)
-        counted = {phase.name: len(phase.costs) for phase in phases(trace, runner.workers.seats, users, context_tokens)}
-        layout = runner.pool.layouts[0]
-        work = runner._inputs.attention(layout, 0, runner.pool, runner._inputs.tokens.count)
-        chunks = ctypes.c_int64.from_address(work.chunks.count.address).value
-        assert counted["attention"] == chunks * layout.heads
-        assert trace.operations == len(runner._graph.table._operations) - len(runner.model.layers)  # but for the folds
-        assert sorted(matmul.tiles for matmul in trace.matmuls.elements()) == sorted(
-            matrix.tiles for matrix in runner.weights.matrices
-        )
-
-
-def test_a_recurrent_models_states_are_counted_and_priced(tmp_path):
-    file = GgufFile(write_random_model(tmp_path / "model.gguf", "tiny-qwen35"))
-    machine = described_machine("genoa-48-nps1", settings := NativeSettings())
-    trace = Trace(file, read_model(file), settings, machine.isa, len(machine.seats))
-    counted = {phase.name: (phase.repeats, len(phase.costs)) for phase in phases(trace, machine.seats, 3, 100)}
-    assert (counted["filter"], counted["delta rule"]) == ((2, 3 * (2 + 2 + 4)), (2, 3 * 4 * 64 // 32))
-    (layout,) = trace.delta_rules
-    seconds = delta_rule_seconds([Span(user, 0, [1], [user]) for user in range(48)], layout, machine)
-    assert seconds > 48 * 2 * (4 * 64 * 64 * 4) / machine.peaks.bytes_per_second
+def test_tiles_are_printed_and_saved_for_each_load(tiny_model):
+    planned = plan("-m", tiny_model, "--machine", "genoa-48-nps4", "--users", 1, "--tiles", "--json")
+    passes = json.loads(planned.stdout)["passes"]
+    depths = [f"256 prompt tokens at depth {depth}" for depth in ("0", "8,192")]
+    assert [one["load"] for one in passes] == ["1 user at 1,000 tokens", "100 users at 1,000 tokens", *depths]
+    for one in passes:
+        assert 0 < one["busy_share"] < 1
+        assert re.search(rf"{one['load']} \|.* {one['busy_share']:.2f} \|", planned.stderr)
 
 
 def test_a_burst_waits_for_slots():
