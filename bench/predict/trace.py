@@ -18,6 +18,7 @@ from manyslot.native.kernels.moe import GroupedMatmul
 from manyslot.native.layers.forward import Forward
 from manyslot.native.layers.graph import Reads
 from manyslot.native.layers.model import Model
+from manyslot.native.runtime.file_rows import FileRows
 from manyslot.native.runtime.kv_pool import KvPool
 from manyslot.native.runtime.pass_inputs import PassInputs
 from manyslot.native.runtime.state_pool import StatePool
@@ -54,6 +55,9 @@ class UnreadWeights(Weights):
 
     def vector(self, name: str) -> NDArray[np.float32]:
         return np.ones(self._file.tensors[name].shape, np.float32)
+
+    def in_file(self, name: str) -> FileRows:
+        return FileRows(self._file.tensors[name])
 
     def _load(self, tensors: list[Tensor], expert: int = 0) -> Matrix:
         return self._matrix(tensors, [], NOTHING)

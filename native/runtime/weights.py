@@ -22,6 +22,7 @@ from manyslot.native.kernels.matmul.stripes import STRIPES, Striping
 from manyslot.native.kernels.portions import Portion
 from manyslot.native.kernels.rows import Repack, RepackArguments
 from manyslot.native.runtime.decoding import decode
+from manyslot.native.runtime.file_rows import FileRows, stays_in_file
 from manyslot.native.runtime.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -66,8 +67,12 @@ def repacked_bytes(tensor: Tensor) -> int:
     return math.prod(tensor.shape) // weights.block_values * weights.block_bytes if weights else tensor.nbytes
 
 
+def loaded_tensors(file: GgufFile) -> list[Tensor]:
+    return [tensor for name, tensor in file.tensors.items() if not stays_in_file(file, name)]
+
+
 def loaded_bytes(file: GgufFile) -> int:
-    return sum(map(repacked_bytes, file.tensors.values()))
+    return sum(map(repacked_bytes, loaded_tensors(file)))
 
 
 def scale_name(name: str) -> str:
@@ -87,7 +92,7 @@ class Weights:
     def __init__(self, file: GgufFile, library: Library, workers: Workers) -> None:
         self._file, self._library, self._workers = file, library, workers
         self._tile_rows = library.isa.tile_rows
-        tensors = file.tensors.values()
+        tensors = loaded_tensors(file)
         self.widest_row = max(tensor.shape[-1] for tensor in tensors if len(tensor.shape) > 1)
         self._total_bytes, self._read_bytes, self._reported_at = sum(map(repacked_bytes, tensors)), 0, time.monotonic()
         # Padding and rounding each add at most a tile to a node's share of a tensor. What is unused costs nothing.
@@ -108,6 +113,12 @@ class Weights:
             tensor = self._file.tensors[name]
             self._vectors[name] = decode(self._file.read(tensor), tensor.kind).reshape(tensor.shape)
         return self._vectors[name]
+
+    def in_file(self, name: str) -> FileRows:
+        """A sample of its rows stands for it in the digest."""
+        rows = FileRows(self._file.tensors[name])
+        self._vectors[name] = rows.sample()
+        return rows
 
     def stack(self, *names: str) -> list[Matrix]:
         """The tensors' rows, one after another. Neighbours of one format become one matrix, and so one operation."""

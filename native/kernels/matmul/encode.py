@@ -75,8 +75,12 @@ class EncodeArguments(NamedTuple, Generic[T]):
     operand_column: T  # how far a gate's operand lies after it
 
 
-Source = Literal["plain", "normed", "silu", "gelu", "clamped"]
+Source = Literal["plain", "normed", "silu", "gelu", "clamped", "relu2", "lone silu"]
 GATES = {"silu": silu, "gelu": gelu}
+WITHOUT_OPERAND: dict[str, Callable[[Isa, Value], Value]] = {
+    "relu2": lambda isa, x: x.at_least(0) * x.at_least(0),
+    "lone silu": silu,
+}
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,8 @@ class Encode:
             return plain
         if self.source == "clamped":
             return lambda column: clamped_gate(isa, plain(column), plain(column + a.operand_column))
+        if activation := WITHOUT_OPERAND.get(self.source):
+            return lambda column: activation(isa, plain(column))
         if gate := GATES.get(self.source):
             return lambda column: gate(isa, plain(column)) * plain(column + a.operand_column)
         inverse = inverse_rms(e, isa, row, a.values, RUN_VALUES, float_of(a.epsilon_bits))
