@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from manyslot.slots.drafts.drafter import Hidden
 from manyslot.slots.drafts.speculator import Speculator
 from manyslot.slots.events import StepCost
+from manyslot.slots.fair_order import crowds_beside, fair_order, outside
 from manyslot.slots.prefill_budget import CostModel, PrefillBudget, StepWork, depth_of
 from manyslot.slots.runner import Sampler, Span
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Slot
+from manyslot.slots.speed_floor import SpeedFloor
+
+_SHORT_PROMPT_TOKENS = 128  # for a longer one, a step shared with a crowd is no long wait
+_MOST_BYSTANDERS = 32
 
 
 @dataclass(slots=True)
@@ -21,6 +27,8 @@ class Batch:
     plan: list[Span]
     drafted_tokens: int = 0
     scored_tokens: int = 0  # the rows of logits of the chunks that score their prompts
+    leaves_streams_out: bool = False  # for the sake of prompts; they get their tokens in a later step
+    decode_seconds: float = 0.0  # as predicted, if it has prompts too
 
     @property
     def slots(self) -> list[Slot]:
@@ -66,6 +74,18 @@ class Batch:
             yield Batch([], [slot], [span])
 
 
+def _decoding(streams: list[Slot]) -> Batch:
+    return Batch(streams, [], [Span(slot.sequence, slot.computed, slot.tokens[-1:], slot.pages, 1) for slot in streams])
+
+
+class StepLimits(NamedTuple):
+    batch_tokens: int
+    budget_ms: float
+    scored_rows: int
+    pass_tokens: int | None
+    keeps_prompts_whole: bool
+
+
 class Planner:
     """Sizes each batch from the times of those before it."""
 
@@ -73,26 +93,28 @@ class Planner:
         self,
         scheduler: Scheduler,
         sampler: Sampler,
-        batch_tokens: int,
-        budget_ms: float,
+        limits: StepLimits,
         speculator: Speculator | None,
-        scored_rows: int,
-        keeps_prompts_whole: bool = False,
+        floor: SpeedFloor | None,
     ):
-        self._scheduler, self._sampler, self._scored_rows = scheduler, sampler, scored_rows
-        self._batch_tokens, self._budget_ms, self._speculator = batch_tokens, budget_ms, speculator
-        self._keeps_prompts_whole = keeps_prompts_whole
+        self._scheduler, self._sampler, self._limits = scheduler, sampler, limits
+        self._speculator, self._floor = speculator, floor
         self._costs = CostModel()
+        self._owed_seconds = 0.0  # to prompts, by a step that ended with its pass
+        self._has_rushed = False
 
     def next_batch(self) -> Batch:
         is_ready = self._sampler.is_ready
-        ready = [slot for slot in self._scheduler.decoding if is_ready(slot.request.id)]
-        spans = [Span(slot.sequence, slot.computed, slot.tokens[-1:], slot.pages, 1) for slot in ready]
-        batch, room_tokens = Batch(ready, [], spans), self._batch_tokens - len(ready)
-        if self._scheduler.prefilling:
-            self._add_chunks(batch, room_tokens)
-        elif self._speculator and ready and self._speculator.budget.may_pay(len(ready)):
-            self._add_drafts(batch, self._speculator.propose(ready, room_tokens))
+        streams = [slot for slot in self._scheduler.decoding if is_ready(slot.request.id)]
+        prompts, is_spare = fair_order(self._scheduler.prefilling), False
+        if self._scheduler.flex_slots:
+            streams, prompts, is_spare = self._ration_flex(streams, prompts)
+        if prompts:
+            batch = self._mixed_batch(streams, prompts, is_spare)
+        else:
+            batch, self._owed_seconds, self._has_rushed = _decoding(streams), 0.0, False
+            if self._speculator and streams and self._speculator.budget.may_pay(len(streams)):
+                self._add_drafts(batch, self._speculator.propose(streams, self._limits.batch_tokens - len(streams)))
         if self._speculator and (pacer := self._speculator.pacer):
             for index, (slot, span) in enumerate(zip(batch.slots, batch.plan, strict=True)):
                 if pacer.wants_hidden(slot, span.first_position + len(span.tokens)):
@@ -110,17 +132,67 @@ class Planner:
             self._costs.record(batch.work(), seconds)
         if self._speculator and not batch.prefilling:
             self._speculator.budget.record(len(batch.plan), batch.drafted_tokens, seconds)
+        if self._floor and batch.decoding and not batch.leaves_streams_out:
+            self._floor.record_decoding(len(batch.decoding), batch.decode_seconds if batch.prefilling else seconds)
+        if self._floor and (batch.decoding or batch.leaves_streams_out):
+            self._floor.record_step(
+                seconds, decoded_all=not batch.leaves_streams_out, had_prompts=bool(batch.prefilling)
+            )
 
-    def _add_chunks(self, batch: Batch, room_tokens: int) -> None:
-        prefilling = self._scheduler.prefilling
-        budget = PrefillBudget(self._costs, self._budget_ms, room_tokens, batch.work(), len(prefilling))
+    def _ration_flex(self, streams: list[Slot], prompts: list[Slot]) -> tuple[list[Slot], list[Slot], bool]:
+        """Beside others' prompts, flex gets nothing. Beside their streams, it gets what the step's budget leaves."""
+        others = [slot for slot in streams if not slot.request.claim.is_flex]
+        if other_prompts := [slot for slot in prompts if not slot.request.claim.is_flex]:
+            return others, other_prompts, False
+        if not others or not (prices := self._costs.prices()):
+            return streams, prompts, False
+        seconds = prices.seconds_of(StepWork(1, len(others), sum(slot.computed for slot in others)))
+        for slot in streams:
+            if slot.request.claim.is_flex:
+                seconds += prices.decode_tokens + prices.decode_depth * slot.computed
+                if seconds > self._limits.budget_ms / 1000:
+                    return others, [], True
+                others.append(slot)
+        return others, prompts, True
+
+    def _mixed_batch(self, streams: list[Slot], prompts: list[Slot], is_spare: bool) -> Batch:
+        """Two kinds of step leave streams out: one for a short prompt beside a crowd, and the rest of a long step."""
+        first, owed_seconds, limits, all_streams = prompts[0], self._owed_seconds, self._limits, len(streams)
+        may_rush = first.pending_tokens <= _SHORT_PROMPT_TOKENS and not self._has_rushed and not is_spare
+        crowds = crowds_beside(first) if may_rush else set()
+        if crowds:
+            streams, prompts = outside(crowds, streams), outside(crowds, prompts)
+        elif owed_seconds:
+            bystanders = outside({slot.shares[1] for slot in prompts}, streams)
+            streams = bystanders if len(bystanders) <= _MOST_BYSTANDERS or is_spare else []
+        batch, self._has_rushed = _decoding(streams), bool(crowds)
+        budget = PrefillBudget(
+            self._costs, limits.budget_ms, limits.batch_tokens - len(streams), batch.work(), len(prompts)
+        )
+        batch.leaves_streams_out, batch.decode_seconds = len(streams) < all_streams, budget.decode_seconds
+        if owed_seconds and not crowds:
+            budget.go_on_with(owed_seconds)
+        if limits.pass_tokens:  # so that a newcomer never waits for a step of many passes
+            budget.end_with_a_pass(limits.pass_tokens, len(streams), limits.budget_ms / 2000)
+        if is_spare:
+            budget.only_within(limits.budget_ms / 1000)
+        if self._floor and all_streams:
+            budget.limit(self._floor.prefill_seconds)
+        if not self._floor or not streams or self._floor.prefill_seconds > 0:
+            self._add_chunks(batch, prompts, budget)
+        if not crowds:
+            may_go_on = limits.pass_tokens and limits.pass_tokens < limits.batch_tokens and all_streams and not is_spare
+            self._owed_seconds = budget.owed_seconds if may_go_on and batch.prefilling else 0.0
+        return batch
+
+    def _add_chunks(self, batch: Batch, prefilling: list[Slot], budget: PrefillBudget) -> None:
         newest_answered = -1
         for slot in prefilling:
             wanted = self._scheduler.room_for_chunk(slot)
             if slot.samples and not self._sampler.is_ready(slot.request.id):
                 wanted = min(wanted, slot.pending_tokens - 1)
             plain = min(wanted, max(slot.unscored.start - slot.computed, 0)) if slot.unscored else wanted
-            scored = min(wanted - plain, self._scored_rows - batch.scored_tokens)
+            scored = min(wanted - plain, self._limits.scored_rows - batch.scored_tokens)
             if not plain + scored or slot.computed < slot.stored_tokens:
                 continue
             if slot.arrival < newest_answered:
@@ -129,7 +201,7 @@ class Planner:
             scored = budget.take(end, scored, scored=True) if scored and end == slot.computed + plain else 0
             end += scored
             batch.scored_tokens += scored
-            if self._keeps_prompts_whole and end < len(slot.tokens):  # the first goes whatever it costs
+            if self._limits.keeps_prompts_whole and end < len(slot.tokens):  # the first goes whatever it costs
                 end = slot.computed if batch.plan else len(slot.tokens)
             if end == slot.computed:
                 break

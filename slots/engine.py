@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from manyslot.slots.batch import Batch, Planner
+from manyslot.slots.batch import Batch, Planner, StepLimits
 from manyslot.slots.drafts.drafter import DraftModel
 from manyslot.slots.drafts.speculator import Speculator
 from manyslot.slots.events import (
@@ -17,19 +17,21 @@ from manyslot.slots.events import (
     Finish,
     Finished,
     Load,
+    Moved,
     Report,
     Shortage,
     Started,
     StepCost,
     failure,
 )
+from manyslot.slots.fairness.request_queue import RequestQueue, Ticket
 from manyslot.slots.outputs import OutputProcessor
 from manyslot.slots.request import Cancel, Command, Pooling, Request, SlotCommand
-from manyslot.slots.request_queue import RequestQueue
 from manyslot.slots.runner import PAGE_TOKENS, Runner, Sampler
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Pooler, Slot
 from manyslot.slots.slot_store import SlotStore
+from manyslot.slots.speed_floor import SpeedFloor
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.001
@@ -49,6 +51,8 @@ class EngineSettings:
     snapshots_per_request: int = 32
     scored_rows: int = 64  # of logits in one step, over all prompts that are scored
     encodes: bool = False  # the runner takes only whole prompts, and gives only their embeddings
+    pass_tokens: int | None = None  # the runner cuts a larger batch into passes, so a step may as well end there
+    min_tokens_per_second: float = 0.0  # of each stream
 
     @property
     def running_slots(self) -> int:
@@ -72,25 +76,30 @@ class Engine:
         self._clock, self._sleep = clock, sleep
         self._context_tokens = min(settings.context_tokens, runner.pool_pages * PAGE_TOKENS)
         self._slots: dict[int, Slot] = {}  # by request
+        self._displaced: dict[int, Slot] = {}  # back in the queue, with their tokens so far and their samplers
+        self._next_in_line: tuple[Ticket | None, int] = None, 0  # and the pages that it wants
+        self._floor = SpeedFloor(settings.min_tokens_per_second) if settings.min_tokens_per_second else None
         self._events: list[Event] = []
         self._queue = RequestQueue(settings.slots)
         snapshot_limits = settings.snapshot_bytes, settings.snapshots_per_request
         limit = Shortage.STATES if runner.states and settings.running_slots == settings.most_running else Shortage.BATCH
         self.scheduler = scheduler = Scheduler(runner, settings.running_slots, limit, *snapshot_limits)
         self._speculator = Speculator(scheduler, settings.draft_model, clock) if settings.drafts else None
-        limits = settings.batch_tokens, settings.step_budget_ms
-        self._planner = Planner(scheduler, sampler, *limits, self._speculator, settings.scored_rows, settings.encodes)
+        limits = StepLimits(
+            settings.batch_tokens, settings.step_budget_ms, settings.scored_rows, settings.pass_tokens, settings.encodes
+        )
+        self._planner = Planner(scheduler, sampler, limits, self._speculator, self._floor)
         self._processor = OutputProcessor(sampler, scheduler, self._context_tokens, clock)
         disk = disk or ThreadPoolExecutor(1, "slot files")
         self.store = SlotStore(runner, scheduler, disk, self._context_tokens, settings.vocabulary_size)
 
     def step(self) -> Report:
         """Admits requests, plans a batch, runs it, samples its tokens and reports."""
-        self._assign_slots()
-        preempted = self.scheduler.preempt_newest_until_next_tokens_fit()
-        for slot in preempted:
+        preempted = self._assign_slots() + self.scheduler.preempt_until_next_tokens_fit()
+        admitted, made_room = self.scheduler.admit_while_pages_last()
+        for slot in (preempted := preempted + made_room):
             self._stop_drafting(slot)
-        resumed = self._announce(self.scheduler.admit_while_pages_last())
+        resumed = self._announce(admitted)
         if ending := self.store.advance():
             self._end(ending)
 
@@ -130,9 +139,23 @@ class Engine:
         waiting = self._queue.waiting + len(scheduler.waiting)
         pages = pool.size, pool.size - pool.available, len(pool.idle)
         load = scheduler.running, waiting, *pages, scheduler.shortage
+        waiting_for = self._waiting_for() if waiting else {}
         if not (cache := scheduler.snapshots):
-            return Load(*load)
-        return Load(*load, cache.windows.usage, cache.states.usage, len(cache.snapshots), cache.cached_bytes)
+            return Load(*load, waiting_for=waiting_for)
+        snapshots = cache.windows.usage, cache.states.usage, len(cache.snapshots), cache.cached_bytes
+        return Load(*load, *snapshots, waiting_for)
+
+    def _waiting_for(self) -> dict[Shortage, int]:
+        """Busy slots are to blame only if the next in line could run with one more."""
+        scheduler, counts = self.scheduler, self._queue.waiting_for.copy()
+        if (ticket := self._queue.next_in_line) is not self._next_in_line[0]:
+            request = ticket and ticket.command
+            self._next_in_line = ticket, scheduler.pages_wanted(request) if isinstance(request, Request) else 0
+        lacks_pages = self._next_in_line[1] > scheduler.pool.available
+        if shortage := scheduler.shortage or (Shortage.KV_PAGES if lacks_pages else None):
+            counts[shortage] += counts.pop(Shortage.SLOTS, 0) + len(scheduler.waiting) - scheduler.followers
+        counts[Shortage.SHARED_PREFIX] = scheduler.followers
+        return {shortage: count for shortage, count in counts.items() if count > 0}
 
     def _defect(self, tokens: Sequence[int]) -> str | None:
         vocabulary_size = self._settings.vocabulary_size
@@ -148,17 +171,38 @@ class Engine:
                 return f"The prompt holds token {token}, but this model's ids run from 0 to {vocabulary_size - 1}."
         return None
 
-    def _assign_slots(self) -> None:
-        while assigned := self._queue.assign_next():
-            command, number, arrival = assigned
-            if isinstance(command, Request):
-                self._open(command, number, arrival)
-            elif ending := self.store.begin(command._replace(slot=number), arrival):
+    def _assign_slots(self) -> list[Slot]:
+        """Returns the slots that lost their pages along with their numbers."""
+        preempted = []
+        while assignment := self._queue.assign_next(self._has_room()):
+            ticket, displaced = assignment
+            if displaced:
+                slot = self._displaced[displaced.request] = self._slots.pop(displaced.request)
+                preempted += [slot] if slot.pages else []
+                self.scheduler.remove(slot)
+            if returning := self._displaced.pop(ticket.request, None):
+                self._move(returning, ticket.number)
+            elif isinstance(ticket.command, Request):
+                self._open(ticket.command, ticket)
+            elif ending := self.store.begin(ticket.command._replace(slot=ticket.number), ticket.arrival):
                 self._end(ending)
+        return preempted
 
-    def _open(self, request: Request, number: int, arrival: int) -> None:
+    def _has_room(self) -> bool:
+        if not self._floor or not self._queue.waiting:
+            return True
+        streams = sum(slot.final_length > len(slot.request.tokens) + 1 for slot in self._slots.values())
+        return streams < self._floor.most_streams
+
+    def _move(self, slot: Slot, number: int) -> None:
+        slot.number, self._slots[slot.request.id] = number, slot
+        self.scheduler.add(slot)
+        if slot.started:
+            self._events.append(Moved(slot.request.id, number))
+
+    def _open(self, request: Request, ticket: Ticket) -> None:
         prompt_tokens = len(request.tokens)
-        slot = Slot(request, number, arrival, final_length=self._context_tokens)
+        slot = Slot(request, ticket.number, ticket.arrival, self._context_tokens, shares=ticket.shares)
         if pooling := Pooling.NONE if self._settings.encodes else request.pooling:
             slot.pooler, slot.final_length = Pooler(pooling, prompt_tokens), prompt_tokens
         elif request.max_new_tokens is not None:
@@ -217,14 +261,14 @@ class Engine:
     def _end(self, ending: Ending) -> None:
         """Frees whatever the request holds, whether it is waiting, running or moving a file."""
         self._events.append(ending)
-        self._queue.remove(ending.request)
         self.store.close(ending.request)
         if slot := self._slots.pop(ending.request, None):
             self.store.remember(slot)
             self.scheduler.remove(slot)
             self._stop_drafting(slot)
-            if slot.samples:
-                self._sampler.close(ending.request)
+        if (slot := slot or self._displaced.pop(ending.request, None)) and slot.samples:
+            self._sampler.close(ending.request)
+        self._queue.remove(ending.request)
 
     def _stop_drafting(self, slot: Slot) -> None:
         if self._speculator:

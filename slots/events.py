@@ -5,6 +5,7 @@ Times are `time.monotonic()`, which both processes share.
 """
 
 import logging
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -53,6 +54,13 @@ class Started(NamedTuple):
     slot: int
     cached_tokens: int
     at: float
+
+
+class Moved(NamedTuple):
+    """A started request that had to give up its slot has one again."""
+
+    request: int
+    slot: int
 
 
 class Progress(NamedTuple):
@@ -112,16 +120,22 @@ def failure(request: int, error: Exception) -> Failed:
 
 
 Ending = Finished | Failed | SlotDone
-Event = Started | Progress | Scored | Token | Embedded | Ending
+Event = Started | Moved | Progress | Scored | Token | Embedded | Ending
 
 
 class Shortage(Enum):
-    """What keeps the oldest request that has a slot from running."""
+    """What a request waits for."""
 
     KV_PAGES = auto()
     WINDOW_PAGES = auto()
     STATES = auto()
     BATCH = auto()  # -b, or the runner's count of sequences, allows no more
+    SHARED_PREFIX = auto()  # another request is computing it
+    SLOTS = auto()
+    ID_SLOT = auto()
+    KEY_LIMIT = auto()
+    SPEED_FLOOR = auto()
+    FLEX = auto()  # spare capacity
 
 
 class Usage(NamedTuple):
@@ -140,11 +154,12 @@ class Load(NamedTuple):
     pool_pages: int = 0
     held_pages: int = 0  # by running requests
     cached_pages: int = 0  # by the prefix cache alone
-    shortage: Shortage | None = None
+    shortage: Shortage | None = None  # keeps the next request that has a slot from running
     window_pages: Usage = Usage()
     states: Usage = Usage()
     snapshots: int = 0
     snapshot_bytes: int = 0  # that they alone hold
+    waiting_for: Mapping[Shortage, int] = {}  # counts each waiting request once
 
 
 class StepCost(NamedTuple):

@@ -23,6 +23,10 @@ class StepWork(NamedTuple):
     prefill_depth: float = 0.0
     scored_tokens: float = 0.0  # of the prefill's: each also goes through the output head and a softmax
 
+    def seconds_of(self, work: "StepWork") -> float:
+        """Takes this one's fields as prices."""
+        return sum(price * amount for price, amount in zip(self, work, strict=True))
+
 
 # Rough proportions on a CPU, in prefill tokens. They decide only what the measurements leave open.
 _USUAL_PRICES = np.array(
@@ -94,29 +98,52 @@ class PrefillBudget:
         self._tokens_left = most_tokens
         self._spent_seconds = 0.0
         self._spent_tokens = 0
+        self._least_tokens = _SMALLEST_CHUNK_TOKENS
         prices = costs.prices()
         # A prediction is trusted only a little way beyond what was measured.
         self._trusted_tokens = max(_EFFICIENT_CHUNK_TOKENS, 4 * costs.most_prefill_tokens)
         self._prices = prices or StepWork(steps=0, prefill_tokens=1)
-        decode_seconds = 0.0
-        if decoding.decode_tokens:
-            decode_seconds = sum(price * amount for price, amount in zip(self._prices, decoding, strict=True))
-        else:
+        self.decode_seconds = self._prices.seconds_of(decoding) if decoding.decode_tokens else 0.0
+        if not decoding.decode_tokens:
             budget_ms *= _BUDGETS_WITH_NOBODY_DECODING
         # The longer the line of prompts, the more first tokens every pause for decoding delays.
-        self._fair_seconds = decode_seconds * min(max(prompts / _PROMPTS_PER_MULTIPLE, _LEAST_MULTIPLE), _MOST_MULTIPLE)
+        multiple = min(max(prompts / _PROMPTS_PER_MULTIPLE, _LEAST_MULTIPLE), _MOST_MULTIPLE)
+        self._fair_seconds = self.decode_seconds * multiple
         self._seconds = max(budget_ms / 1000, self._fair_seconds, _EFFICIENT_CHUNK_TOKENS * self._prices.prefill_tokens)
+
+    @property
+    def owed_seconds(self) -> float:
+        """The time that is left because the step was full, if it is worth a step of its own."""
+        left = self._seconds - self._spent_seconds
+        return left if not self._tokens_left and left >= _EFFICIENT_CHUNK_TOKENS * self._prices.prefill_tokens else 0.0
 
     def hurry(self) -> None:
         """From here on, prompts get only the time that they are owed against decoding."""
-        self._seconds = self._fair_seconds
+        self.limit(self._fair_seconds)
+
+    def limit(self, seconds: float) -> None:
+        self._seconds = min(self._seconds, seconds)
+
+    def go_on_with(self, owed_seconds: float) -> None:
+        self._seconds = self._fair_seconds = owed_seconds
+
+    def only_within(self, step_seconds: float) -> None:
+        """From here on, prompts get only the time that leaves the whole step so short."""
+        self.limit(step_seconds - self.decode_seconds)
+        self._least_tokens = 0
+
+    def end_with_a_pass(self, pass_tokens: int, decode_tokens: int, least_seconds: float) -> None:
+        """Ends the step with the first pass over the weights that is full and ends after `least_seconds`."""
+        least_tokens = (least_seconds - self.decode_seconds) / self._prices.prefill_tokens
+        passes = math.ceil((decode_tokens + max(least_tokens, _SMALLEST_CHUNK_TOKENS)) / pass_tokens)
+        self._tokens_left = min(self._tokens_left, passes * pass_tokens - decode_tokens)
 
     def take(self, first_position: int, wanted_tokens: int, *, scored: bool = False) -> int:
         """Spends what fits of a prompt's next `wanted_tokens`."""
         token_seconds = self._prices.prefill_tokens + scored * self._prices.scored_tokens
         tokens = self._tokens_within(self._seconds - self._spent_seconds, first_position, token_seconds)
         if not self._spent_tokens:
-            tokens = max(tokens, _SMALLEST_CHUNK_TOKENS)
+            tokens = max(tokens, self._least_tokens)
         tokens = min(tokens, self._trusted_tokens - self._spent_tokens)
         if wanted_tokens <= tokens * _STRETCH_TO_FINISH:  # a short tail would cost its request a whole step
             tokens = wanted_tokens

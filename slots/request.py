@@ -97,6 +97,17 @@ class Scoring(NamedTuple):
     first_position: int = 1  # at least 1: nothing predicts the first token
 
 
+class Claim(NamedTuple):
+    """Whose work a request is, and how urgent."""
+
+    key: str = ""  # the API key's name or, on a server without keys, the peer's address
+    user: str = ""  # within the key
+    group: int | None = None  # is the same for all prompts and choices of one HTTP request
+    priority: int = 0  # among the user's own requests; the lowest goes first
+    is_flex: bool = False  # it runs only on spare capacity
+    key_slots: int | None = None  # the most that the key may hold
+
+
 @dataclass(frozen=True)
 class Request:
     """One prompt and one answer. Several choices are several requests, which share the prompt's pages."""
@@ -114,6 +125,7 @@ class Request:
     report_progress: bool = False
     pooling: Pooling | None = None  # asks for an embedding instead of tokens
     scoring: Scoring | None = None
+    claim: Claim = Claim()  # noqa: RUF009 (a tuple)
 
     @cached_property
     def cache_scope(self) -> bytes:
@@ -141,6 +153,7 @@ class SlotCommand(NamedTuple):
     slot: int
     path: str = ""
     owner: int = 0
+    claim: Claim = Claim()
 
 
 Command = Request | Cancel | SlotCommand

@@ -1,6 +1,8 @@
 """Decides which slots hold pages: admission, prefix reuse and preemption."""
 
-from bisect import insort
+from array import array
+from collections import Counter
+from collections.abc import Collection
 from itertools import count
 from operator import attrgetter
 
@@ -9,12 +11,16 @@ from manyslot.slots.cache.retention import REWRITTEN_TOKENS
 from manyslot.slots.cache.snapshots import SnapshotCache
 from manyslot.slots.cache.stock import Stock
 from manyslot.slots.events import Shortage
+from manyslot.slots.fairness.holders import Holders, Holding, in_turn
+from manyslot.slots.fair_order import fair_order
+from manyslot.slots.request import Request
 from manyslot.slots.runner import PAGE_TOKENS, Runner, Span
 from manyslot.slots.slot import Slot
 
 _BY_ARRIVAL = attrgetter("arrival")
 _TIMES_SHORTER_TO_PASS = 2
 _PATIENCE_IN_OWN_LENGTHS = 2
+_TIMES_MORE_TO_PREEMPT = 2  # for a newcomer, a client must hold more than so many times what the newcomer's then will
 
 
 class Scheduler:
@@ -37,25 +43,33 @@ class Scheduler:
         rewinds = not runner.windows and not runner.states
         self.snapshots = None if rewinds else SnapshotCache(runner, snapshot_bytes, snapshots_per_request)
         self.pool = PagePool(runner, self.snapshots.forget if self.snapshots else None)
-        self.waiting: list[Slot] = []  # by arrival, without pages
-        self.prefilling: list[Slot] = []  # in the order they are served
+        self.waiting: list[Slot] = []  # without pages
+        self.prefilling: list[Slot] = []  # each client's in the order they are served
         self.decoding: list[Slot] = []
-        self.shortage: Shortage | None = None  # at the last admission
+        self.shortage: Shortage | None = None  # at the last admission, like the next
+        self.followers = 0  # wait for a shared prefix
+        self.flex_slots = 0
+        self._has_changed = False  # a slot has come or gone since the last admission
 
     @property
     def running(self) -> int:
         return len(self.prefilling) + len(self.decoding)
 
     def add(self, slot: Slot) -> None:
-        if self.snapshots:
+        if self.snapshots and not slot.holdings.prompt_tokens:
             slot.holdings = self.snapshots.holdings_for(slot.request)
-        insort(self.waiting, slot, key=_BY_ARRIVAL)
+        self.waiting.append(slot)
+        self.flex_slots += slot.request.claim.is_flex
+        self._has_changed = True
 
     def remove(self, slot: Slot) -> None:
         """Releases the slot's pages. The full ones stay cached."""
+        self.flex_slots -= slot.request.claim.is_flex
+        self._has_changed = True
         if not slot.pages:
             self.waiting.remove(slot)
             return
+        slot.charge()
         (self.prefilling if slot in self.prefilling else self.decoding).remove(slot)
         if slot.shared and slot.shared[-1].sequence == slot.sequence:
             self._runner.truncate(slot.sequence, len(slot.shared) * PAGE_TOKENS)
@@ -66,7 +80,7 @@ class Scheduler:
         self.pool.release(slot.shared, slot.pages[len(slot.shared) :])
         slot.pages, slot.shared, slot.computed = [], [], 0
 
-    def preempt_newest_until_next_tokens_fit(self) -> list[Slot]:
+    def preempt_until_next_tokens_fit(self) -> list[Slot]:
         """A slot that has lost its state is preempted too, and so goes back to its last snapshot."""
         preempted = [self._preempt(slot) for slot in self._lost if slot.pages]
         self._lost.clear()
@@ -85,46 +99,90 @@ class Scheduler:
         return preempted
 
     def _preempt_for(self, slot: Slot, pages: PagePool | Stock) -> list[Slot]:
-        """Preempts the newest slots until a page is available, or `slot` itself has gone."""
+        """Preempts from whoever holds most, until a page is available or `slot` itself has gone."""
         preempted = []
         while slot.pages and not pages.available:
-            preempted.append(self._preempt(max(self.prefilling + self.decoding, key=_BY_ARRIVAL)))
+            preempted.append(self._preempt(self._holders(slot, by_pages=pages is self.pool).take() or slot))
         return preempted
+
+    def _holders(self, needy: Slot, *, by_pages: bool, spared: Collection[Slot] = ()) -> Holders[Slot]:
+        """The client with the oldest request keeps the first of its own."""
+        running = self.prefilling + self.decoding
+        oldest = min([needy, *running], key=lambda slot: (slot.request.claim.is_flex, slot.arrival))
+        own = (slot for slot in running if slot.shares[1] is oldest.shares[1])
+        kept = min(own, key=lambda slot: (slot.request.claim.priority, slot.arrival), default=None)
+        return Holders(
+            _holding(slot, len(slot.pages) if by_pages else 1, slot is not kept and slot not in spared)
+            for slot in running
+        )
 
     def _preempt(self, slot: Slot) -> Slot:
         self.remove(slot)
-        insort(self.waiting, slot, key=_BY_ARRIVAL)
+        self.add(slot)
         return slot
 
-    def admit_while_pages_last(self) -> list[Slot]:
-        """Slots start in order of arrival, except that one which waits for a shared prefix holds up nobody."""
-        admitted, self.shortage = [], None
-        for slot in self.waiting:
-            if slot.leader in self.prefilling and len(slot.leader.shared) < slot.awaited_pages:
-                continue
-            # Until pages are released or a prompt advances, looking up its prefix again would find the same.
-            state = (self.pool.releases, self._prefill_chunks)
-            if self.running >= self._most_running:
-                self.shortage = self._running_limit if self.pool.available else Shortage.KV_PAGES
+    def admit_while_pages_last(self) -> tuple[list[Slot], list[Slot]]:
+        """Returns the slots that start, and those preempted for them. None passes one that lacks pages."""
+        admitted: list[Slot] = []
+        preempted: list[Slot] = []
+        self.shortage, self.followers = None, 0
+        may_preempt, self._has_changed = self._has_changed, False
+        if may_preempt and len(self.waiting) > 1:
+            self._order_waiting()
+        for slot in self.waiting[:]:
+            while (shortage := self._try_to_start(slot)) and shortage is not Shortage.SHARED_PREFIX and may_preempt:
+                by_pages = shortage is Shortage.KV_PAGES
+                claimant = _holding(slot, pages_for(len(slot.tokens)) if by_pages else 1)
+                holders = self._holders(slot, by_pages=by_pages, spared=admitted)
+                if not (victim := holders.take_for(claimant, _TIMES_MORE_TO_PREEMPT)):
+                    break
+                preempted.append(self._preempt(victim))
+            if shortage is Shortage.SHARED_PREFIX:
+                self.followers += 1
+            elif shortage:
+                self.shortage = shortage
                 break
-            if slot.refused_in_state == state:
-                self.shortage = slot.shortage
-                break
-            cached = self.pool.longest_prefix(slot.request.cache_scope, slot.tokens, slot.reusable_tokens)
-            hit = self.snapshots.longest_hit(cached) if self.snapshots else cached
-            slot.leader, slot.awaited_pages = self._find_leader(slot, cached, len(hit))
-            if slot.leader:
-                self._ask_for_snapshot(slot.leader, slot.awaited_pages)
-                continue
-            if shortage := self._start(slot, hit):
-                slot.refused_in_state, slot.shortage, self.shortage = state, shortage, shortage
-                break
-            if not slot.started:
-                self._ask_for_snapshot(slot, len(cached))
-            admitted.append(slot)
+            else:
+                admitted.append(slot)
         if admitted:
             self.waiting = [slot for slot in self.waiting if not slot.pages]
-        return admitted
+        return admitted, preempted
+
+    def _order_waiting(self) -> None:
+        """Keys and users with nothing running come first."""
+        running = self.prefilling + self.decoding
+        turns = [holding.item for holding in in_turn(map(_holding, running + self.waiting)) if not holding.item.pages]
+        served = {share for slot in running for share in slot.shares[1:]}
+        self.waiting = sorted(
+            fair_order(turns),
+            key=lambda slot: (slot.request.claim.is_flex, slot.shares[2] in served, slot.shares[1] in served),
+        )
+
+    def _try_to_start(self, slot: Slot) -> Shortage | None:
+        if slot.leader in self.prefilling and len(slot.leader.shared) < slot.awaited_pages:
+            return Shortage.SHARED_PREFIX
+        if self.running >= self._most_running:
+            return self._running_limit if self.pool.available else Shortage.KV_PAGES
+        # Until pages are released or a prompt advances, looking up its prefix again would find the same.
+        if slot.refused_in_state == (state := (self.pool.releases, self._prefill_chunks)):
+            return slot.shortage
+        cached = self.pool.longest_prefix(slot.request.cache_scope, slot.tokens, slot.reusable_tokens)
+        hit = self.snapshots.longest_hit(cached) if self.snapshots else cached
+        slot.leader, slot.awaited_pages = self._find_leader(slot, cached, len(hit))
+        if slot.leader:
+            self._ask_for_snapshot(slot.leader, slot.awaited_pages)
+            return Shortage.SHARED_PREFIX
+        if shortage := self._start(slot, hit):
+            slot.refused_in_state, slot.shortage = state, shortage
+        elif not slot.started:
+            self._ask_for_snapshot(slot, len(cached))
+        return shortage
+
+    def pages_wanted(self, request: Request) -> int:
+        """Counts the pages of its prompt that no running request holds already."""
+        tokens = array("I", request.tokens)
+        cached = self.pool.longest_prefix(request.cache_scope, tokens, (len(tokens) - 1) * request.cache_prompt)
+        return pages_for(len(tokens)) - sum(shared.references > 0 for shared in cached)
 
     def room_for_draft(self, slot: Slot) -> int:
         """So many tokens may follow its last. A draft gets a page only if every neighbour's next one is safe."""
@@ -166,6 +224,7 @@ class Scheduler:
     def advance_prefill(self, slot: Slot, tokens: int) -> None:
         self._prefill_chunks += 1
         slot.computed += tokens
+        slot.charge()
         self.publish_full_pages(slot)
         if self.snapshots:
             self.snapshots.advance(slot.holdings, slot.computed)
@@ -173,6 +232,7 @@ class Scheduler:
     def advance_decode(self, slot: Slot) -> None:
         slot.computed += 1
         if not slot.computed % PAGE_TOKENS:
+            slot.charge()  # by the page, which costs a step next to nothing
             self.publish_full_pages(slot)
         if self.snapshots and slot.computed % PAGE_TOKENS in (0, REWRITTEN_TOKENS):
             self.snapshots.advance(slot.holdings, slot.computed)
@@ -180,7 +240,7 @@ class Scheduler:
     def advance_stored(self, slot: Slot, has_window_page: bool) -> None:
         """Follows a page that was read from a slot file."""
         self._prefill_chunks += 1
-        slot.computed += PAGE_TOKENS
+        slot.charged = slot.computed = slot.computed + PAGE_TOKENS
         self.publish_full_pages(slot)
         if self.snapshots:
             self.snapshots.advance_stored(slot.holdings, slot.computed, has_window_page)
@@ -199,8 +259,7 @@ class Scheduler:
         reusable = slot.reusable_tokens
         if (hit_pages + 1) * PAGE_TOKENS > reusable:
             return None, 0
-        # Waiting for a prompt that it would be served well before costs more than computing the prefix twice.
-        for other in self.prefilling[: self._place_among_prefills(len(slot.tokens) - hit_pages * PAGE_TOKENS) + 1]:
+        for other in self._served_about_as_soon(slot, len(slot.tokens) - hit_pages * PAGE_TOKENS):
             pages = len(other.shared)  # fewer than are cached, if it computes them again for want of a snapshot
             if not hit_pages <= pages <= len(cached) or (
                 pages and other.shared[-1].prefix is not cached[pages - 1].prefix
@@ -215,6 +274,19 @@ class Scheduler:
             if end > (pages + 1) * PAGE_TOKENS:
                 return other, end // PAGE_TOKENS - 1
         return None, 0
+
+    def _served_about_as_soon(self, slot: Slot, tokens: int) -> list[Slot]:
+        """Waiting for a prompt that it would be served well before costs more than computing the prefix twice."""
+        own = self._own_prefills(slot)
+        firsts = {
+            other.shares[1]: other for other in reversed(self.prefilling) if other.shares[1] is not slot.shares[1]
+        }
+        others = [other for other in firsts.values() if other.request.claim.is_flex <= slot.request.claim.is_flex]
+        return own[: _place_among(own, slot, tokens) + 1] + others
+
+    def _own_prefills(self, slot: Slot) -> list[Slot]:
+        user = slot.shares[1]
+        return [other for other in self.prefilling if other.shares[1] is user]
 
     def _ask_for_snapshot(self, slot: Slot, pages: int) -> None:
         """Two prompts part after so many pages, so more are likely to."""
@@ -238,6 +310,7 @@ class Scheduler:
                 self._runner.truncate(sequence, len(hit) * PAGE_TOKENS)
         self.pool.hold(hit)
         slot.sequence, slot.shared, slot.computed = sequence, hit, len(hit) * PAGE_TOKENS
+        slot.charged = slot.computed
         if self.snapshots:  # first, since a new page may evict the later snapshot that keeps the hit's window
             self.snapshots.start(slot.holdings, hit)
         slot.pages = [shared.page for shared in hit]
@@ -258,17 +331,27 @@ class Scheduler:
         return self.snapshots.shortage(hit, len(slot.tokens), reaches)
 
     def _join_prefills(self, slot: Slot) -> None:
-        place = self._place_among_prefills(slot.pending_tokens)
-        for passed in self.prefilling[place:]:
-            passed.patience_tokens -= slot.pending_tokens
+        own = self._own_prefills(slot)
+        passed = own[_place_among(own, slot, slot.pending_tokens) :]
+        for other in passed:
+            other.patience_tokens -= slot.pending_tokens
         slot.patience_tokens = _PATIENCE_IN_OWN_LENGTHS * slot.pending_tokens
-        self.prefilling.insert(place, slot)
+        self.prefilling.insert(self.prefilling.index(passed[0]) if passed else len(self.prefilling), slot)
 
-    def _place_among_prefills(self, tokens: int) -> int:
-        """Prefills run in order of arrival, but a short one may overtake much longer ones until their patience ends."""
-        place = len(self.prefilling)
-        for ahead in reversed(self.prefilling):
-            if ahead.pending_tokens < _TIMES_SHORTER_TO_PASS * tokens or ahead.patience_tokens < tokens:
-                break
-            place -= 1
-        return place
+
+def _holding(slot: Slot, amount: int = 1, may_go: bool = True) -> Holding[Slot]:
+    return Holding(slot, slot.request.claim, slot.arrival, amount, may_go)
+
+
+def _place_among(own: list[Slot], slot: Slot, tokens: int) -> int:
+    """A client's prefills run in turn, but a short one may overtake much longer ones until their patience ends."""
+    earlier, place = Counter(other.shares[0] for other in own), len(own)
+    turn = slot.request.claim.priority, earlier[slot.shares[0]]
+    for ahead in reversed(own):
+        earlier[ahead.shares[0]] -= 1
+        other_turn = ahead.request.claim.priority, earlier[ahead.shares[0]]
+        is_patient = ahead.pending_tokens >= _TIMES_SHORTER_TO_PASS * tokens and ahead.patience_tokens >= tokens
+        if other_turn <= turn and not (is_patient and other_turn[0] == turn[0]):
+            break
+        place -= 1
+    return place

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from manyslot.slots.cache.page_pool import SharedPage
 from manyslot.slots.cache.snapshots import Holdings
 from manyslot.slots.events import Shortage
+from manyslot.slots.fairness.shares import Share
 from manyslot.slots.request import Pooling, Request
 from manyslot.slots.runner import PAGE_TOKENS
 
@@ -24,6 +25,7 @@ class Slot:
     is_silent: bool = False  # it has no events, and whoever gave it to the scheduler takes it out again
     stored_tokens: int = 0  # so many are read from a slot file instead of computed
     holdings: Holdings = field(default_factory=Holdings)  # empty but on a model with windows or recurrent layers
+    shares: tuple[Share, Share, Share] = (Share(), Share(), Share())  # its request's, its user's and its key's
 
     started: bool = False
     reported_tokens: int = 0
@@ -34,6 +36,7 @@ class Slot:
     # While it runs. Preemption takes these away.
     sequence: int = -1
     computed: int = 0
+    charged: int = 0  # the tokens before this position were cached, or have been counted for its client
     pages: list[int] = field(default_factory=list)
     shared: list[SharedPage] = field(default_factory=list)  # the first of `pages`, those in the prefix cache
     patience_tokens: int = 0  # how many tokens of shorter prompts may still pass it
@@ -48,6 +51,12 @@ class Slot:
         self.tokens = array("I", self.request.tokens)
         if scoring := self.request.scoring:
             self.unscored = range(scoring.first_position - 1, len(self.tokens) - 1)
+
+    def charge(self) -> None:
+        _, user, key = self.shares
+        user.charge(self.computed - self.charged)
+        key.charge(self.computed - self.charged)
+        self.charged = self.computed
 
     @property
     def samples(self) -> bool:

@@ -63,7 +63,7 @@ PLANTED_BUGS = {
     "the scope is ignored": ("paged", PagePool.longest_prefix, "or scope", "or [*self.prefixes, [scope]][0][0]"),
     "a page is shared a token early": ("paged", Scheduler.publish_full_pages, "slot.computed", "(slot.computed + 1)"),
     "the wrong page is published": ("paged", Scheduler.publish_full_pages, "slot.pages[index]", "slot.pages[-1]"),
-    "a preempted request is forgotten": ("paged", Scheduler._preempt, "self.waiting", "[]"),
+    "a preempted request is forgotten": ("paged", Scheduler._preempt, "self.add(slot)", "pass"),
     "a chunk is pooled twice": ("paged", Pooler.add, "hidden[self.next_position - first_position :", "hidden[:"),
     "a row is scored twice": ("paged", OutputProcessor._score, "[span.logit_rows :]", "[span.logit_rows - 1 :]"),
     "a shortened hit is ignored": ("by-sequence", Scheduler._start, "if granted < len(hit)", "if 0 > len(hit)"),

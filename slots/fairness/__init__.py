@@ -1,0 +1,1 @@
+"""Shares slots, prompt time and pages among clients."""
