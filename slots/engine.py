@@ -184,7 +184,7 @@ class Engine:
                 self._move(returning, ticket.number)
             elif isinstance(ticket.command, Request):
                 self._open(ticket.command, ticket)
-            elif ending := self.store.begin(ticket.command._replace(slot=ticket.number), ticket.arrival):
+            elif ending := self.store.begin(ticket.command._replace(slot=ticket.number), ticket):
                 self._end(ending)
         return preempted
 

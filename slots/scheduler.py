@@ -132,9 +132,9 @@ class Scheduler:
         for slot in self.waiting[:]:
             while (shortage := self._try_to_start(slot)) and shortage is not Shortage.SHARED_PREFIX and may_preempt:
                 by_pages = shortage is Shortage.KV_PAGES
-                claimant = _holding(slot, pages_for(len(slot.tokens)) if by_pages else 1)
+                wanted = pages_for(len(slot.tokens)) if by_pages else 1
                 holders = self._holders(slot, by_pages=by_pages, spared=admitted)
-                if not (victim := holders.take_for(claimant, _TIMES_MORE_TO_PREEMPT)):
+                if not (victim := holders.take_for(slot.request.claim, wanted, _TIMES_MORE_TO_PREEMPT)):
                     break
                 preempted.append(self._preempt(victim))
             if shortage is Shortage.SHARED_PREFIX:

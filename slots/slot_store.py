@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from manyslot.slots.cache.page_pool import SharedPage
 from manyslot.slots.events import Ending, Failed, Fault, SlotDone, failure
+from manyslot.slots.fairness.request_queue import Ticket
 from manyslot.slots.request import Request, SlotAction, SlotCommand
 from manyslot.slots.runner import PAGE_TOKENS, Runner
 from manyslot.slots.scheduler import Scheduler
@@ -56,7 +57,7 @@ class SlotStore:
             owner=request.owner,
         )
 
-    def begin(self, command: SlotCommand, arrival: int) -> Ending | None:
+    def begin(self, command: SlotCommand, ticket: Ticket) -> Ending | None:
         """Returns the ending of an erase or a refusal. A save or a restore goes on in `advance`, until `close`."""
         contents = self._contents.get(command.slot, Request(0, array("I"), owner=command.owner))
         if command.action is not SlotAction.RESTORE and contents.owner != command.owner:
@@ -68,7 +69,7 @@ class SlotStore:
             return SlotDone(command.request, command.slot, len(contents.tokens), 0)
         transfer = self.transfers[command.request] = Transfer(command)
         is_save = command.action is SlotAction.SAVE
-        transfer.coroutine = self._save(transfer, contents) if is_save else self._restore(command, arrival)
+        transfer.coroutine = self._save(transfer, contents) if is_save else self._restore(command, ticket)
         return None
 
     def advance(self) -> Ending | None:
@@ -151,14 +152,14 @@ class SlotStore:
             for part in _slices(range(len(reads)), record_bytes):
                 yield [reads[index] for index in part]
 
-    def _restore(self, command: SlotCommand, arrival: int) -> Coroutine[SlotDone]:
+    def _restore(self, command: SlotCommand, ticket: Ticket) -> Coroutine[SlotDone]:
         reader = SlotFileReader(Path(command.path))
         try:
             yield from self._on_disk(partial(reader.open, self._runner.fingerprint, self._sizes, *self._limits))
             request = Request(
                 command.request, reader.tokens, max_new_tokens=0, cache_salt=reader.salt, owner=command.owner
             )
-            slot = Slot(request, command.slot, arrival, len(reader.tokens), is_silent=True)
+            slot = Slot(request, command.slot, ticket.arrival, len(reader.tokens), is_silent=True, shares=ticket.shares)
             if slot.tokens:
                 yield from self._fill(slot, reader)
             else:

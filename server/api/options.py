@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from hashlib import sha256
 from typing import Any, Final
 
 from manyslot.native.errors import StartupError
@@ -12,7 +13,7 @@ from manyslot.server.errors import ApiError
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.parser import request_defaults
 from manyslot.server.generation.admission import enforceable
-from manyslot.server.generation.options import RANDOM_SEED, Options
+from manyslot.server.generation.options import RANDOM_SEED, Options, Precedence
 from manyslot.server.http.fields import INT32_MAX, Fields, bounded_strings
 from manyslot.server.model.loading import LoadedModel
 from manyslot.slots.errors import RequestError
@@ -100,6 +101,7 @@ def read_options(body: Fields, defaults: Options, vocabulary: Vocabulary) -> Opt
         stop_tokens=_stop_tokens(body, vocabulary),
         cache_salt=read_cache_salt(body),
         slot=slot if slot >= 0 else None,
+        precedence=read_precedence(body),
         preserved_tokens=defaults.preserved_tokens.union(_printed_controls(body, vocabulary, keeps_stop)),
         newline_deadline_ms=body.number("t_max_predict_ms", -1, -1),
         least_indent=body.integer("n_indent", 0, 0),
@@ -155,6 +157,18 @@ def read_cache_salt(*holders: Fields) -> str:
     salts = [salt for holder in holders if (salt := holder.string("cache_salt", ""))]
     keys = [key for holder in holders if (key := holder.string("extra_key", ""))]
     return json.dumps([salts, keys]) if keys or len(salts) > 1 else "".join(salts)
+
+
+def read_precedence(body: Fields) -> Precedence:
+    """OpenAI's newer name for `user` is `safety_identifier`, and Anthropic's is `metadata.user_id`."""
+    metadata = body.raw("metadata")
+    names = body.raw("user"), body.raw("safety_identifier"), isinstance(metadata, dict) and metadata.get("user_id")
+    name = next((str(name) for name in names if type(name) in (str, int) and name != ""), None)
+    return Precedence(
+        user=sha256(name.encode(errors="surrogatepass")).hexdigest()[:32] if name else "",
+        priority=body.integer("priority", 0, -(2**63), 2**63),
+        is_flex=body.string("service_tier", "").strip().lower() == "flex",
+    )
 
 
 def _stop_tokens(body: Fields, vocabulary: Vocabulary) -> frozenset[int]:

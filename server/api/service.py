@@ -74,7 +74,9 @@ class Service:
     async def submit(self, http: Request, prompts: Sequence[Prompt]) -> Generation:
         """The answers live no longer than `http`, whose body must have been read."""
         context = context_of(http)
-        generation = await self._admission.submit(prompts, context.owner, context.account, context.arrived_at)
+        generation = await self._admission.submit(
+            prompts, context.key, context.peer, context.account, context.arrived_at
+        )
         context.generation = generation
         constraints = filter(None, {choice.request.sampling.constraint for choice in generation.choices})
         if names := sorted({name for constraint in constraints for name in constraint.unenforced}):

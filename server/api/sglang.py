@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from fastapi import Request, Response
 
-from manyslot.server.api.options import neutral_options, read_cache_salt, refuse_unoffered
+from manyslot.server.api.options import neutral_options, read_cache_salt, read_precedence, refuse_unoffered
 from manyslot.server.api.prompts import read_prompts
 from manyslot.server.api.service import Service, service_of
 from manyslot.server.generation.choice import Generation
@@ -45,7 +45,8 @@ async def generate(http: Request, body: Fields) -> Response:
     if len(ids) not in (1, len(prompts)):
         raise body.error("rid", f"has {len(ids)} entries for {len(prompts)} prompts.")
     pairs = zip(prompts, _with_logprobs(body, options, prompts, service.vocabulary.size), strict=True)
-    generation = await service.submit(http, [Prompt(tokens, replace(own, stream=stream)) for tokens, own in pairs])
+    common = partial(replace, stream=stream, precedence=read_precedence(body))
+    generation = await service.submit(http, [Prompt(tokens, common(own)) for tokens, own in pairs])
     names = [ids[index % len(ids)] for index, own in enumerate(options) for _ in range(own.completions)]
     several = is_batch or len(names) > 1
     final = partial(_final, generation, names, service.spelled_out if shows_text else None)

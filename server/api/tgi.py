@@ -8,7 +8,7 @@ import orjson
 from fastapi import APIRouter, Request, Response
 
 from manyslot import __version__
-from manyslot.server.api.options import neutral_options, read_cache_salt
+from manyslot.server.api.options import neutral_options, read_cache_salt, read_precedence
 from manyslot.server.api.service import Service, service_of
 from manyslot.server.chat.grammar import schema_constraint
 from manyslot.server.errors import ApiError
@@ -87,9 +87,8 @@ async def _start(http: Request, body: Fields, *, stream: bool, full_text: bool =
     options = await service.threads.run_if_long(
         body.size_bytes, lambda: _read_options(service, parameters, stream or details)
     )
-    options = replace(
-        options, cache_salt=read_cache_salt(body, parameters), scoring=Scoring() if scores_prompt else None
-    )
+    options = replace(options, cache_salt=read_cache_salt(body, parameters), precedence=read_precedence(body))
+    options = replace(options, scoring=Scoring() if scores_prompt else None)
     kept_tokens = parameters.integer("truncate", 0, 1)
     tokens = await service.encode(inputs, add_special=True, parse_special=True)
     generation = await service.submit(http, [Prompt(tokens[-kept_tokens:], options)])

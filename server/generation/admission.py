@@ -1,5 +1,6 @@
 """Turns prompts into the engine's requests. What can never be served is refused before any stream begins."""
 
+import ipaddress
 import math
 import secrets
 from array import array
@@ -10,6 +11,7 @@ from typing import Final
 
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.errors import CONTEXT_EXCEEDED, ApiError, field_error
+from manyslot.server.generation.api_key import ApiKey
 from manyslot.server.generation.choice import Choice, Generation, bytes_per_token
 from manyslot.server.generation.detokeniser import Pieces
 from manyslot.server.generation.memory import Account
@@ -18,7 +20,7 @@ from manyslot.server.generation.options import RANDOM_SEED, Options, Prompt
 from manyslot.server.generation.scores import PromptScores
 from manyslot.server.model.facts import ModelFacts
 from manyslot.server.threads import WorkQueue
-from manyslot.slots.request import Constraint, Pooling, Request
+from manyslot.slots.request import Claim, Constraint, Pooling, Request
 
 FREE_N_PROBS: Final = 128
 MAX_PROBABILITIES: Final = 1 << 18
@@ -41,24 +43,32 @@ class Admission:
     context_tokens: int
     slots: int
 
-    async def submit(self, prompts: Sequence[Prompt], owner: int, account: Account, arrived_at: float) -> Generation:
+    async def submit(
+        self, prompts: Sequence[Prompt], key: ApiKey, peer: str, account: Account, arrived_at: float
+    ) -> Generation:
         """Admits all of the prompts, or none."""
+        if (most := key.most_reply_tokens) is not None:
+            prompts = [Prompt(tokens, _with_at_most(options, most)) for tokens, options in prompts]
         self._set_memory_aside(prompts, account)
         count = sum(options.completions for _, options in prompts)
         at_once = count if prompts[0].options.pooling is None else min(count, self.slots)
-        self.open_requests.check_room(at_once)
+        user, priority, is_flex = prompts[0].options.precedence
+        group = self.open_requests.new_id() if count > 1 else None
+        claim = Claim(key.name or _network(peer), user or peer, group, priority, is_flex, key.most_requests)
         enforced: dict[Constraint | None, Constraint] = {}
         for wanted in filter(None, {options.sampling.constraint for _, options in prompts}):
+            self.open_requests.find_room(claim, at_once)
             enforced[wanted] = await self.grammar_threads.run(partial(enforceable, wanted, self.vocabulary))
-        self.open_requests.check_room(at_once)  # others may have come in meanwhile
+        at_once = self.open_requests.make_room(claim, at_once)
 
         is_streamed = any(options.stream for _, options in prompts)
-        generation = Generation(self.open_requests.cancel, account, arrived_at, is_streamed)
+        generation = Generation(self.open_requests.cancel, account, arrived_at, is_streamed, key)
         for tokens, options in prompts:
             tokens = tokens if isinstance(tokens, array) else array("I", tokens)
             scores = options.scoring and PromptScores(tokens, options.scoring)
             for completion in range(options.completions):
-                request = self._request(tokens, options, completion, enforced.get(options.sampling.constraint), owner)
+                constraint = enforced.get(options.sampling.constraint)
+                request = self._request(tokens, options, completion, constraint, key.owner, claim)
                 generation.choices.append(Choice(generation, options, request, self.shown, self.spelled_out))
                 generation.choices[-1].prompt_scores = scores
         generation.unsent.extend(generation.choices[at_once:])
@@ -127,7 +137,13 @@ class Admission:
             raise field_error("cache_salt", f"may have at most {MAX_SALT_CHARACTERS:,} characters.")
 
     def _request(
-        self, tokens: Sequence[int], options: Options, completion: int, constraint: Constraint | None, owner: int
+        self,
+        tokens: Sequence[int],
+        options: Options,
+        completion: int,
+        constraint: Constraint | None,
+        owner: int,
+        claim: Claim,
     ) -> Request:
         end_tokens = self.vocabulary.end_tokens
         banned = {*self.vocabulary.suppressed_tokens, *(end_tokens if options.ignore_eos else ())}
@@ -147,7 +163,21 @@ class Admission:
             report_progress=True,  # /slots and /status show it
             pooling=options.pooling,
             scoring=None if completion else options.scoring,  # the other answers can then share its pages
+            claim=claim,
         )
+
+
+def _with_at_most(options: Options, most_tokens: int) -> Options:
+    is_within = options.max_new_tokens is not None and options.max_new_tokens <= most_tokens
+    return options if is_within else replace(options, max_new_tokens=most_tokens)
+
+
+def _network(peer: str) -> str:
+    """One host can take any number of IPv6 addresses from its /64."""
+    if ":" not in peer:
+        return peer
+    address = ipaddress.IPv6Address(peer)
+    return str(address.ipv4_mapped or ipaddress.IPv6Network((int(address), 64), strict=False))
 
 
 def enforceable(constraint: Constraint, vocabulary: Vocabulary) -> Constraint:

@@ -11,6 +11,14 @@ RANDOM_SEED: Final = 2**32 - 1
 ENTRY_BYTES: Final = 32  # a logit bias, as a reply repeats it
 
 
+class Precedence(NamedTuple):
+    """What a request says of its place among others."""
+
+    user: str = ""  # a digest of its name
+    priority: int = 0
+    is_flex: bool = False
+
+
 @dataclass(frozen=True)
 class Options:
     """Everything about a request but its prompt. Dialects adjust it with `dataclasses.replace`."""
@@ -26,6 +34,7 @@ class Options:
     cache_prompt: bool = True
     cache_salt: str = ""
     slot: int | None = None
+    precedence: Precedence = Precedence()  # noqa: RUF009 (a tuple)
     preserved_tokens: frozenset[int] = frozenset()  # control tokens to print
     newline_deadline_ms: float = -1
     least_indent: int = 0

@@ -64,10 +64,10 @@ class Holders(Generic[Item]):
             del node._offers[place]
         return holding.item
 
-    def take_for(self, claimant: Holding[Item], times_more: int) -> Item | None:
-        """Takes from flex, or from one who has several requests and holds more than `times_more` times what the
-        claimant would, after giving up one unit."""
-        tier, *names = _path(claimant.claim, claimant.arrival)
+    def take_for(self, claim: Claim, amount: int, times_more: int) -> Item | None:
+        """Takes from flex, or from a key, user or request with several holdings and over `times_more` times what the
+        claimant's would have with `amount` added."""
+        tier, *names = _path(claim, arrival=-1)
         if not tier and (flex := self._flex()):
             return flex.take()
         node = self._parts.get(tier)
@@ -75,9 +75,9 @@ class Holders(Generic[Item]):
             if not node:
                 break
             own, rival = node._parts.get(name), node._largest_part(least_count=2)
-            if rival and rival.amount > times_more * (claimant.amount + (own.amount if own else 0)):
+            if rival and rival.amount > times_more * (amount + (own.amount if own else 0)):
                 last, _ = rival._offers[next(reversed(rival._offers))]
-                if node._depth < _USER_DEPTH or claimant.claim.priority <= last.claim.priority:
+                if node._depth < _USER_DEPTH or claim.priority <= last.claim.priority:
                     return rival.take()
             node = own
         return None

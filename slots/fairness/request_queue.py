@@ -142,7 +142,7 @@ class RequestQueue:
         yield from (child for child in share.holding if child.waiting and not self._is_at_limit(child))
 
     def _displacement(self, share: Share) -> Assignment | None:
-        """Looks for a client that holds far more than one who waits: among keys, a key's users, or a user's requests."""
+        """Looks for one that holds far more than one who waits: among keys, a key's users, or a user's requests."""
         if not share.waiting or share.held < _TIMES_MORE_TO_DISPLACE or not share.holding:
             return None
         rival = max(share.holding, key=lambda child: child.held)

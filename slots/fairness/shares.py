@@ -1,7 +1,8 @@
 """Counts the tokens computed for each API key, and within a key for each user. The least served goes first.
 
 This is the Virtual Token Counter (arXiv 2401.00588) on two levels, with a bound on credit and debt. Cached tokens are
-free. An account lasts only while it has open requests, and its tokens also count for its key, so new names gain nothing.
+free. An account lasts only while it has open requests. A user's tokens also count for its key, so a key gains nothing
+by inventing users.
 """
 
 from bisect import bisect_left, insort
