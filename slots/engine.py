@@ -153,8 +153,9 @@ class Engine:
             self._next_in_line = ticket, scheduler.pages_wanted(request) if isinstance(request, Request) else 0
         lacks_pages = self._next_in_line[1] > scheduler.pool.available
         if shortage := scheduler.shortage or (Shortage.KV_PAGES if lacks_pages else None):
-            counts[shortage] += counts.pop(Shortage.SLOTS, 0) + len(scheduler.waiting) - scheduler.followers
-        counts[Shortage.SHARED_PREFIX] = scheduler.followers
+            counts[shortage] += counts.pop(Shortage.SLOTS, 0)
+        counts[Shortage.SHARED_PREFIX] = followers = min(scheduler.followers, len(scheduler.waiting))
+        counts[scheduler.shortage or Shortage.KV_PAGES] += len(scheduler.waiting) - followers
         return {shortage: count for shortage, count in counts.items() if count > 0}
 
     def _defect(self, tokens: Sequence[int]) -> str | None:

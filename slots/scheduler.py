@@ -11,8 +11,8 @@ from manyslot.slots.cache.retention import REWRITTEN_TOKENS
 from manyslot.slots.cache.snapshots import SnapshotCache
 from manyslot.slots.cache.stock import Stock
 from manyslot.slots.events import Shortage
-from manyslot.slots.fairness.holders import Holders, Holding, in_turn
 from manyslot.slots.fair_order import fair_order
+from manyslot.slots.fairness.holders import Holders, Holding, in_turn
 from manyslot.slots.request import Request
 from manyslot.slots.runner import PAGE_TOKENS, Runner, Span
 from manyslot.slots.slot import Slot
@@ -149,14 +149,16 @@ class Scheduler:
         return admitted, preempted
 
     def _order_waiting(self) -> None:
-        """Keys and users with nothing running come first."""
+        """Keys and users with nothing running come first, and of those the preempted, whose pages may yet be cached."""
         running = self.prefilling + self.decoding
         turns = [holding.item for holding in in_turn(map(_holding, running + self.waiting)) if not holding.item.pages]
         served = {share for slot in running for share in slot.shares[1:]}
-        self.waiting = sorted(
-            fair_order(turns),
-            key=lambda slot: (slot.request.claim.is_flex, slot.shares[2] in served, slot.shares[1] in served),
-        )
+
+        def precedence(slot: Slot) -> tuple[bool, ...]:
+            _, user, key = slot.shares
+            return slot.request.claim.is_flex, key in served, user in served, user in served or not slot.started
+
+        self.waiting = sorted(fair_order(turns), key=precedence)
 
     def _try_to_start(self, slot: Slot) -> Shortage | None:
         if slot.leader in self.prefilling and len(slot.leader.shared) < slot.awaited_pages:

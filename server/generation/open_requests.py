@@ -60,11 +60,8 @@ class OpenRequests:
         running = sum(choice.slot >= 0 and not choice.preempted for choice in self.open.values())
         return running, len(self.open) - running
 
-    def find_room(self, claim: Claim, count: int) -> tuple[int, list[Choice]]:
-        """Returns how many of a request's results may have a place now, and whose places they take.
-
-        A key without any place gets as many as are its due, and its other prompts follow as those finish.
-        """
+    def check_room(self, count: int) -> None:
+        """Refuses what no client could have."""
         if self.closed:
             raise ApiError(503, self.closed.message)
         if count > self.capacity:
@@ -73,6 +70,13 @@ class OpenRequests:
                 f"The request asks for {count:,} results, but the server holds {self.capacity:,} at most "
                 "(-np plus --max-queue). Send fewer at a time.",
             )
+
+    def find_room(self, claim: Claim, count: int) -> tuple[int, list[Choice]]:
+        """Returns how many of a request's results may have a place now, and whose places they take.
+
+        A key without any place gets as many as are its due, and its other prompts follow as those finish.
+        """
+        self.check_room(count)
         if count <= (free := self._free_places):
             return count, []
         least, most = (count, count) if self._places.has_key(claim.key) else (1, min(count, self._slots))
@@ -100,6 +104,7 @@ class OpenRequests:
             503,
             f"The queue is full: {self.capacity - self._free_places:,} requests are open, of {self.capacity:,} at most "
             f"(-np plus --max-queue).{detail} Try again shortly.",
+            reason="queue_full",
         )
 
     def _put_back(self, choice: Choice) -> None:

@@ -23,7 +23,7 @@ class Ticket:
     arrival: int
     shares: tuple[Group, Share, Share]  # its request's, its user's and its key's
     wanted: int | None  # `id_slot`
-    number: int = -1  # of the slot that it holds
+    number: int = -1  # of the slot that it holds, or was displaced from
 
     @property
     def standing(self) -> tuple[Standing, Standing, Standing]:
@@ -134,7 +134,7 @@ class RequestQueue:
         if isinstance(share, Group):
             return next(iter(self._lines[share]))
         best = min(self._contenders(share), key=lambda child: child.standing, default=None)
-        return best and self._first(best)
+        return self._first(best) if best else None
 
     def _contenders(self, share: Share) -> Iterator[Share]:
         """Of the children that wait: the best that holds no slot, and all that hold some."""
@@ -171,7 +171,7 @@ class RequestQueue:
 
     def _settle(self, has_room: bool) -> None:
         self._settled_with, self.next_in_line = has_room, None
-        self.waiting_for = waiting_for = Counter()
+        self.waiting_for = waiting_for = Counter[Shortage]()
         if not self.waiting:
             return
         for key in {share.name for tier in (self._standard, self._flex) for share in tier.holding}:
@@ -190,7 +190,7 @@ class RequestQueue:
         self._settled_with = None
         if ticket.wanted is None:
             line = self._lines.setdefault(ticket.shares[0], OrderedDict())
-            ticket.shares[0].count(waiting=1)
+            ticket.shares[0].count(waiting=1, displaced=ticket.number >= 0)
         else:
             line = self._slot_lines.setdefault(ticket.wanted, OrderedDict())
         line[ticket] = None
@@ -200,7 +200,7 @@ class RequestQueue:
         self._settled_with = None
         if ticket.wanted is None:
             del self._lines[group := ticket.shares[0]][ticket]
-            group.count(waiting=-1)
+            group.count(waiting=-1, displaced=-(ticket.number >= 0))
             if not group.waiting:
                 del self._lines[group]
         else:

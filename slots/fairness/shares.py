@@ -5,6 +5,7 @@ free. An account lasts only while it has open requests. A user's tokens also cou
 by inventing users.
 """
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator
 from itertools import count
@@ -26,8 +27,9 @@ class Share:
         self.children: dict[Hashable, Share] = {}
         self.turn = next(_turns)
         self.open = self.waiting = self.held = 0
+        self.displaced = 0  # of those waiting
         self.tokens = parent.clock - _HEAD_START_TOKENS * bool(parent.children) if parent else 0.0
-        self.clock = 0.0  # the `tokens` that each child would have under perfectly even service
+        self.clock: float = 0.0  # the `tokens` that each child would have under perfectly even service
         self.holding: dict[Share, None] = {}  # the children that hold a slot, so at most -np of them
         # The others that wait, best first. Nothing is computed for them, so their order stays as it is.
         self._unserved: list[tuple[Standing, Share]] = []
@@ -35,7 +37,9 @@ class Share:
 
     @property
     def standing(self) -> Standing:
-        """The lowest gets the next slot."""
+        """The lowest gets the next slot. An answer that was cut off goes on while its pages are still cached."""
+        if self.displaced and not self.held:
+            return -math.inf, self.turn
         return self.tokens + _TOKENS_PER_HELD_SLOT * self.held, self.turn
 
     def may_displace(self, sibling: "Share") -> bool:
@@ -54,9 +58,10 @@ class Share:
         else:  # what nobody else wanted is no debt
             parent.clock = max(parent.clock, self.tokens)
 
-    def count(self, *, open: int = 0, waiting: int = 0, held: int = 0) -> None:
+    def count(self, *, open: int = 0, waiting: int = 0, held: int = 0, displaced: int = 0) -> None:
         """Adds to its counts, and to those of its ancestors."""
         self.open, self.waiting, self.held = self.open + open, self.waiting + waiting, self.held + held
+        self.displaced += displaced
         if not (parent := self.parent):
             return
         if self._listed_as:
@@ -70,7 +75,7 @@ class Share:
             parent.holding.pop(self, None)
         if not self.open:
             del parent.children[self.name]
-        parent.count(open=open, waiting=waiting, held=held)
+        parent.count(open=open, waiting=waiting, held=held, displaced=displaced)
 
     def child(self, name: Hashable) -> "Share":
         if name not in self.children:

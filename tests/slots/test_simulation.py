@@ -13,7 +13,7 @@ from manyslot.slots.cache.snapshots import SnapshotCache
 from manyslot.slots.drafts.model import ModelDrafter
 from manyslot.slots.drafts.stamps import Stamps
 from manyslot.slots.engine import Engine
-from manyslot.slots.events import Scored, SlotDone, Started, Token
+from manyslot.slots.events import Moved, Scored, SlotDone, Started, Token
 from manyslot.slots.outputs import OutputProcessor
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Pooler
@@ -42,6 +42,7 @@ def simulate(kind, seeds, folder):
             seen["cache hits"] += any(started.cached_tokens for started in client.heard(Started))
             seen["accepted drafts"] += any(token.was_drafted for token in client.heard(Token))
             seen["prompts scored in chunks"] += len(client.heard(Scored)) > 1
+            seen["slots given up"] += 3 * len(client.heard(Moved))  # a third of the histories have enough clients
             seen["slot files"] += isinstance(client.ending, SlotDone) and client.ending.tokens > 0
     return seen
 

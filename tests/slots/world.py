@@ -7,8 +7,8 @@ import numpy as np
 
 from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.drafts.drafter import DraftModel
-from manyslot.slots.events import Failed, Fault, Finish, Finished, Progress, SlotDone, Started, Token
-from manyslot.slots.request import Cancel, Pooling, Request, Sampling, Scoring, SlotCommand
+from manyslot.slots.events import Failed, Fault, Finish, Finished, Moved, Progress, SlotDone, Started, Token
+from manyslot.slots.request import Cancel, Claim, Pooling, Request, Sampling, Scoring, SlotCommand
 from manyslot.slots.runner import DUMMY_PAGE, PAGE_TOKENS
 from tests.slots.draft_fakes import DRAFTERS, fake_drafter
 from tests.slots.driver import Driver
@@ -51,6 +51,11 @@ class World:
         if kind != "by-sequence" and seed % 2:
             drafter, self.draft_runner = self.draw_drafter(Random(seed))
             limits["draft_model"] = DraftModel(drafter)
+        self.claims = Random(f"claims {seed}") if seed % 3 else None
+        if self.claims:
+            limits["pass_tokens"] = self.claims.choice([None, 16, 70])
+            limits["min_tokens_per_second"] = self.claims.choice([0, 0, 0, 5, 200])
+            self.key_slots = {"a": None, "b": self.claims.choice([None, 1, 2]), "c": None}
         self.driver = Driver(
             self.runner,
             slots=random.choice([1, 2, 3, 8, 8]),
@@ -104,6 +109,13 @@ class World:
     def new_text(self, tokens):
         return tuple(self.random.choices(range(POISON), k=tokens))
 
+    def draw_claim(self):
+        if not (random := self.claims):
+            return Claim()
+        key, group = random.choice("aaaaabbc"), random.choice([None, None, 1, 1, 2])
+        priority = random.choice([0, 0, 0, -1, 1]) if group is None else group - 1
+        return Claim(key, random.choice("uuuv"), group, priority, random.random() < 0.15, self.key_slots[key])
+
     def arrive(self):
         random, driver = self.random, self.driver
         length = random.choice([random.randint(1, 160), 32 * random.randint(1, 4) + random.randint(-1, 1)])
@@ -128,6 +140,7 @@ class World:
             owner=random.choice([0, 0, 0, 0, 1]),
             slot=random.randrange(10) if random.random() < 0.1 else None,
             report_progress=random.random() < 0.3,
+            claim=self.draw_claim(),
             **extra,
         )
         self.texts.append(tokens + tuple(driver.alone(client)))
@@ -168,10 +181,11 @@ class World:
         self.folder.mkdir(exist_ok=True)
         chat, file = chats[-1], self.folder / "chat"
         salt, owner = chat.command.cache_salt, chat.command.owner
-        if isinstance(self.wait_for(driver.send_action("save", chat.started.slot, file, owner)), SlotDone):
+        slot = chat.heard(Started | Moved)[-1].slot
+        if isinstance(self.wait_for(driver.send_action("save", slot, file, owner)), SlotDone):
             self.restorers.add(owner)
-            driver.send_action("erase", chat.started.slot, file, owner)
-            self.wait_for(driver.send_action("restore", chat.started.slot, file, owner))
+            driver.send_action("erase", slot, file, owner)
+            self.wait_for(driver.send_action("restore", slot, file, owner))
             start = self.random.choice([chat.conversation, chat.command.tokens])
             driver.send((*start, 1), 3, cache_salt=salt, owner=owner)
 
@@ -188,8 +202,16 @@ class World:
         assert not self.plan_defects, self.plan_defects[0]
         assert not self.draft_runner or not self.draft_runner.defects, self.draft_runner.defects[0]
         self.audit_pages(report.load)
+        self.audit_shares(report)
         if self.scheduler.snapshots:
             self.audit_snapshots(self.scheduler.snapshots)
+
+    def audit_shares(self, report):
+        slots = self.scheduler.prefilling + self.scheduler.decoding + self.scheduler.waiting
+        held = Counter(slot.request.claim.key for slot in slots)
+        limits = {slot.request.claim.key: slot.request.claim.key_slots or 99 for slot in slots}
+        assert all(held[key] <= limits[key] for key in held), "a key is over its limit"
+        assert sum(report.load.waiting_for.values()) == report.load.waiting, "a request waits for no reason"
 
     def audit_plan(self, plan):
         """Notes defects and raises nothing: the engine would take that for a failure of the runner."""
@@ -263,6 +285,8 @@ class World:
     def audit_end(self):
         driver, sampler = self.driver, self.driver.sampler
         assert driver.engine.load.held_pages == 0 and not sampler.states
+        queue = driver.engine._queue
+        assert not (queue._standard.children or queue._flex.children or queue._key_slots), "an account is left"
         assert not list(self.folder.glob("*.partial"))
         endings = [client.ending for client in driver.clients.values()]
         assert all(endings), "a request never ended"
@@ -310,7 +334,8 @@ class World:
         request, started = client.command, client.started
         assert client.events[0] is started
         assert client.tokens == self.driver.alone(client)[: len(client.tokens)], "an answer differs from its own alone"
-        assert request.slot is None or started.slot == request.slot % self.driver.settings.slots
+        numbers = {event.slot for event in client.heard(Started | Moved)}
+        assert request.slot is None or numbers == {request.slot % self.driver.settings.slots}
         progress = [started.cached_tokens] + [event.computed_tokens for event in client.heard(Progress)]
         assert progress == sorted(set(progress))
         if request.report_progress and client.tokens:
