@@ -12,11 +12,14 @@ from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_int32, c_int64
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from manyslot.native.errors import StartupError
 
 LogCallback = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)
+NEEDS_ENGINE: Final = (
+    "this needs llama.cpp's engine, and only its tokeniser and quantiser are built. `make install` builds the rest."
+)
 
 
 class ModelParams(ctypes.Structure):
@@ -83,6 +86,17 @@ def opened_library() -> ctypes.CDLL:
             f"Cannot load llama.cpp: {error}. If that file belongs to a GPU toolkit, add its folder to "
             "LD_LIBRARY_PATH. Otherwise install manyslot again."
         ) from error
+
+
+def has_engine() -> bool:
+    """`make run` first builds only what the native engine calls: scripts/llama_core/exports.map lists it."""
+    return hasattr(opened_library(), "llama_decode")
+
+
+def require_engine(reason: str) -> None:
+    """Call this before importing `llama_cpp`, which binds every function. `reason` says what asks for the engine."""
+    if not has_engine():
+        raise StartupError(f"{reason[0].upper()}{reason[1:].rstrip('.')}: {NEEDS_ENGINE}")
 
 
 def bound(function: Any, result: Any, *arguments: Any) -> Any:
