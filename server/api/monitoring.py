@@ -73,6 +73,7 @@ async def status(http: Request) -> Response:
             "states": load.states._asdict(),
             "snapshots": {"count": load.snapshots, "bytes": load.snapshot_bytes},
             "shortage": load.shortage.name.lower() if load.shortage else None,
+            "waiting": {reason.name.lower(): requests for reason, requests in load.waiting_for.items()},
             "totals": {
                 "prompt_tokens": totals.prompt_tokens,
                 "cached_tokens": totals.cached_tokens,

@@ -277,5 +277,5 @@ class Metrics:
             yield GaugeMetricFamily(f"manyslot:{name}", meaning, value)
         shortage = GaugeMetricFamily("manyslot:shortage", "1 while a request waits for want of this.", labels=["of"])
         for kind in Shortage:
-            shortage.add_metric([kind.name.lower()], kind is load.shortage)
+            shortage.add_metric([kind.name.lower()], kind in load.waiting_for)
         yield shortage
