@@ -17,9 +17,7 @@ from typing import Any, Final
 from manyslot.native.errors import StartupError
 
 LogCallback = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)
-NEEDS_ENGINE: Final = (
-    "this needs llama.cpp's engine, and only its tokeniser and quantiser are built. `make install` builds the rest."
-)
+NEEDS_ENGINE: Final = "Only its tokeniser and quantiser are built so far: `make install` builds the rest."
 
 
 class ModelParams(ctypes.Structure):
@@ -96,7 +94,7 @@ def has_engine() -> bool:
 def require_engine(reason: str) -> None:
     """Call this before importing `llama_cpp`, which binds every function. `reason` says what asks for the engine."""
     if not has_engine():
-        raise StartupError(f"{reason[0].upper()}{reason[1:].rstrip('.')}: {NEEDS_ENGINE}")
+        raise StartupError(f"llama.cpp's engine is needed ({reason.rstrip('.')}). {NEEDS_ENGINE}")
 
 
 def bound(function: Any, result: Any, *arguments: Any) -> Any:
