@@ -121,7 +121,7 @@ def _print_plan(options: argparse.Namespace, config: Config, warnings: Sequence[
     for users in options.users:
         stopwatch = Stopwatch(budget.pool_pages, replay.step_seconds, windows)
         sizes = model.vocabulary, model.trained_context, budget.most_running
-        engine = engine_settings(config, Backend(stopwatch, stopwatch, *sizes))
+        engine = engine_settings(config, Backend(stopwatch, stopwatch, *sizes, pass_tokens=settings.most_pass_tokens))
         _check_room(options.prompt_tokens, options.new_tokens, engine.context_tokens, model.trained_context, config)
         burst = predict_burst(users, options.prompt_tokens, options.new_tokens, engine, stopwatch)
         total, each, first, last = burst

@@ -33,6 +33,7 @@ class Backend(NamedTuple):
     drafter: Drafter | None = None
     draft_cache_bytes: int = 0  # what its KV and states take once they are full
     encodes: bool = False  # its runner takes only whole inputs, and gives only their embeddings
+    pass_tokens: int | None = None  # in one pass over the weights, if not -ub
 
 
 def engine_settings(config: Config, backend: Backend) -> EngineSettings:
@@ -55,6 +56,8 @@ def engine_settings(config: Config, backend: Backend) -> EngineSettings:
         snapshot_bytes=config.snapshot_bytes,
         snapshots_per_request=config.checkpoints,
         encodes=backend.encodes,
+        pass_tokens=None if backend.encodes else backend.pass_tokens or config.pass_tokens,
+        min_tokens_per_second=config.min_tokens_per_second,
     )
 
 

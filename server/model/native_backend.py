@@ -32,6 +32,7 @@ def load(file: GgufFile, config: Config) -> Backend:
     sizes = vocabulary.result().size, runner.model.trained_context, runner.budget.most_running
     draft_types = (NGRAM_DRAFTS,) if config.drafts else ()
     backend = Backend(runner, sampler, *sizes, draft_types=draft_types, pulse=runner.workers.pulse)
+    backend = backend._replace(pass_tokens=settings.most_pass_tokens)
     if not draft:
         return backend
     log.info("Drafts: %s%s, while they pay.", "the MTP head in " if draft.is_head else "", draft.file.path.name)
