@@ -38,7 +38,7 @@ class LlamaCppEncoder:
         self._readout = readout
         self.pass_tokens = settings.batch_tokens if devices else min(settings.pass_tokens, CPU_PASS_TOKENS)
         self._model = self._load(path, settings, devices)
-        self._context = self._open_context(path, settings, threads, max(self.pass_tokens, most_tokens, MOST_INPUTS))
+        self._context = self._open_context(path, settings, threads, max(self.pass_tokens, most_tokens))
         self._width: int = 1 if readout.ranks else llama_cpp.llama_model_n_embd_out(self._model)
         # After each operation ggml asks a callback whether to stop. ftime notes the time and says no, without Python.
         self._last_operation_at = ctypes.create_string_buffer(32)
@@ -63,7 +63,8 @@ class LlamaCppEncoder:
 
     def _open_context(self, path: Path, settings: OffloadSettings, threads: int, tokens: int) -> Any:
         params = llama_cpp.llama_context_default_params()
-        params.n_ctx = params.n_batch = params.n_ubatch = tokens  # an input cannot be cut between passes
+        # An input cannot be cut between passes. llama.cpp aborts unless every id can have the same share of one.
+        params.n_ctx = params.n_batch = params.n_ubatch = tokens + -tokens % MOST_INPUTS
         params.n_seq_max, params.kv_unified, params.embeddings = MOST_INPUTS, True, True
         params.n_threads = params.n_threads_batch = threads
         pooling = "RANK" if self._readout.ranks else self._readout.pooling.name

@@ -125,8 +125,9 @@ class EncoderGraph:
         width, (start, stride) = qkv.width // 3, qkv.place
         mixed = self.rows("mixed", width, qkv.counted)
         sources = start, start + 4 * width, start + 8 * width, self._address(query_biases), self._address(value_biases)
-        arguments = AttentionArguments(self._inputs.queries.ctypes.data, heads, *sources, *mixed.place)
-        self._run(Label.ATTENTION, AttendBothWays(width // heads, stride), arguments, self._inputs.queries_count, heads)
+        queries, count = self._inputs.queries.ctypes.data, self._inputs.queries_count
+        arguments = AttentionArguments(queries, count.address, *sources, *mixed.place)
+        self._run(Label.ATTENTION, AttendBothWays(width // heads, stride), arguments, count, heads)
         return mixed
 
     def pool(self, x: Rows) -> Rows:

@@ -30,7 +30,7 @@ class Queries(NamedTuple, Generic[T]):
 
 class AttentionArguments(NamedTuple, Generic[T]):
     queries: T  # a list of `Queries`
-    heads: T
+    count_at: T  # of those
     query_rows: T
     key_rows: T
     value_rows: T
@@ -42,18 +42,19 @@ class AttentionArguments(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True)
 class AttendBothWays:
-    """A tile is one head of one `Queries`."""
+    """A tile is one head of one `Queries`. Neighbours share a head, whose keys and values then stay in the cache."""
 
     head_size: int
     row_stride: int  # a constant, so that one register addresses every key
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: AttentionArguments[Value] = e.fields(arguments, AttentionArguments)
-        queries_at = a.queries + tile // a.heads * (8 * len(Queries._fields))
+        count = e.load(a.count_at)
+        queries_at = a.queries + tile % count * (8 * len(Queries._fields))
         needed = (e.fields(queries_at, Queries).rows + (isa.lanes - 1)) // isa.lanes
         for vectors in e.each_case(needed, range(1, isa.panels + 1)):
             body = partial(self._attend, isa, vectors)
-            e.subroutine(f"attend{vectors}", body, arguments, queries_at, tile % a.heads * (4 * self.head_size))
+            e.subroutine(f"attend{vectors}", body, arguments, queries_at, tile // count * (4 * self.head_size))
 
     def _attend(self, isa: Isa, vectors: int, e: Emitter, arguments: Value, queries_at: Value, head_at: Value) -> None:
         a: AttentionArguments[Value] = e.fields(arguments, AttentionArguments)
