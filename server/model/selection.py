@@ -34,7 +34,7 @@ ALWAYS_REPACKS: Final = "The native engine always repacks the weights, which --n
 _DEFAULTS: Final = Config()
 _FOR_GPUS: Final = (
     *("split_mode", "tensor_split", "main_gpu", "kv_offload", "fit", "fit_target_mib"),
-    *("tensor_places", "cpu_experts", "cpu_expert_layers", "cpu_dense_layers"),
+    *("tensor_places", "cpu_experts", "cpu_expert_layers", "cpu_dense_layers", "streams_weights"),
 )
 
 log = logging.getLogger(__name__)
@@ -152,10 +152,10 @@ def _unheeded_natively(config: Config) -> Iterator[str]:
 
 
 def _unheeded_by_llama_cpp(config: Config, devices: Sequence[Device]) -> Iterator[str]:
-    if _is_set(config, "isa"):
-        yield "--isa does not reach llama.cpp's kernels, which are chosen when it is built."
+    if _is_set(config, "isa") and not config.repack:
+        yield "--isa does not reach llama.cpp's own kernels, which --no-repack asks for."
     if config.numa == "distribute":
-        yield "--numa distribute spreads llama.cpp's threads over the nodes, but not its memory."
+        yield "--numa distribute spreads llama.cpp's threads and repacked weights over the nodes, but not its KV."
     for field in (each.name for each in fields(DraftFlags)):
         if config.drafts and _is_set(config, field):
             yield f"{_name(field)} is ignored: llama.cpp's engine drafts no tokens. Only the native one does."

@@ -73,11 +73,11 @@ def test_the_cache_is_f16_when_asked_for_and_otherwise_each_engines_own(tiny_mod
         ("--load-mode dio", "--load-mode dio: the native engine"),
         ("-ts 1,1 -nkvo --fit-target 9", "no GPU is in use: --tensor-split, --no-kv-offload, --fit-target."),
         ("--engine llama.cpp -sm row", "no GPU is in use: --split-mode."),
-        ("--engine llama.cpp --isa portable", "--isa does not reach"),
+        ("--engine llama.cpp --no-repack --isa portable", "--isa does not reach"),
         ("--engine llama.cpp --spec-type ngram-mod", "--spec-type is ignored"),
         ("--engine llama.cpp -md small.gguf", "--spec-draft-model is ignored: llama.cpp's engine drafts no tokens"),
         ("-ctkd q4_0", "--spec-draft-type-k q4_0 becomes q8_0"),
-        ("--engine llama.cpp --numa distribute", "but not its memory"),
+        ("--engine llama.cpp --numa distribute", "but not its KV"),
         ("--no-repack", "the native one serves, and is faster"),
     ],
 )
