@@ -3,18 +3,23 @@
 import ctypes
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from ctypes import c_float, c_void_p
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.gpu_offload.devices import Device, start_back_ends
+from manyslot.gpu_offload.ggml.threads import Threads
+from manyslot.gpu_offload.model import Layout, Model
+from manyslot.gpu_offload.products.takeover import our_products
 from manyslot.gpu_offload.settings import ALL_LAYERS, OffloadSettings
 from manyslot.native.encoders.runner import Readout
 from manyslot.native.errors import StartupError
+from manyslot.native.host.shares import Seat
 from manyslot.native.tokeniser.llama_library import c_function, llama_library, override_array
 from manyslot.native.tokeniser.llama_log import transcribed
 from manyslot.slots.request import Pooling
@@ -24,57 +29,77 @@ MOST_INPUTS: Final = 256  # in one batch: llama.cpp has no more ids
 CPU_PASS_TOKENS: Final = 256
 
 
-class LlamaCppEncoder:
-    def __init__(
-        self,
-        path: Path,
-        settings: OffloadSettings,
-        devices: Sequence[Device],
-        threads: int,
-        readout: Readout,
-        most_tokens: int,
-    ) -> None:
-        start_back_ends()
-        self._readout = readout
-        self.pass_tokens = settings.batch_tokens if devices else min(settings.pass_tokens, CPU_PASS_TOKENS)
-        self._model = self._load(path, settings, devices)
-        self._context = self._open_context(path, settings, threads, max(self.pass_tokens, most_tokens))
-        self._width: int = 1 if readout.ranks else llama_cpp.llama_model_n_embd_out(self._model)
-        # After each operation ggml asks a callback whether to stop. ftime notes the time and says no, without Python.
-        self._last_operation_at = ctypes.create_string_buffer(32)
-        set_callback = c_function("llama_set_abort_callback", None, c_void_p, c_void_p, c_void_p)
-        set_callback(self._context, ctypes.cast(ctypes.CDLL(None).ftime, c_void_p), self._last_operation_at)
+class _EncoderModel:
+    """Has what `our_products` reads of a `Model`, which refuses encoders."""
 
-    def _load(self, path: Path, settings: OffloadSettings, devices: Sequence[Device]) -> Any:
-        library = llama_library()
+    def __init__(self, path: Path, settings: OffloadSettings, layout: Layout, readout: Readout) -> None:
+        start_back_ends()
+        self.path, self.settings, self.layout = path, settings, layout
+        self.address = self._load()
+        self.context = self._open_context(readout)
+        self.ids = layout.pool_tokens  # as the most outputs of a pass: pooling reads every token's
+
+    def _load(self) -> Any:
+        library, settings, devices = llama_library(), self.settings, self.layout.devices
         # llama.cpp keeps these pointers.
         self._devices = (c_void_p * (len(devices) + 1))(*(device.address for device in devices))
         self._tensor_split = (c_float * llama_cpp.llama_max_devices())(*settings.tensor_split)
         self._overrides = override_array(settings.overrides)
         params = library.default_params()
         params.devices, params.tensor_split = ctypes.addressof(self._devices), ctypes.addressof(self._tensor_split)
-        params.kv_overrides, params.use_extra_bufts = ctypes.addressof(self._overrides), settings.repacks
-        params.n_gpu_layers = ALL_LAYERS if settings.layers is None else settings.layers
+        params.kv_overrides, params.n_gpu_layers = ctypes.addressof(self._overrides), self.layout.layers
+        params.use_extra_bufts, params.no_host = False, settings.repacks
         with transcribed() as said:
-            model = library.load_model(os.fsencode(path), params)
+            model = library.load_model(os.fsencode(self.path), params)
         if not model:
-            raise StartupError(f"llama.cpp cannot load {path}: {said.reason}. Check the file and the flags.")
+            raise StartupError(f"llama.cpp cannot load {self.path}: {said.reason}. Check the file and the flags.")
         return model
 
-    def _open_context(self, path: Path, settings: OffloadSettings, threads: int, tokens: int) -> Any:
+    def _open_context(self, readout: Readout) -> Any:
         params = llama_cpp.llama_context_default_params()
-        # An input cannot be cut between passes. llama.cpp aborts unless every id can have the same share of one.
-        params.n_ctx = params.n_batch = params.n_ubatch = tokens + -tokens % MOST_INPUTS
+        params.n_ctx = params.n_batch = params.n_ubatch = self.layout.pool_tokens
         params.n_seq_max, params.kv_unified, params.embeddings = MOST_INPUTS, True, True
-        params.n_threads = params.n_threads_batch = threads
-        pooling = "RANK" if self._readout.ranks else self._readout.pooling.name
+        pooling = "RANK" if readout.ranks else readout.pooling.name
         params.pooling_type = getattr(llama_cpp, f"LLAMA_POOLING_TYPE_{pooling}")
-        params.flash_attn_type = {"auto": -1, "off": 0, "on": 1}[settings.flash_attention]
+        params.flash_attn_type = {"auto": -1, "off": 0, "on": 1}[self.settings.flash_attention]
+        params.op_offload = self.settings.streams
         with transcribed() as said:
-            context = llama_cpp.llama_init_from_model(self._model, params)
+            context = llama_cpp.llama_init_from_model(self.address, params)
         if not context:
-            raise StartupError(f"llama.cpp cannot run {path}: {said.reason}. Lower -c, -b or -ngl.")
+            raise StartupError(f"llama.cpp cannot run {self.path}: {said.reason}. Lower -c, -b or -ngl.")
         return context
+
+
+class LlamaCppEncoder:
+    def __init__(
+        self,
+        path: Path,
+        settings: OffloadSettings,
+        devices: Sequence[Device],
+        seats: Sequence[Seat],
+        readout: Readout,
+        most_tokens: int,
+    ) -> None:
+        self._readout = readout
+        self.pass_tokens = settings.batch_tokens if devices else min(settings.pass_tokens, CPU_PASS_TOKENS)
+        # An input cannot be cut between passes. llama.cpp aborts unless every id can have the same share of one.
+        tokens = max(self.pass_tokens, most_tokens)
+        layers = ALL_LAYERS if settings.layers is None else settings.layers
+        self._model = model = _EncoderModel(
+            path, settings, Layout(devices, layers, tokens + -tokens % MOST_INPUTS), readout
+        )
+        self._context, self._open = model.context, ExitStack()
+        self._width: int = 1 if readout.ranks else llama_cpp.llama_model_n_embd_out(model.address)
+        threads = self._open.enter_context(closing(Threads(seats)))
+        attach = c_function("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
+        attach(self._context, threads.pool, threads.pool)
+        llama_cpp.llama_set_n_threads(self._context, threads.count, threads.count)
+        if settings.repacks:
+            self._open.enter_context(our_products(cast(Model, model), threads))
+        # After each operation ggml asks a callback whether to stop. ftime notes the time and says no, without Python.
+        self._last_operation_at = ctypes.create_string_buffer(32)
+        set_callback = c_function("llama_set_abort_callback", None, c_void_p, c_void_p, c_void_p)
+        set_callback(self._context, ctypes.cast(ctypes.CDLL(None).ftime, c_void_p), self._last_operation_at)
 
     def encode(self, inputs: Sequence[Sequence[int]]) -> list[NDArray[np.float32]]:
         batches = (inputs[first : first + MOST_INPUTS] for first in range(0, len(inputs), MOST_INPUTS))

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -36,27 +35,38 @@ class Encoder(Protocol):
         """Takes inputs of at most `pass_tokens` in all, or a single longer one. Gives the rows of each."""
 
 
-def load(file: GgufFile, config: Config, llama_cpp: tuple[str, Sequence[Device]] | None) -> Backend:
-    """`llama_cpp` has the reason why that engine serves, and its devices."""
+def describe_encoder(file: GgufFile, config: Config) -> str:
+    """Says what start-up and `manyslot plan` both report. It reads no weight."""
     if config.adapters:
         raise StartupError(
             "--lora does not apply to an encoder. Merge the adapter into the model, or start without it."
         )
+    facts = read_facts(file, config)
+    pooled = f"{facts.embedding_width:,} values for each {'token' if facts.pooling is Pooling.NONE else 'input'}"
+    output = "a score for each document" if facts.ranks else f"{pooled} (--pooling {facts.pooling.value})"
+    tokens = _most_tokens(file, config, facts.trained_tokens)
+    more = f" (-c allows up to {facts.trained_tokens:,})" if tokens < facts.trained_tokens else ""
+    return (
+        f"Encoder: {file.weight_bytes / 2**20:,.0f} MiB of weights, and no KV. It gives {output}. "
+        f"An input has at most {tokens:,} tokens{more}."
+    )
+
+
+def load(file: GgufFile, config: Config, llama_cpp: tuple[str, Sequence[Device]] | None) -> Backend:
+    """`llama_cpp` has the reason why that engine serves, and its devices."""
     facts, settings, host = read_facts(file, config), native_settings(config), read_host()
     readout, most_tokens = Readout(facts.pooling, facts.ranks), _most_tokens(file, config, facts.trained_tokens)
-    for line in describe(host, settings):
+    for line in (*describe(host, settings), describe_encoder(file, config)):
         log.info("%s", line)
     encoder: Encoder
     if llama_cpp:
-        from manyslot.gpu_offload.amx_probe import may_repack  # these bring in all of llama-cpp-python
-        from manyslot.gpu_offload.encoder import LlamaCppEncoder
+        from manyslot.gpu_offload.encoder import LlamaCppEncoder  # these bring in all of llama-cpp-python
         from manyslot.server.model.llama_cpp_backend import offload_settings
 
         reason, devices = llama_cpp
         log.info("Engine: llama.cpp (%s). Its vectors may vary a little with the load.", reason)
-        offload = replace(offload_settings(file, config), repacks=config.repack and may_repack())
-        threads = len(place_workers(host, settings))
-        encoder = LlamaCppEncoder(file.path, offload, devices, threads, readout, most_tokens)
+        offload, seats = offload_settings(file, config), place_workers(host, settings)
+        encoder = LlamaCppEncoder(file.path, offload, devices, seats, readout, most_tokens)
     else:
         encoder = NativeEncoder(file, read_bert(file), readout, settings)
     runner = EncoderRunner(encoder, config.slots * pages_for(most_tokens))

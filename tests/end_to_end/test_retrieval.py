@@ -10,6 +10,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
+from manyslot.native.convert.quantiser import quantise
 from manyslot.server.model.hub import fetch_checkpoint
 from manyslot.server.model.repository import Repository
 from tests.support.encoders import (
@@ -136,14 +137,15 @@ def test_each_kind_of_model_points_to_its_own_route(embedder, reranker):
 
 def test_scores_are_the_cross_encoders_best_first(reranker):
     tokenizer, reference = references(CROSS_ENCODER)
-    pairs = [tokenizer.encode(QUERY, document or " ") for document in DOCUMENTS]
-    expected = [reference.score(pair.ids, pair.type_ids) for pair in pairs]
+    query = list(tokenizer.encode(QUERY).ids)  # [CLS] query [SEP] has the first type, and document [SEP] the second
+    pairs = [query + list(tokenizer.encode(document).ids)[1:] for document in DOCUMENTS]
+    expected = [reference.score(pair, (np.arange(len(pair)) >= len(query)).astype(int)) for pair in pairs]
     np.testing.assert_allclose(scores(reranker, QUERY, DOCUMENTS), expected, atol=0.15)  # in Q8_0, over a range of 20
     best = np.argsort(expected)[::-1].tolist()
     objects = [{"text": document} for document in DOCUMENTS]
     reply = post(reranker, "/rerank", query=QUERY, documents=objects, top_n=2, return_documents=True).json()
     assert [(entry["index"], entry["document"]) for entry in reply["results"]] == [(at, objects[at]) for at in best[:2]]
-    assert reply["usage"]["prompt_tokens"] == sum(len(pair.ids) for pair in pairs)
+    assert reply["usage"]["prompt_tokens"] == sum(map(len, pairs))
     for_tei = post(reranker, "/rerank", query=QUERY, texts=DOCUMENTS, return_text=True).json()
     assert [(entry["index"], entry["text"]) for entry in for_tei] == [(index, DOCUMENTS[index]) for index in best]
     assert [entry["score"] for entry in for_tei[:2]] == [entry["relevance_score"] for entry in reply["results"]]
@@ -190,6 +192,16 @@ def test_other_families_embed_as_llama_cpp_does(tmp_path, kind, engine):
         assert httpx.get(f"{server.url}/props", trust_env=False).json()["engine"]["name"] == engine
         assert cosines(vectors(server, inputs), llama_cpp_embeddings(path, inputs)).min() > 0.9999
         assert len(vectors(server, [[5]] * 300)) == 300
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma-embedding", "nomic-bert"])
+def test_our_kernels_multiply_an_encoders_matrices_under_llama_cpp(tmp_path, kind):
+    quantise(write_retrieval_model(tmp_path / "floats.gguf", kind), path := tmp_path / "model.gguf", "Q8_0", print)
+    inputs = [list(range(5, 5 + length)) for length in (1, 40, 7, 100, 120)]
+    with running_server("-m", path, "-t", 2) as server:
+        assert cosines(vectors(server, inputs), llama_cpp_embeddings(path, inputs)).min() > 0.999
+        assert "quantised tensors on the CPU" in server.log()
 
 
 @pytest.mark.parametrize("engine", ["native", pytest.param("llama.cpp", marks=pytest.mark.slow)])
