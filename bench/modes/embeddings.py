@@ -4,11 +4,14 @@ import asyncio
 import json
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Final
 
+import numpy as np
 import uvloop
 
 from manyslot.bench.errors import BenchError
@@ -29,7 +32,8 @@ class EmbeddingLoad:
     clients: int
     inputs: int  # in a request
     tokens: int  # in a passage, on average: the lengths are spread evenly from half of this to one and a half times
-    seconds: float
+    seconds: float  # for each server in a round
+    rounds: int
 
     @property
     def longest(self) -> int:
@@ -56,30 +60,41 @@ def passages(model: Path, load: EmbeddingLoad) -> Iterator[str]:
 def measure_embeddings(
     ours: Program | None, model: ModelCosts, peers: Sequence[tuple[str, Program]], load: EmbeddingLoad
 ) -> Iterator[Finding]:
+    """The servers take turns, since a shared host's speed drifts. A ratio is the median over the rounds."""
     # llama-server needs a whole input in one pass, and gives each slot its part of -c.
-    room = str(-(-load.longest // 256) * 256)
-    sizings = [("manyslot", ours, ("-c", room))] if ours else []
-    sizings += [(name, peer, ("-ub", room, "-np", "4", "-c", str(4 * int(room)))) for name, peer in peers]
-    for name, program, sizing in sizings:
-        with program.running("--embeddings", *sizing) as server:
+    room = -(-load.longest // 256) * 256
+    sizings: list[tuple[str, Program, tuple[object, ...]]] = [("manyslot", ours, ("-c", room))] if ours else []
+    sizings += [(name, peer, ("-b", room, "-ub", room, "-np", 4, "-c", 4 * room)) for name, peer in peers]
+    with ExitStack() as servers:
+        turns = []
+        for _, program, sizing in sizings:
+            endpoint = servers.enter_context(program.running("--embeddings", *map(str, sizing))).endpoint
             texts = passages(program.model, load)
-            uvloop.run(_keep_busy(server.endpoint, texts, load, 0))  # the first passes touch their memory
-            began = time.perf_counter()
-            exchanges = uvloop.run(_keep_busy(server.endpoint, texts, load, load.seconds))
-            seconds = time.perf_counter() - began
-        passage_rate, token_rate = len(exchanges) * load.inputs / seconds, sum(map(_tokens_of, exchanges)) / seconds
-        summary = (
-            f"{passage_rate:,.1f} passages/s, {token_rate:,.0f} tokens/s; "
-            f"{load.clients} clients, {load.inputs} passages a request, {token_rate / passage_rate:.0f} tokens a passage"
-        )
+            _rates(endpoint, texts, replace(load, inputs=2, seconds=0))  # the first passes touch their memory
+            turns.append(partial(_rates, endpoint, texts, load))
+        rates = np.array([[turn() for turn in turns] for _ in range(load.rounds)])
+    for index, (name, _, _) in enumerate(sizings):
+        passage_rate, token_rate = np.median(rates[:, index], axis=0).tolist()
         values = {"passages_per_second": passage_rate, "tokens_per_second": token_rate}
+        summary = f"{passage_rate:,.1f} passages/s, {token_rate:,.0f} tokens/s"
+        if ours and index:
+            values["manyslot_ratio"] = float(np.median(rates[:, 0, 1] / rates[:, index, 1]))
+            summary += f"; manyslot is {values['manyslot_ratio']:.2f}x as fast"
         yield Finding(model.digest, name, "embeddings", summary, values)
 
 
-async def _keep_busy(endpoint: Endpoint, texts: Iterator[str], load: EmbeddingLoad, seconds: float) -> list[Exchange]:
-    """Each client sends at least one request, and none after `seconds`."""
+def _rates(endpoint: Endpoint, texts: Iterator[str], load: EmbeddingLoad) -> tuple[float, float]:
+    """Passages a second, and tokens."""
+    began = time.perf_counter()
+    exchanges = uvloop.run(_keep_busy(endpoint, texts, load))
+    seconds = time.perf_counter() - began
+    return len(exchanges) * load.inputs / seconds, sum(map(_tokens_of, exchanges)) / seconds
+
+
+async def _keep_busy(endpoint: Endpoint, texts: Iterator[str], load: EmbeddingLoad) -> list[Exchange]:
+    """Each client sends at least one request, and none once its time is up."""
     exchanges: list[Exchange] = []
-    deadline = time.perf_counter() + seconds
+    deadline = time.perf_counter() + load.seconds
 
     async def client() -> None:
         while True:
