@@ -20,7 +20,7 @@ from manyslot.server.model.backend import Backend
 from manyslot.server.model.facts import read_facts
 from manyslot.server.model.native_backend import native_settings
 from manyslot.slots.cache.page_pool import pages_for
-from manyslot.slots.request import Request
+from manyslot.slots.request import Pooling, Request
 from manyslot.slots.runner import BatchPlan, Drawn, Outputs
 
 log = logging.getLogger(__name__)
