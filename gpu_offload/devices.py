@@ -82,6 +82,8 @@ def start_back_ends() -> None:
     with transcribed():
         if not c_function("ggml_backend_reg_count", c_size_t)():  # a build whose back ends are modules
             c_function("ggml_backend_load_all_from_path", None, c_char_p)(os.fsencode(library_path().parent))
+        elif module := os.environ.get("GGML_BACKEND_PATH"):  # as in llama-server; the call above reads it too
+            c_function("ggml_backend_load", c_void_p, c_char_p)(os.fsencode(module))
         c_function("llama_backend_init", None)()
 
 

@@ -1,4 +1,4 @@
-"""Offers this machine's CPU as a ggml RPC device, on the loopback port that is its argument."""
+"""Offers this machine's CPU as a ggml RPC device, on a loopback port. Its arguments are that port and its threads."""
 
 import ctypes
 import sys
@@ -13,4 +13,4 @@ if __name__ == "__main__":
     serve = back_end_function(
         "RPC", "ggml_backend_rpc_start_server", None, c_char_p, c_char_p, c_size_t, c_size_t, c_void_p
     )
-    serve(f"127.0.0.1:{sys.argv[1]}".encode(), None, 1, 1, ctypes.byref(cpu))
+    serve(f"127.0.0.1:{sys.argv[1]}".encode(), None, int(sys.argv[2]), 1, ctypes.byref(cpu))

@@ -37,7 +37,7 @@ ON_CARDS = bool(os.environ.get("MANYSLOT_TEST_GPU"))
 @contextmanager
 def rpc_server():
     port = free_port()
-    process = subprocess.Popen([sys.executable, "-m", "tests.gpu_offload.rpc_server", str(port)])
+    process = subprocess.Popen([sys.executable, "-m", "tests.gpu_offload.rpc_server", str(port), "1"])
     try:
         while True:
             assert process.poll() is None
