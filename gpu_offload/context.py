@@ -31,9 +31,7 @@ class Context:
         self._ids = np.arange(model.ids, dtype=np.int32)
         self._open = ExitStack()
         self.threads = threads = self._open.enter_context(closing(Threads(seats)))
-        attach = c_function("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
-        attach(self._address, threads.pool, threads.pool)
-        llama_cpp.llama_set_n_threads(self._address, threads.count, threads.count)
+        threads.attach(self._address)
         if model.settings.repacks:
             self._open.enter_context(our_products(model, threads))
         # After each operation ggml asks a callback whether to stop. ftime notes the time and says no, without Python.

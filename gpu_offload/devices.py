@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
+from manyslot.gpu_offload.ggml.structures import DeviceInterface
 from manyslot.native.compiler.library import host_features
 from manyslot.native.errors import StartupError
 from manyslot.native.tokeniser.llama_library import c_function, library_path, opened_library
@@ -47,6 +48,7 @@ class Device(NamedTuple):
     is_integrated: bool = False
     card: bytes | None = None  # its place on the bus, the same under every back end
     back_end: str = ""
+    takes_streams: bool = False  # whether a large pass can send it the CPU's weights; a remote one cannot
 
     def __str__(self) -> str:
         return f"{self.name}: {self.description} ({self.total_bytes >> 20} MiB, {self.free_bytes >> 20} MiB free)"
@@ -119,8 +121,8 @@ def _describe(address: int) -> Device:
     registry = c_function("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(address)
     texts = told.name, told.description, c_function("ggml_backend_reg_name", c_char_p, c_void_p)(registry)
     name, description, back_end = (text.decode(errors="replace") for text in texts)
-    is_integrated = told.type == INTEGRATED_GPU
-    return Device(address, name, description, told.free_bytes, told.total_bytes, is_integrated, told.card, back_end)
+    sizes, takes_streams = (told.free_bytes, told.total_bytes), bool(DeviceInterface.from_address(address).offload_op)
+    return Device(address, name, description, *sizes, told.type == INTEGRATED_GPU, told.card, back_end, takes_streams)
 
 
 def default_devices(devices: Sequence[Device]) -> list[Device]:
@@ -148,10 +150,14 @@ def buffer_type(devices: Sequence[Device], name: str) -> int:
     known = {"CPU": c_function("ggml_backend_cpu_buffer_type", c_void_p)()}
     for device in devices:
         kind = known[device.name] = c_function("ggml_backend_dev_buffer_type", c_void_p, c_void_p)(device.address)
-        known[c_function("ggml_backend_buft_name", c_char_p, c_void_p)(kind).decode()] = kind
+        known[buffer_name(kind)] = kind
     if name not in known:
         raise StartupError(f"--override-tensor names {name!r}, which is not in use. Choose from {', '.join(known)}.")
     return int(known[name])
+
+
+def buffer_name(buffer_type: int) -> str:
+    return str(c_function("ggml_backend_buft_name", c_char_p, c_void_p)(buffer_type).decode())
 
 
 def why_no_gpu() -> str:

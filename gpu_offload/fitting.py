@@ -4,14 +4,21 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain, repeat
-from pathlib import Path
 from typing import Final
 
 from manyslot.gpu_offload.devices import Device
-from manyslot.gpu_offload.layer_split import Fit, Room, measure, most_experts, most_layers, proportions
+from manyslot.gpu_offload.layer_split import (
+    Fit,
+    Measure,
+    Room,
+    measure_on_llama_cpp,
+    most_experts,
+    most_layers,
+    proportions,
+)
 from manyslot.gpu_offload.model import Layout
-from manyslot.gpu_offload.products.streaming import takes_streams
 from manyslot.gpu_offload.settings import (
     ALL_LAYERS,
     DEFAULT_MARGIN_MIB,
@@ -42,28 +49,35 @@ def default_pools(file: GgufFile) -> list[int]:
     return [tokens for tokens in DEFAULT_POOLS if tokens > original] or [2 * original]
 
 
-def fit(file: GgufFile, settings: OffloadSettings, devices: Sequence[Device], available_bytes: int) -> Fit:
+def fit(
+    file: GgufFile,
+    settings: OffloadSettings,
+    devices: Sequence[Device],
+    available_bytes: int,
+    measure: Measure | None = None,
+) -> Fit:
     """Layers on a device count for more than a large pool, unless -c has fixed that."""
+    measure = measure or partial(measure_on_llama_cpp, file.path)
     if settings.pool_tokens * LEAST_BYTES_PER_TOKEN > available_bytes + sum(device.total_bytes for device in devices):
         raise StartupError(f"-c {settings.pool_tokens} is more than this machine's memory holds. Use a smaller -c.")
     room = _room(settings, devices) if settings.fits else {}
     if settings.fits and settings.layers is None:
         settings, devices = _with_room(settings, devices, room)
-    chosen = _with_largest_pool(file, settings, devices, room, available_bytes)
+    chosen = _with_largest_pool(file, measure, settings, devices, room, available_bytes)
     if settings.layers is not None:
-        chosen = _as_asked(file.path, chosen, {device: device.free_bytes for device in room})
+        chosen = _as_asked(file, measure, chosen, {device: device.free_bytes for device in room})
     elif chosen.short_device(room):
         # Every token needs all of attention and the dense weights, but only a few experts.
-        if movable := expert_layers(file) - settings.cpu_expert_layers:
-            dense = replace(settings, cpu_expert_layers=settings.cpu_expert_layers | movable)
-            chosen = _with_largest_pool(file, dense, devices, room, available_bytes)
+        if movable := expert_layers(file):
+            dense = replace(settings, cpu_expert_layers=movable)
+            chosen = _with_largest_pool(file, measure, dense, devices, room, available_bytes)
         if chosen.short_device(room):
-            chosen = most_layers(file.path, chosen, room)
+            chosen = most_layers(measure, chosen, room)
         else:
-            chosen = most_experts(file.path, chosen, room, movable)
+            chosen = most_experts(measure, chosen, room, movable)
         if not chosen.layout.devices:
-            return fit(file, settings, (), available_bytes)
-    return _within_host(file, chosen, available_bytes)
+            return fit(file, settings, (), available_bytes, measure)
+    return _within_host(file, measure, chosen, available_bytes)
 
 
 def expert_layers(file: GgufFile) -> frozenset[int]:
@@ -71,13 +85,18 @@ def expert_layers(file: GgufFile) -> frozenset[int]:
 
 
 def _with_largest_pool(
-    file: GgufFile, settings: OffloadSettings, devices: Sequence[Device], room: Room, available_bytes: int
+    file: GgufFile,
+    measure: Measure,
+    settings: OffloadSettings,
+    devices: Sequence[Device],
+    room: Room,
+    available_bytes: int,
 ) -> Fit:
     """Returns all layers with the smallest pool, if none fits."""
     layers = ALL_LAYERS if settings.layers is None else settings.layers
     for pool_tokens in [settings.pool_tokens] if settings.pool_tokens else default_pools(file):
         layout = Layout(tuple(devices), layers, pool_tokens, proportions(settings, devices))
-        chosen = _rebalanced(file.path, measure(file.path, settings, layout), room)
+        chosen = _rebalanced(measure, measure(settings, layout), room)
         if not chosen.short_device(room) and chosen.host_bytes <= (available_bytes - chosen.host_weight_bytes) // 2:
             break
     return chosen
@@ -106,32 +125,33 @@ def _with_room(
     return replace(settings, tensor_split=tuple(split.values())), list(split)
 
 
-def _rebalanced(path: Path, wanted: Fit, room: Room) -> Fit:
+def _rebalanced(measure: Measure, wanted: Fit, room: Room) -> Fit:
     """A split in proportion to free memory can overfill a small device while a large one has room."""
     devices = wanted.layout.devices
     has_room_in_all = sum(map(wanted.bytes_on, room)) <= sum(max(size, 0) for size in room.values())
     if len(devices) > 1 and wanted.short_device(room) and has_room_in_all:
-        better = most_layers(path, wanted, room)
+        better = most_layers(measure, wanted, room)
         if better.offloaded_layers == wanted.offloaded_layers:
             return better
     return wanted
 
 
-def _as_asked(path: Path, wanted: Fit, free: Room) -> Fit:
+def _as_asked(file: GgufFile, measure: Measure, wanted: Fit, free: Room) -> Fit:
     """The layers of -ngl N may use up the margins, but none is left out."""
     if not (short := wanted.short_device(free)):
         return wanted
-    most = most_layers(path, wanted, free)
+    most = most_layers(measure, wanted, free)
     if most.offloaded_layers < wanted.offloaded_layers:
+        cure = " Without -ngl, only the experts that do not fit stay on the CPU." if expert_layers(file) else ""
         raise StartupError(
             f"These layers need {wanted.bytes_on(short) >> 20:,} MiB on {short.name} with -c "
             f"{wanted.layout.pool_tokens}, and {short.free_bytes >> 20:,} MiB is free. "
-            f"The largest that fits is -ngl {most.offloaded_layers}."
+            f"The largest that fits is -ngl {most.offloaded_layers}.{cure}"
         )
     return most
 
 
-def _within_host(file: GgufFile, chosen: Fit, available_bytes: int) -> Fit:
+def _within_host(file: GgufFile, measure: Measure, chosen: Fit, available_bytes: int) -> Fit:
     """Mapped weights are read again when the kernel has dropped them. Copied or locked ones get the process killed."""
     if chosen.host_bytes > available_bytes:
         raise StartupError(
@@ -142,7 +162,7 @@ def _within_host(file: GgufFile, chosen: Fit, available_bytes: int) -> Fit:
     if weights_fit(held_bytes, spare_bytes):
         # Repacked weights are of no use to a GPU. It streams the file's, which should then come from the page cache.
         is_cached = not chosen.settings.repacks or weights_fit(held_bytes + chosen.host_weight_bytes, spare_bytes)
-        if is_cached or not (chosen.settings.streams and any(map(takes_streams, chosen.layout.devices))):
+        if is_cached or not (chosen.settings.streams and any(device.takes_streams for device in chosen.layout.devices)):
             return chosen
         log.warning(
             "Long prompts will not stream weights to the GPU: memory has no room to cache the file beside its "
@@ -157,7 +177,7 @@ def _within_host(file: GgufFile, chosen: Fit, available_bytes: int) -> Fit:
         *(f"{size >> 20:,}" for size in (held_bytes, chosen.host_bytes, available_bytes)),
         "" if load_mode in MAPPED_MODES else f" and in spite of --load-mode {load_mode}",
     )
-    return measure(file.path, replace(chosen.settings, repacks=False, load_mode="mmap"), chosen.layout)
+    return measure(replace(chosen.settings, repacks=False, load_mode="mmap"), chosen.layout)
 
 
 def _held_bytes(file: GgufFile, chosen: Fit) -> int:

@@ -1,20 +1,20 @@
 """Splits a model's layers among the devices, by measuring what each layout would take there."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from manyslot.gpu_offload.devices import Device
 from manyslot.gpu_offload.memory_needs import HOST, Need, memory_needs
 from manyslot.gpu_offload.model import Layout, Model
 from manyslot.gpu_offload.settings import OffloadSettings
-from manyslot.native.host.topology import format_list
 
+LAYER_TENSOR: Final = re.compile(r"blk\.(\d{1,9})\.([^.]*)")
 Room = Mapping[Device, int]  # the bytes that may be taken; a device that is left out has no limit
 
 
@@ -23,6 +23,7 @@ class Fit(NamedTuple):
     layout: Layout
     layer_devices: list[str]  # a name for each layer, then for the output head
     needs: dict[int, Need]
+    matched: Mapping[str, str]  # the place of each tensor that a pattern names
 
     def bytes_on(self, device: Device) -> int:
         return sum(self.needs[device.address])
@@ -43,41 +44,22 @@ class Fit(NamedTuple):
         """The weights are left out, since they can stay in their file."""
         return self.needs[HOST].kv_bytes + self.needs[HOST].scratch_bytes
 
-    def describe(self) -> list[str]:
-        lines, first = [], 0
-        by_name = {device.name: self.needs[device.address] for device in self.layout.devices}
-        # Devices that split every tensor go by one name.
-        together = Need(*map(sum, zip(*by_name.values(), strict=True)))
-        by_name["CPU"] = self.needs[HOST]
-        for name, run in groupby(self.layer_devices):
-            end = first + len(list(run))
-            last = min(end, len(self.layer_devices) - 1) - 1
-            parts = [f"layers {first}-{last}" if first < last else f"layer {first}"] if first <= last else []
-            parts += ["the output head"] if end == len(self.layer_devices) else []
-            parts += self._kept_on_cpu() if name == "CPU" else []
-            lines.append(_line(name, " and ".join(parts), by_name.get(name, together)))
-            first = end
-        if self.settings.places and self.layout.devices and "CPU" not in self.layer_devices:
-            lines.append(_line("CPU", " and ".join(self._kept_on_cpu()) or "the embeddings", by_name["CPU"]))
-        return lines
+    def place_of_layer(self, tensor: str) -> str:
+        """Says where a tensor lies unless a pattern moves it."""
+        if found := LAYER_TENSOR.match(tensor):
+            return self.layer_devices[min(int(found[1]), len(self.layer_devices) - 1)]
+        return self.layer_devices[-1] if tensor.startswith("output") else "CPU"
 
-    def _kept_on_cpu(self) -> list[str]:
-        """Names what stays behind of the layers on devices."""
-        places, kept = enumerate(self.layer_devices[:-1]), self.settings.cpu_expert_layers
-        layers = [index for index, name in places if name != "CPU" and index in kept]
-        experts = f"the experts of layer{'s' * (len(layers) > 1)} {format_list(layers)}"
-        is_named = self.layout.devices and any(place == "CPU" for _, place in self.settings.tensor_places)
-        return [experts] * bool(layers) + ["single tensors"] * bool(is_named)
+    def place_of(self, tensor: str) -> str:
+        return self.matched.get(tensor) or self.place_of_layer(tensor)
 
 
-def _line(place: str, parts: str, need: Need) -> str:
-    weights, kv, scratch = (f"{size >> 20:,} MiB" for size in need)
-    return f"{place}: {parts}; weights {weights}, KV {kv}, scratch {scratch}."
+Measure = Callable[[OffloadSettings, Layout], Fit]
 
 
-def measure(path: Path, settings: OffloadSettings, layout: Layout) -> Fit:
+def measure_on_llama_cpp(path: Path, settings: OffloadSettings, layout: Layout) -> Fit:
     with closing(Model(path, settings, layout, weights=False)) as model:
-        return Fit(settings, layout, model.layer_devices, memory_needs(model))
+        return Fit(settings, layout, model.layer_devices, memory_needs(model), model.matched)
 
 
 def proportions(settings: OffloadSettings, devices: Sequence[Device]) -> tuple[float, ...]:
@@ -87,13 +69,13 @@ def proportions(settings: OffloadSettings, devices: Sequence[Device]) -> tuple[f
     return tuple(device.free_bytes for device in devices) if all(device.total_bytes for device in devices) else ()
 
 
-def most_layers(path: Path, wanted: Fit, room: Room) -> Fit:
+def most_layers(measure: Measure, wanted: Fit, room: Room) -> Fit:
     """Places as many of `wanted`'s layers as have room. Without --tensor-split, the last device is filled first."""
     settings, layout = wanted.settings, wanted.layout
     fits = {layout: wanted}
 
     def measured(layout: Layout) -> Fit:
-        fits[layout] = fits.get(layout) or measure(path, settings, layout)
+        fits[layout] = fits.get(layout) or measure(settings, layout)
         return fits[layout]
 
     def largest(most: int, layout_for: Callable[[int], Layout]) -> int:
@@ -113,7 +95,7 @@ def most_layers(path: Path, wanted: Fit, room: Room) -> Fit:
     return measured(filled)
 
 
-def most_experts(path: Path, dense: Fit, room: Room, movable: frozenset[int]) -> Fit:
+def most_experts(measure: Measure, dense: Fit, room: Room, movable: frozenset[int]) -> Fit:
     """Gives each device back the experts of its last layers, as many as it has room for. `dense` fits."""
     chosen = dense
     for name in dict.fromkeys(dense.layer_devices):
@@ -121,7 +103,7 @@ def most_experts(path: Path, dense: Fit, room: Room, movable: frozenset[int]) ->
         least, most, kept = 0, len(layers), chosen.settings.cpu_expert_layers
         while least < most:
             count = (least + most + 1) // 2
-            tried = measure(path, replace(dense.settings, cpu_expert_layers=kept - {*layers[-count:]}), dense.layout)
+            tried = measure(replace(dense.settings, cpu_expert_layers=kept - {*layers[-count:]}), dense.layout)
             chosen, least, most = (chosen, least, count - 1) if tried.short_device(room) else (tried, count, most)
     return chosen
 

@@ -11,7 +11,7 @@ from typing import Any, Final, NamedTuple
 
 import llama_cpp
 
-from manyslot.gpu_offload.devices import Device, buffer_type, start_back_ends
+from manyslot.gpu_offload.devices import Device, buffer_name, buffer_type, start_back_ends
 from manyslot.gpu_offload.hidden_states import HiddenStates
 from manyslot.gpu_offload.settings import LOAD_MODES, ROPE_SCALINGS, SPLIT_MODES, OffloadSettings
 from manyslot.native.errors import StartupError
@@ -25,6 +25,7 @@ MOST_IDS: Final = 256
 # Each id of a recurrent model costs a whole state, and a request holds three: its own, and two snapshots.
 RECURRENT_IDS_PER_REQUEST, RECURRENT_SPARE_IDS, RECURRENT_DEFAULT_SLOTS = 3, 8, 8
 LAYER_ASSIGNED: Final = re.compile(r"layer +\d+ assigned to device (.+?), ")
+TENSOR_MATCHED: Final = re.compile(r"tensor (\S+) .* buffer type overridden to (.+)")
 ATTENDS_BOTH_WAYS: Final = re.compile(r"^print_info: causal attn += 0")
 BAD_OVERRIDE: Final = "Bad metadata override type"
 FLAG_SET_ASIDE: Final = re.compile(r"failed to mlock.*|flash_attn is not compatible.*")
@@ -102,6 +103,9 @@ class Model:
         names = (found[1] for _, text in said if (found := LAYER_ASSIGNED.search(text)))
         together = "+".join(device.name for device in layout.devices)  # to llama.cpp, those that split tensors are one
         self.layer_devices = [together if name.startswith("Meta(") else name for name in names]
+        owners = {buffer_name(buffer_type(layout.devices, device.name)): device.name for device in layout.devices}
+        matches = filter(None, (TENSOR_MATCHED.match(text) for _, text in said))
+        self.matched = {found[1]: owners.get(found[2], "CPU") for found in matches}
         return address
 
     def _open_context(self, path: Path, weights: bool) -> Any:

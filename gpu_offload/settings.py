@@ -13,6 +13,8 @@ LOAD_MODES: Final = ("none", "mmap", "mlock", "mmap+mlock", "dio")
 MAPPED_MODES: Final = ("auto", "mmap")
 ALL_LAYERS: Final = -1
 EXPERTS: Final = r"ffn_(gate|up|gate_up|down)_(ch)?exps"
+DENSE_FEED_FORWARD: Final = r"ffn_(gate|up|down)\."
+MOST_LAYERS: Final = 512  # that llama.cpp loads
 EMBEDDINGS: Final = "token_embd.weight"
 # For what a GPU's libraries allocate later, outside llama.cpp's count.
 DEFAULT_MARGIN_MIB: Final = 1024
@@ -24,7 +26,7 @@ class OffloadSettings:
     split_mode: str = "layer"  # or tensor
     tensor_split: tuple[float, ...] = ()
     tensor_places: tuple[tuple[str, str], ...] = ()  # a pattern of names, and CPU or a device; the first match wins
-    cpu_expert_layers: frozenset[int] = frozenset()  # their experts stay on the CPU, unless a pattern says otherwise
+    cpu_expert_layers: frozenset[int] = frozenset()  # fitting keeps their experts on the CPU, after those patterns
     fits: bool = True  # whether the devices' free memory limits the layout
     margins_mib: tuple[int, ...] = (DEFAULT_MARGIN_MIB,)  # left free on each device; a single one is for all
     kv_offload: bool = True
@@ -53,4 +55,5 @@ class OffloadSettings:
 
 
 def kept_on_cpu(names: str, layers: Collection[int]) -> tuple[tuple[str, str], ...]:
-    return ((rf"blk\.({'|'.join(map(str, sorted(layers)))})\.{names}", "CPU"),) if layers else ()
+    numbers = r"\d+" if len(layers) >= MOST_LAYERS else "|".join(map(str, sorted(layers)))
+    return ((rf"blk\.({numbers})\.{names}", "CPU"),) if layers else ()

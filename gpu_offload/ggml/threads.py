@@ -69,6 +69,11 @@ class Threads:
         work = c_void_p(callback(run_share)), c_int(ALL_THREADS), c_void_p(self._job.ctypes.data)
         self._graph.finish(self._graph.call("ggml_custom_4d", *shape, *no_sources, *work))
 
+    def attach(self, context: object) -> None:
+        """Makes a llama.cpp context compute on these."""
+        c_function("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)(context, self.pool, self.pool)
+        c_function("llama_set_n_threads", None, c_void_p, c_int, c_int)(context, self.count, self.count)
+
     def run_tiles(self, kernel: int, arguments: NDArray[np.int64], tiles: int) -> None:
         """Each worker runs exactly its own share, so memory that it touches first lies on its node."""
         if tiles == 1:

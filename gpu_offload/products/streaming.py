@@ -40,11 +40,6 @@ class Timings(NamedTuple):
         return math.ceil(tokens / FEWEST_TOKENS) * FEWEST_TOKENS
 
 
-def takes_streams(device: Device) -> bool:
-    """A remote device does not."""
-    return bool(DeviceInterface.from_address(device.address).offload_op)
-
-
 def time_both_ways(weights: Tensor, threads: Threads, device: Device) -> Timings | None:
     """Returns None if the device lacks the room or the kernel. `weights` has our traits."""
     matrices = min(weights.ne[2], max(1, TIMED_BYTES // weights.nb[2]))
@@ -62,11 +57,11 @@ def time_both_ways(weights: Tensor, threads: Threads, device: Device) -> Timings
         if not (is_supported and on_cpu.finish(here) and on_gpu.finish(there)):
             return None
         send = c_function("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
-        copy_seconds = _seconds(lambda: send(addressof(copy), weights.data, 0, matrices * weights.nb[2]))
-        return Timings(copy_seconds, _seconds(on_cpu.compute) / TIMED_ROWS, _seconds(on_gpu.compute) / TIMED_ROWS)
+        copy_seconds = least_seconds(lambda: send(addressof(copy), weights.data, 0, matrices * weights.nb[2]))
+        return Timings(copy_seconds, *(least_seconds(graph.compute) / TIMED_ROWS for graph in (on_cpu, on_gpu)))
 
 
-def _seconds(work: Callable[[], None]) -> float:
+def least_seconds(work: Callable[[], None]) -> float:
     """The first trial also pays for page faults and for compiling shaders."""
     times = []
     for _ in range(TRIALS):

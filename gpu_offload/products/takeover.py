@@ -10,19 +10,20 @@ from contextlib import contextmanager, nullcontext
 from ctypes import c_bool, c_size_t, c_uint32, c_void_p
 from functools import cache, partial
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple, Protocol
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from manyslot.gpu_offload.devices import Device
 from manyslot.gpu_offload.ggml.graphs import nodes
 from manyslot.gpu_offload.ggml.structures import Operation, Tensor
 from manyslot.gpu_offload.ggml.threads import Threads
-from manyslot.gpu_offload.model import Model
+from manyslot.gpu_offload.model import Layout
 from manyslot.gpu_offload.products.matrices import QUANTISED, Matrices
-from manyslot.gpu_offload.products.streaming import NEVER, streaming_from, takes_streams, time_both_ways
-from manyslot.gpu_offload.settings import EMBEDDINGS, MAPPED_MODES
+from manyslot.gpu_offload.products.streaming import NEVER, streaming_from, time_both_ways
+from manyslot.gpu_offload.settings import EMBEDDINGS, MAPPED_MODES, OffloadSettings
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.memory import lock
@@ -35,6 +36,16 @@ RESERVE_GRAPH: Final = "_Z19llama_graph_reserveP13llama_contextjjj"
 THRESHOLD_VARIABLE: Final = "GGML_OP_OFFLOAD_MIN_BATCH"
 
 
+class Loaded(Protocol):
+    """A model that llama.cpp has loaded without its own repacking, and without pinning it for a GPU."""
+
+    path: Path
+    settings: OffloadSettings
+    layout: Layout
+    context: Any
+    ids: int  # so many of a pass's tokens may have outputs
+
+
 class Weight(NamedTuple):
     tensor: Tensor
     rows_per_token: float  # that each of its matrices multiplies, on average
@@ -45,7 +56,7 @@ class Weight(NamedTuple):
 
 
 @contextmanager
-def our_products(model: Model, threads: Threads) -> Iterator[None]:
+def our_products(model: Loaded, threads: Threads) -> Iterator[None]:
     """llama.cpp's tensors end up pointing into a mapping of the file, which the CPU's products never read.
 
     A GPU streams from there, and so would any operation that we do not compute.
@@ -68,13 +79,14 @@ def our_products(model: Model, threads: Threads) -> Iterator[None]:
         lock(matrices.arenas)
     sizes = len(weights), f"{sum(arena.nbytes for arena in matrices.arenas) >> 20:,}"
     log.info("Kernels: %s, for the %d quantised tensors on the CPU (%s MiB).", library.description, *sizes)
-    gpus = list(filter(takes_streams, model.layout.devices))
+    gpus = [device for device in model.layout.devices if device.takes_streams]
     is_ours_to_choose = gpus and model.settings.streams and THRESHOLD_VARIABLE not in os.environ
-    with streaming_from(_streaming_tokens(model, weights, threads), gpus) if is_ours_to_choose else nullcontext():
+    tokens = _streaming_tokens(model, weights, threads, gpus[0]) if is_ours_to_choose else None
+    with streaming_from(tokens, gpus) if tokens else nullcontext():
         yield
 
 
-def _multiplied_on_cpu(model: Model) -> dict[str, Weight]:
+def _multiplied_on_cpu(model: Loaded) -> dict[str, Weight]:
     """Reads llama.cpp's graphs. In that of a single token, no weight is streamed away."""
     reserve = partial(c_function(RESERVE_GRAPH, c_void_p, c_void_p, c_uint32, c_uint32, c_uint32), model.context)
     is_host, found = c_function("ggml_backend_buffer_is_host", c_bool, c_void_p), {}
@@ -105,16 +117,15 @@ def _free_pages(address: int, size_bytes: int) -> None:
     libc.madvise(*pages, mmap.MADV_DONTNEED)
 
 
-def _streaming_tokens(model: Model, weights: list[Weight], threads: Threads) -> int:
+def _streaming_tokens(model: Loaded, weights: list[Weight], threads: Threads, gpu: Device) -> int:
     """Times the size of tensor that makes up most of the bytes, on the GPU that llama.cpp would stream to."""
     sizes = Counter(weight.nbytes for weight in weights)
     usual = max(weights, key=lambda weight: weight.nbytes * sizes[weight.nbytes])
-    gpu = next(filter(takes_streams, model.layout.devices))
     with transcribed():
         timings = time_both_ways(usual.tensor, threads, gpu)
     _free_pages(usual.tensor.data, usual.nbytes)
     tokens = timings.fewest_tokens(usual.rows_per_token) if timings else NEVER
-    if tokens <= model.settings.pass_tokens:
+    if tokens <= llama_cpp.llama_n_ubatch(model.context):
         log.info("A pass of %d tokens or more streams them to %s, which was timed to be faster.", tokens, gpu.name)
         return tokens
     cure = "" if tokens == NEVER else f" It would pay from -b and -ub {tokens}."

@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from manyslot.gpu_offload.settings import ALL_LAYERS, DEFAULT_MARGIN_MIB, LOAD_MODES, ROPE_SCALINGS, SPLIT_MODES
+from manyslot.gpu_offload.settings import (
+    ALL_LAYERS,
+    DEFAULT_MARGIN_MIB,
+    DENSE_FEED_FORWARD,
+    EXPERTS,
+    LOAD_MODES,
+    MOST_LAYERS,
+    ROPE_SCALINGS,
+    SPLIT_MODES,
+    kept_on_cpu,
+)
 from manyslot.native.settings import ISA_NAMES
 from manyslot.native.tokeniser.llama_library import Override
 from manyslot.server.flags.flag import (
@@ -221,7 +231,7 @@ class GpuFlags:
     fit_target_mib: tuple[int, ...] = flag("-fitt --fit-target", MARGINS, (DEFAULT_MARGIN_MIB,),
         "MiB that fitting leaves free on each GPU. One value applies to all.", env="FIT_TARGET")
     tensor_places: tuple[tuple[str, str], ...] = flag("-ot --override-tensor", TENSOR_PLACES, (),
-        "Puts the weights whose names match on the CPU or on a GPU. The first match wins.",
+        "Puts the weights whose names match on the CPU or on a GPU. The first match wins, -cmoe's included.",
         env="OVERRIDE_TENSOR", repeats=True)
     cpu_experts: bool = flag("-cmoe --cpu-moe", SWITCH, False, "Keep all experts' weights on the CPU.", env="CPU_MOE")
     cpu_expert_layers: int = flag("-ncmoe --n-cpu-moe", integer(0), 0,
@@ -234,6 +244,13 @@ class GpuFlags:
         "llama.cpp's flash attention. Alone, -fa is on. No effect on the native engine.", env="FLASH_ATTN")
     kv_offload: bool = flag("-kvo --kv-offload", SWITCH, True,
         "Whether a GPU holds its layers' KV.", env="KV_OFFLOAD", off="-nkvo --no-kv-offload")
+
+    @property
+    def places_of_shorthands(self) -> tuple[tuple[str, str], ...]:
+        """Spells -cmoe, -ncmoe and -ncffn as -ot would."""
+        experts = range(MOST_LAYERS if self.cpu_experts else min(self.cpu_expert_layers, MOST_LAYERS))
+        dense = range(min(self.cpu_dense_layers, MOST_LAYERS))
+        return (*kept_on_cpu(EXPERTS, experts), *kept_on_cpu(DENSE_FEED_FORWARD, dense))
 
     @property
     def offloaded_layers(self) -> int | None:

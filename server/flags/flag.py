@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -236,6 +237,12 @@ def _read_tensor_places(value: str) -> tuple[tuple[str, str], ...]:
     entries = [entry.partition("=") for entry in _filled(_read_text(value).split(","))]
     if not entries or not all(place for _, _, place in entries):
         raise ValueError("a pattern of tensor names and a device, such as exps=CPU")
+    for pattern, _, _ in entries:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of POSIX classes, which llama.cpp knows
+                re.compile(pattern)
+        except re.error as defect:
+            raise ValueError(f"a regular expression before each = ({defect})") from None
     return tuple((pattern, place) for pattern, _, place in entries)
 
 

@@ -141,6 +141,8 @@ class _Reader:
         if FLAGS[field].kind is FILE_TEXT and not value.strip():
             self.warnings[field] = f"The file of {name} is empty, and is ignored."
             return
+        if field == "tensor_places":  # the first match wins, in the order of the command line
+            value = Config(**self.values).places_of_shorthands + value
         if adds and field in self.values:
             value = self.values[field] | value if isinstance(value, dict) else self.values[field] + value
         for rivals in _SAME_SETTING:

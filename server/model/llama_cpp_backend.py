@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Final, cast
 
 from manyslot.gpu_offload.devices import Device
-from manyslot.gpu_offload.fitting import expert_layers, fit
+from manyslot.gpu_offload.fitting import fit
 from manyslot.gpu_offload.layer_split import Fit
 from manyslot.gpu_offload.model import Model
+from manyslot.gpu_offload.places import describe_places, idle_patterns
 from manyslot.gpu_offload.products.matrices import QUANTISED
 from manyslot.gpu_offload.runner import LlamaCppRunner
-from manyslot.gpu_offload.settings import OffloadSettings, kept_on_cpu
+from manyslot.gpu_offload.settings import OffloadSettings
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import describe, place_workers
 from manyslot.native.host.topology import Host, read_host
@@ -44,8 +45,10 @@ def lay_out(
         log.warning("0 LAYERS ARE OFFLOADED: none fits in the free memory of %s.", ", ".join(map(str, devices)))
     for line in (*describe(host, worker_settings(config)), f"KV pool: {fitted.layout.pool_tokens:,} tokens."):
         say(line)
-    for line in fitted.describe():
+    for line in describe_places(fitted):
         say(f"  {line}")
+    for pattern in idle_patterns(file, config.tensor_places) if devices else ():
+        log.warning("--override-tensor %s has no effect: no tensor matches it that an earlier pattern left.", pattern)
     return fitted
 
 
@@ -81,15 +84,11 @@ def offload_settings(file: GgufFile, config: Config) -> OffloadSettings:
     # As on the native back end, --rope-scale takes the file's way of scaling, and beats a file that says "none".
     own_scaling = str(file.metadata.get(file.own_key("rope.scaling.type")))
     scaling = {"none": "linear", "yarn": "yarn"}.get(own_scaling) if "frequency_scale" in rope else None
-    dense_layers = range(min(config.cpu_dense_layers, len(file.tensors)))
     return OffloadSettings(
         layers=config.offloaded_layers,
         split_mode="tensor" if config.split_mode == "tensor" else "layer",  # `none` has left only one device
         tensor_split=() if config.split_mode == "none" else config.tensor_split,
-        tensor_places=(*config.tensor_places, *kept_on_cpu(r"ffn_(gate|up|down)\.", dense_layers)),
-        cpu_expert_layers=frozenset(
-            layer for layer in expert_layers(file) if config.cpu_experts or layer < config.cpu_expert_layers
-        ),
+        tensor_places=(*config.tensor_places, *config.places_of_shorthands),
         # Fitting may leave a device out, and a tensor that is sent to it would then have no back end.
         fits=config.fit and all(place == "CPU" for _, place in config.tensor_places),
         margins_mib=config.fit_target_mib,

@@ -15,6 +15,7 @@ from manyslot.slots.events import Failed, Scored, Scores
 from manyslot.slots.runner import Drawn
 from tests.slots.driver import Driver
 from tests.slots.fakes import POISON, Machine
+from tests.support.references import kl_divergence
 
 # Of the logits' spread. llama.cpp rounds differently in each size of batch; one wrong token of context costs more.
 TOLERANCE = 0.03
@@ -53,7 +54,9 @@ class Ticking(Machine):
 
 
 @contextmanager
-def offload_driver(path, pool_tokens, slots=16, batch_tokens=2048, devices=(), layers=0, **settings):
+def offload_driver(
+    path, pool_tokens, slots=16, batch_tokens=2048, devices=(), layers=0, is_quantised=False, **settings
+):
     """Checks every request's logits on the way out."""
     settings = OffloadSettings(slots=slots, batch_tokens=batch_tokens, **settings)
     model = Model(path, settings, Layout(devices, layers, pool_tokens))
@@ -63,11 +66,18 @@ def offload_driver(path, pool_tokens, slots=16, batch_tokens=2048, devices=(), l
         driver.layer_devices = model.layer_devices
         yield driver
     assert not [client.ending for client in driver.clients.values() if isinstance(client.ending, Failed)]
-    assert worst_error(path, driver) < TOLERANCE
+    if is_quantised:
+        assert all(kl_divergence(*both) < MOST_DIVERGENCE for both in expected_and_found(path, driver))
+    else:
+        assert worst_error(path, driver) < TOLERANCE
 
 
 def worst_error(path, driver):
-    errors = [0.0]
+    errors = (np.abs(found - expected).max() / expected.std() for expected, found in expected_and_found(path, driver))
+    return np.max([0.0, *errors])
+
+
+def expected_and_found(path, driver):
     with closing(reference(path, driver.context_tokens, logits_all=True)) as alone:
         for request, rows in driver.sampler.rows.items():
             tokens = driver.clients[request].conversation[:-1]
@@ -76,9 +86,7 @@ def worst_error(path, driver):
             rows = [
                 row for scored in driver.clients[request].heard(Scored) for row in scored.scores.top_logprobs
             ] + rows
-            expected = alone.scores[len(tokens) - len(rows) : len(tokens)]
-            errors.append(np.abs(rows - expected).max() / expected.std())
-    return np.max(errors)
+            yield alone.scores[len(tokens) - len(rows) : len(tokens)], np.array(rows)
 
 
 def reference(path, context_tokens=512, **options):

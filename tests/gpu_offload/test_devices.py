@@ -17,6 +17,9 @@ from manyslot.bench.model_shapes import SHAPES
 from manyslot.bench.random_model import write_random_model
 from manyslot.gpu_offload.devices import find_devices
 from manyslot.gpu_offload.fitting import fit
+from manyslot.gpu_offload.places import describe_places
+from manyslot.gpu_offload.products import takeover
+from manyslot.gpu_offload.products.streaming import Timings
 from manyslot.gpu_offload.settings import OffloadSettings
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
@@ -129,17 +132,39 @@ def test_a_split_mode_serves_on_two_devices(smollm_f16, mode):
 
 
 @pytest.mark.parametrize(
-    ("shape", "flags", "kept"),
+    ("shape", "flags", "kept", "said"),
     [
-        ("tiny-mixtral", "-cmoe", lambda name: "_exps" in name),
-        ("tiny-mixtral", "-ncmoe 999", lambda name: "_exps" in name),
-        ("tiny-mixtral", "-ncmoe 1", lambda name: "_exps" in name and name.startswith("blk.0.")),
-        ("tiny-mixtral", "-ot up_exps={device} -cmoe", lambda name: "_exps" in name and "_up_" not in name),
-        ("tiny", "-ncffn 1", lambda name: name.startswith(("blk.0.ffn_up", "blk.0.ffn_gate", "blk.0.ffn_down"))),
-        ("tiny", "-ot attn_q=CPU,attn_v=CPU", lambda name: "attn_q" in name or "attn_v" in name),
+        ("tiny-mixtral", "-cmoe", lambda name: "_exps" in name, "the experts of layers 0-1"),
+        ("tiny-mixtral", "-ncmoe 999", lambda name: "_exps" in name, "the experts of layers 0-1"),
+        (
+            "tiny-mixtral",
+            "-ncmoe 1",
+            lambda name: "_exps" in name and name.startswith("blk.0."),
+            "the experts of layer 0",
+        ),
+        ("tiny-mixtral", "-ot exps=CPU", lambda name: "_exps" in name, "the experts of layers 0-1"),
+        ("tiny-mixtral", "-cmoe -ot up_exps={device}", lambda name: "_exps" in name, "the experts of layers 0-1"),
+        (
+            "tiny-mixtral",
+            "-ot up_exps={device} -cmoe",
+            lambda name: "_exps" in name and "_up_" not in name,
+            "ffn_gate_exps, ffn_down_exps of layers 0-1",
+        ),
+        (
+            "tiny",
+            "-ncffn 1",
+            lambda name: name.startswith(("blk.0.ffn_up", "blk.0.ffn_gate", "blk.0.ffn_down")),
+            "ffn_gate, ffn_down, ffn_up of layer 0",
+        ),
+        (
+            "tiny",
+            "-ot attn_q=CPU,attn_v=CPU",
+            lambda name: "attn_q" in name or "attn_v" in name,
+            "attn_q, attn_v of layers 0-1",
+        ),
     ],
 )
-def test_named_weights_stay_on_the_cpu(device, tmp_path, shape, flags, kept):
+def test_named_weights_stay_on_the_cpu(device, tmp_path, shape, flags, kept, said):
     file = GgufFile(write_random_model(tmp_path / "model.gguf", SHAPES[shape], "F16"))
 
     def fitted(flags):
@@ -150,12 +175,49 @@ def test_named_weights_stay_on_the_cpu(device, tmp_path, shape, flags, kept):
     kept_bytes = sum(tensor.nbytes for name, tensor in file.tensors.items() if kept(name))
     assert whole.needs[device.address].weight_bytes - chosen.needs[device.address].weight_bytes == kept_bytes > 0
     assert chosen.host_weight_bytes - whole.host_weight_bytes == kept_bytes
-    assert chosen.describe()[-1].startswith("CPU: single tensors; weights")
+    assert list(describe_places(chosen))[-1].startswith(f"CPU: {said}; weights")
     places = chosen.settings.tensor_places
     with offload_driver(file.path, 256, devices=[device], layers=3, tensor_places=places) as driver:
         driver.ask(text("prompt", 40), 4)
     with pytest.raises(StartupError, match="names 'CUDA9', which is not in use"):
         fitted("-ot attn=CUDA9")
+
+
+@pytest.fixture(scope="module")
+def quantised(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quantised")
+    return {shape: write_random_model(folder / f"{shape}.gguf", shape) for shape in ("tiny", "tiny-qwen3moe")}
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize(
+    ("shape", "place"),
+    [("tiny", {"layers": 2}), ("tiny-qwen3moe", {"layers": 3, "tensor_places": (("exps", "CPU"),)})],
+    ids=["layers", "experts"],
+)
+def test_the_schedulers_promises_with_our_products_beside_a_device(quantised, device, shape, place, scenario, caplog):
+    with caplog.at_level("INFO"):
+        scenario(partial(offload_driver, quantised[shape], devices=[device], is_quantised=True, **place))
+    assert "quantised tensors on the CPU" in caplog.text
+
+
+@pytest.mark.parametrize("load_mode", ["auto", "none"])
+def test_a_long_pass_streams_weights_that_we_have_repacked(quantised, device, load_mode, monkeypatch, caplog):
+    """The timing is replaced, since a software device always loses it."""
+    if not device.takes_streams:
+        pytest.skip("a remote device takes no streams")
+    place = {"devices": [device], "layers": 3, "tensor_places": (("exps", "CPU"),), "load_mode": load_mode}
+
+    def logits(copy_seconds, prompt_tokens):
+        monkeypatch.setattr(takeover, "time_both_ways", lambda *_: Timings(copy_seconds, 1.0, 0.0))
+        with offload_driver(quantised["tiny-qwen3moe"], 256, is_quantised=True, **place) as driver:
+            driver.ask(text("prompt", prompt_tokens), 1)
+        return np.array([*driver.sampler.rows.values()])
+
+    with caplog.at_level("INFO"):
+        assert (logits(1e-3, 100) != logits(1e9, 100)).any()
+        assert (logits(1e-3, 20) == logits(1e9, 20)).all()
+    assert "A pass of 32 tokens or more streams" in caplog.text and "No pass streams" in caplog.text
 
 
 def test_hidden_states_come_back_from_a_device(models, device):

@@ -8,6 +8,7 @@ from manyslot.bench.model_shapes import SHAPES
 from manyslot.bench.random_model import write_random_model
 from manyslot.gpu_offload.devices import find_devices
 from manyslot.gpu_offload.fitting import fit
+from manyslot.gpu_offload.places import describe_places
 from manyslot.gpu_offload.settings import ALL_LAYERS, OffloadSettings
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
@@ -106,3 +107,49 @@ def test_tensors_that_are_split_count_on_each_device(fitted, devices, whole_mib)
     chosen = fitted(24576, 24576, split_mode="tensor")
     assert all(0.4 * whole_mib < chosen.bytes_on(device) / MIB < 0.7 * whole_mib for device in devices)
     assert chosen.host_weight_bytes == fitted(24576).host_weight_bytes
+
+
+@pytest.fixture(scope="module")
+def sparse(devices, tmp_path_factory):
+    shape = replace(SHAPES["tiny-qwen3moe"], layers=8)
+    file = GgufFile(write_random_model(tmp_path_factory.mktemp("sparse") / "model.gguf", shape, "Q4_0"))
+
+    def fitted(*free_bytes, **settings):
+        reports = [device._replace(free_bytes=size) for device, size in zip(devices, free_bytes, strict=False)]
+        return fit(file, OffloadSettings(pool_tokens=256, margins_mib=(0,), **settings), reports, 1 << 36)
+
+    return fitted
+
+
+def places_of(chosen):
+    return [line.split(";")[0] for line in describe_places(chosen)]
+
+
+def test_experts_are_the_last_to_get_a_devices_memory(sparse, devices):
+    name, whole = devices[0].name, sparse(1 << 34).bytes_on(devices[0])
+    dense, some = (
+        sparse(1 << 34, tensor_places=((pattern, "CPU"),)).bytes_on(devices[0]) for pattern in ("exps", "[0-4].*exps")
+    )
+    everything = f"{name}: layers 0-7 and the output head"
+    assert places_of(sparse(whole)) == [everything]
+    assert places_of(sparse(some)) == [everything, "CPU: the experts of layers 0-4"]
+    assert places_of(sparse(some - 1)) == [everything, "CPU: the experts of layers 0-5"]
+    assert places_of(sparse(dense)) == [everything, "CPU: the experts of layers 0-7"]
+    assert places_of(sparse(dense - 1))[0].startswith("CPU: layer")
+    assert "the experts of layers" in places_of(sparse(dense - 1))[0]
+    with pytest.raises(StartupError, match="Without -ngl, only the experts"):
+        sparse(some, layers=ALL_LAYERS)
+
+
+def test_each_device_takes_back_experts_of_its_own_layers(sparse, devices):
+    room = min(map(sparse(1 << 34, 1 << 34).bytes_on, devices)) - 1
+    chosen = sparse(room, room)
+    assert "CPU" not in chosen.layer_devices and all(chosen.bytes_on(device) <= room for device in devices)
+    places = {chosen.place_of(f"blk.{layer}.ffn_up_exps.weight") for layer in range(8)}
+    assert places == {"CPU", *(device.name for device in devices)}
+
+
+def test_the_log_names_a_device_that_holds_only_named_tensors(sparse, devices):
+    first, second = (device.name for device in devices)
+    chosen = sparse(1 << 34, 1 << 34, fits=False, tensor_split=(1, 0), tensor_places=(("exps", second),))
+    assert places_of(chosen) == [f"{first}: layers 0-7 and the output head", f"{second}: the experts of layers 0-7"]

@@ -117,6 +117,7 @@ def test_every_refusal_names_its_flag():
         ("-ctk q4", "-ctk takes one of f32, f16"),
         ("-sm rows", "-sm takes one of none, layer"),
         ("-ot exps", "a pattern of tensor names and a device"),
+        ("-ot *exps=CPU", "a regular expression before each ="),
         ("-fitt 1G", "MiB for each"),
         ("-np 0", "no slot"),
         ("--api-key ''", "would leave the server open"),
