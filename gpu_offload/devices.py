@@ -11,7 +11,7 @@ from typing import Any, Final, NamedTuple
 from manyslot.gpu_offload.ggml.structures import DeviceInterface
 from manyslot.native.compiler.library import host_features
 from manyslot.native.errors import StartupError
-from manyslot.native.tokeniser.llama_library import c_function, library_path, opened_library
+from manyslot.native.tokeniser.llama_library import c_function, has_engine, library_path, opened_library, require_engine
 from manyslot.native.tokeniser.llama_log import transcribed
 
 GPU, INTEGRATED_GPU, TENSOR_SPLIT = 1, 2, 4  # of ggml_backend_dev_type
@@ -91,6 +91,10 @@ def start_back_ends() -> None:
 
 def find_devices(rpc_servers: Sequence[str] = ()) -> list[Device]:
     """Lists all that --device may name, remote ones first."""
+    if rpc_servers:
+        require_engine("--rpc offloads layers")
+    if not has_engine():
+        return []
     start_back_ends()
     everything = range(c_function("ggml_backend_dev_count", c_size_t)())
     local = [c_function("ggml_backend_dev_get", c_void_p, c_size_t)(index) for index in everything]
@@ -161,10 +165,11 @@ def buffer_name(buffer_type: int) -> str:
 
 
 def why_no_gpu() -> str:
-    start_back_ends()
-    for back_end, cure in DRIVERS.items():
-        if _registry(back_end):
-            return f"This build has the {back_end} back end, but it finds no card. {closed_device_file() or cure}"
+    if has_engine():
+        start_back_ends()
+        for back_end, cure in DRIVERS.items():
+            if _registry(back_end):
+                return f"This build has the {back_end} back end, but it finds no card. {closed_device_file() or cure}"
     return "This build has no GPU back end. Build one with `make run GPU=cuda`, `GPU=rocm` or `GPU=vulkan`."
 
 
