@@ -6,7 +6,7 @@ from typing import Final, cast
 
 from manyslot.gpu_offload.devices import Device
 from manyslot.gpu_offload.fitting import fit
-from manyslot.gpu_offload.layer_split import Fit
+from manyslot.gpu_offload.layer_split import Fit, Measure
 from manyslot.gpu_offload.model import Model
 from manyslot.gpu_offload.places import describe_places, idle_patterns
 from manyslot.gpu_offload.products.matrices import QUANTISED
@@ -36,11 +36,17 @@ log = logging.getLogger(__name__)
 
 
 def lay_out(
-    file: GgufFile, config: Config, reason: str, devices: Sequence[Device], host: Host, say: Callable[[str], None]
+    file: GgufFile,
+    config: Config,
+    reason: str,
+    devices: Sequence[Device],
+    host: Host,
+    say: Callable[[str], None],
+    measure: Measure | None = None,
 ) -> Fit:
     """Decides where the weights and the KV go, and says so. It reads no weight."""
     say(f"Engine: llama.cpp ({reason}). Its answers may vary with the load.")
-    fitted = fit(file, offload_settings(file, config), devices, host.available_bytes)
+    fitted = fit(file, offload_settings(file, config), devices, host.available_bytes, measure)
     if devices and not fitted.layout.devices:
         log.warning("0 LAYERS ARE OFFLOADED: none fits in the free memory of %s.", ", ".join(map(str, devices)))
     for line in (*describe(host, worker_settings(config)), f"KV pool: {fitted.layout.pool_tokens:,} tokens."):

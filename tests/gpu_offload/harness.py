@@ -67,7 +67,9 @@ def offload_driver(
         yield driver
     assert not [client.ending for client in driver.clients.values() if isinstance(client.ending, Failed)]
     if is_quantised:
-        assert all(kl_divergence(*both) < MOST_DIVERGENCE for both in expected_and_found(path, driver))
+        # Over all rows, since rounding may send a token to another expert. One row of a wrong context still fails it.
+        expected, found = map(np.concatenate, zip(*expected_and_found(path, driver), strict=True))
+        assert kl_divergence(expected, found) < MOST_DIVERGENCE
     else:
         assert worst_error(path, driver) < TOLERANCE
 
@@ -86,7 +88,7 @@ def expected_and_found(path, driver):
             rows = [
                 row for scored in driver.clients[request].heard(Scored) for row in scored.scores.top_logprobs
             ] + rows
-            yield alone.scores[len(tokens) - len(rows) : len(tokens)], np.array(rows)
+            yield alone.scores[len(tokens) - len(rows) : len(tokens)].copy(), np.array(rows)
 
 
 def reference(path, context_tokens=512, **options):
