@@ -24,6 +24,7 @@ from manyslot.bench.load.drift import repeats
 from manyslot.bench.load.servers import MANYSLOT, Program
 from manyslot.bench.load.workload import Prompts, Workload, rounded_up
 from manyslot.bench.modes import overhead, scenarios
+from manyslot.bench.modes.embeddings import EmbeddingLoad, measure_embeddings
 from manyslot.bench.modes.probes import LOADS, measure_probes
 from manyslot.bench.modes.soak import CHECKS, soak
 from manyslot.bench.modes.speculation import TASKS, measure_speculation
@@ -183,6 +184,17 @@ def run_scenarios(session: Session) -> None:
     session.record(play_all, len(options.only) * (len(peers) + (not options.only_peer)))
 
 
+def run_embeddings(session: Session) -> None:
+    options = session.options
+    peers = [session.peer()] if options.peer else []
+    load = EmbeddingLoad(options.clients, options.inputs, options.tokens, options.seconds, options.rounds)
+
+    def measure(ours: Program, model: ModelCosts) -> Iterator[Finding]:
+        return measure_embeddings(None if options.only_peer else ours, model, peers, load)
+
+    session.record(measure, len(peers) + (not options.only_peer))
+
+
 def run_engine(session: Session) -> None:
     from manyslot.bench.modes.engine_steps import EngineBench, Series  # loads the compiler
 
@@ -217,6 +229,7 @@ MEASURING_MODES: Final[dict[str, Callable[[Session], None]]] = {
     "evidence": run_evidence,
     "threads": run_threads,
     "scenarios": run_scenarios,
+    "embeddings": run_embeddings,
     "engine": run_engine,
     "overhead": run_overhead_or_idle,
     "idle": run_overhead_or_idle,

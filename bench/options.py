@@ -23,6 +23,7 @@ MODES: Final = {
     "evidence": "The proof of every instruction set of this CPU, and then the sweep, saved in a file to send us.",
     "threads": "Speed as threads are added, beside the peer's and beside what `manyslot plan` predicts.",
     "scenarios": "Eight situations in which servers are known to fail.",
+    "embeddings": "Passages/s that a model embeds for a few clients.",
     "engine": "Steps of chosen sizes without HTTP, split by kernel, waiting and Python.",
     "overhead": "Streamed tokens/s through the real server and engine, with a model that costs nothing.",
     "idle": "How long the workers stand idle between steps, under HTTP load.",
@@ -130,6 +131,14 @@ def _add_threads(add: Callable[..., Any]) -> None:
     add("--peer-settings", type=_some_of(PEER_SETTINGS), default=",".join(PEER_SETTINGS), help="(%(default)s)")
 
 
+def _add_embeddings(add: Callable[..., Any]) -> None:
+    add("--clients", type=_whole(1, MOST_USERS), default=4, help="each keeps one request open (%(default)s)")
+    add("--inputs", type=_whole(1, 2048), default=16, help="passages in a request (%(default)s)")
+    add("--tokens", type=_whole(4, MOST_TOKENS), default=128, help="in a passage, give or take half (%(default)s)")
+    add("--seconds", type=_positive, default=3.0, help="for each server in a round (%(default)g)")
+    add("--rounds", type=_whole(1, 100), default=5, help="in which the servers take turns (%(default)s)")
+
+
 def _add_engine(add: Callable[..., Any]) -> None:
     add("-p", "--tokens", type=_counts, default="1,2,4,8,10,16,32,64,100,128", help="in a step (%(default)s)")
     add("--style", choices=("generation", "prompt"), default="generation", help="a token per sequence, or all in one")
@@ -152,7 +161,7 @@ def _add_shared(mode: str, add: Callable[..., Any]) -> None:
     if mode != "engine":
         add("--flags", type=_words, default=[], help='more flags for manyslot, such as "-ub 128"')
         add("--timeout", type=_positive, default=1800.0, help="seconds for a start or a request (%(default)g)")
-    if mode in ("sweep", "evidence", "scenarios", "threads"):
+    if mode in ("sweep", "evidence", "scenarios", "threads", "embeddings"):
         add("--peer", metavar="BINARY", help="a llama-server, or a command with its flags, to start and compare")
         add("--peer-flags", type=_words, default=[], help="more flags for the peer")
     if mode in ("sweep", "evidence", "scenarios"):
@@ -170,6 +179,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _add_sweep(add["sweep"])
     _add_sweep(add["evidence"])
     _add_threads(add["threads"])
+    _add_embeddings(add["embeddings"])
     _add_engine(add["engine"])
     names = ", ".join(SCENARIOS)
     add["scenarios"]("--only", type=_some_of(SCENARIOS), default=list(SCENARIOS), metavar="NAMES", help=names)

@@ -32,7 +32,8 @@ from manyslot.server.flags.config import Config
 from manyslot.server.flags.parser import parse
 from manyslot.server.model.backend import Backend, engine_settings
 from manyslot.server.model.draft_source import find_draft, within_memory
-from manyslot.server.model.facts import apply_overrides
+from manyslot.server.model.encoder_backend import describe_encoder
+from manyslot.server.model.facts import apply_overrides, is_encoder
 from manyslot.server.model.native_backend import native_settings
 from manyslot.server.model.resolve import resolve_model
 from manyslot.server.model.selection import choose_backend
@@ -95,6 +96,8 @@ def _print_plan(options: argparse.Namespace, config: Config, warnings: Sequence[
         print(warning)
     file = GgufFile(resolve_model(config.model, config.hf_repo, config.hf_file, config.hf_token, config.offline))
     apply_overrides(file, config.overrides)
+    if is_encoder(file):
+        return _print_encoder(options, config, file)
     if not options.machine and (selected := choose_backend(file, config)):
         from manyslot.server.model.llama_cpp_backend import lay_out
 
@@ -138,6 +141,16 @@ def _print_plan(options: argparse.Namespace, config: Config, warnings: Sequence[
         _print_passes(passes, len(machine.seats))
     figures = {"machine": machine.description, "workers": len(machine.seats), "predictions": bursts}
     return figures | {"passes": [loads.as_json(load, one) for load, one in passes.items()]}
+
+
+def _print_encoder(options: argparse.Namespace, config: Config, file: GgufFile) -> dict[str, Any]:
+    settings = native_settings(config)
+    if selected := choose_backend(file, config):
+        print(f"Engine: llama.cpp ({selected.reason}).")
+    host = described_machine(options.machine, settings).host if options.machine else read_host()
+    print(*describe(host, settings), describe_encoder(file, config), sep="\n")
+    print("Speeds are predicted only for models that generate. `manyslot bench embeddings` measures an encoder's.")
+    return {}
 
 
 def _check_room(prompt_tokens: int, new_tokens: int, context_tokens: int, trained_tokens: int, config: Config) -> None:
