@@ -7,13 +7,28 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
+from ctypes import POINTER, c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_void_p
 from pathlib import Path
+
+from gguf import LlamaFileType
 
 from manyslot.native.errors import StartupError
 from manyslot.native.host.topology import read_host
-from manyslot.native.tokeniser.llama_library import opened_library
+from manyslot.native.tokeniser.llama_library import c_function
 
 TENSOR_COUNTER = re.compile(r"\[ *(\d+)/ *(\d+)\]")
+
+
+class QuantiseParams(ctypes.Structure):
+    """Bound here, since importing `llama_cpp` needs the whole library. A test holds it to the pinned release."""
+
+    _fields_ = (
+        *((name, c_int32) for name in ("nthread", "ftype", "output_tensor_type", "token_embedding_type")),
+        *((name, c_bool) for name in ("allow_requantize", "quantize_output_tensor", "only_copy", "pure")),
+        *((name, c_bool) for name in ("keep_split", "dry_run")),
+        *((name, c_void_p) for name in ("imatrix", "kv_overrides", "tt_overrides", "prune_layers")),
+        ("max_buf_size", c_size_t),
+    )
 
 
 def quantise(
@@ -38,16 +53,13 @@ def quantise(
 
 
 def main(source: str, target: str, quant: str) -> int:
-    opened_library()  # first, or llama_cpp could bind another program's libggml
-    import llama_cpp
-
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # if the parent is killed, our next line of log ends us too
-    llama_cpp.llama_log_set(llama_cpp.llama_log_callback(0), ctypes.c_void_p())  # straight to stderr
-    parameters = llama_cpp.llama_model_quantize_default_params()
-    parameters.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
+    parameters = c_function("llama_model_quantize_default_params", QuantiseParams)()
+    parameters.ftype = LlamaFileType[f"MOSTLY_{quant}"]
     parameters.nthread = read_host().most_threads
     parameters.max_buf_size = 128 << 20
-    return int(llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.pointer(parameters)))
+    run = c_function("llama_model_quantize", c_uint32, c_char_p, c_char_p, POINTER(QuantiseParams))
+    return int(run(os.fsencode(source), os.fsencode(target), parameters))
 
 
 if __name__ == "__main__":

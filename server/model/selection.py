@@ -23,7 +23,7 @@ from manyslot.native.files.keys import Unsupported
 from manyslot.native.host.topology import read_host
 from manyslot.native.loader import read_model
 from manyslot.native.runtime.weights import loaded_bytes
-from manyslot.native.tokeniser.llama_library import opened_library
+from manyslot.native.tokeniser.llama_library import require_engine
 from manyslot.server.flags.config import Config, DraftFlags, LlamaCppFlags
 from manyslot.server.flags.parser import FLAGS
 from manyslot.server.model import encoder_backend, native_backend
@@ -70,10 +70,10 @@ def choose_backend(file: GgufFile, config: Config) -> LlamaCpp | None:
     if is_head_alone(file):
         raise file.error("is an MTP head, which only drafts. Give it to -md, and the model that it was made for to -m")
     selected = _choose(file, config)
+    if selected:
+        require_engine(selected.reason)
     for warning in _unheeded_by_llama_cpp(config, selected.devices) if selected else _unheeded_natively(config):
         log.warning("%s", warning)
-    if selected:
-        opened_library()  # before the caller imports llama_cpp, which would take any ggml on LD_LIBRARY_PATH
     return selected
 
 

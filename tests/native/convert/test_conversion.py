@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from manyslot.native.convert import checkpoint, conversion
 from manyslot.native.convert.conversion import FORMAT_VERSION, QUANTS, VERSION_KEY, converted
-from manyslot.native.convert.quantiser import quantise
+from manyslot.native.convert.quantiser import QuantiseParams, quantise
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from tests.support.checkpoints import LLAMA3_SCALING, TEMPLATE, edit_json, write_checkpoint
@@ -60,7 +60,18 @@ def test_the_default_is_q4_0_and_llama_cpp_runs_it(folder):
 def test_the_quantiser_knows_every_name_that_we_offer():
     import llama_cpp
 
-    assert [quant for quant in QUANTS if not hasattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")] == ["F32"]
+    for name in (f"MOSTLY_{quant}" for quant in QUANTS if quant != "F32"):
+        assert LlamaFileType[name] == getattr(llama_cpp, f"LLAMA_FTYPE_{name}")
+
+
+def test_the_quantisers_parameters_have_the_librarys_layout():
+    import llama_cpp
+
+    def layout(structure):
+        fields = {name: getattr(structure, name) for name, _ in structure._fields_}
+        return {name: (field.offset, field.size) for name, field in fields.items()}
+
+    assert layout(QuantiseParams) == layout(llama_cpp.llama_model_quantize_params)
 
 
 def test_one_conversion_serves_until_the_checkpoint_or_the_format_changes(folder, monkeypatch):
