@@ -4,12 +4,14 @@ import re
 import time
 from collections.abc import Sequence
 from html import escape
+from itertools import groupby, pairwise, zip_longest
 from typing import Final, NamedTuple
 
 import nh3
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
 from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block.table import escapedSplit, getLine, table
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from markdown_it.utils import EnvType, OptionsDict
@@ -22,7 +24,12 @@ MAX_CPU_S: Final = 2.0
 # More text can change the last block and join it to the one before, as when "2" becomes "2." after a list.
 _OPEN_BLOCKS: Final = 2
 _LINK: Final = re.compile(r"https?://|mailto:", re.IGNORECASE)
-_FORMULA: Final = re.compile(r"\\\(.{1,2000}?\\\)|\\\[.{1,2000}?\\\]|\$\$.{1,2000}?\$\$", re.DOTALL)
+_FORMULA: Final = re.compile(
+    r"\\\(.{1,2000}?\\\)|\\\[.{1,2000}?\\\]|\$\$.{1,2000}?\$\$"
+    r"|\$(?![\s*])[^$`\n]{1,2000}(?<![\s*])\$(?!\d)",  # what borders the signs tells it from two prices
+    re.DOTALL,
+)
+_PIPE_OR_QUOTED: Final = re.compile(r"\||\\.|`[^`]*`|" + _FORMULA.pattern)
 
 
 class Rendered(NamedTuple):
@@ -54,6 +61,24 @@ def _formula(state: StateInline, silent: bool) -> bool:
     return True
 
 
+def _whole_table(state: StateBlock, first_line: int, end_line: int, silent: bool) -> bool:
+    """A table drops the cells beyond its header's, and models seldom escape a pipe, as in `int | None`."""
+    first_token = len(state.tokens)
+    if not table(state, first_line, end_line, silent):
+        return False
+    cells = [(token.map[0], token) for token in state.tokens[first_token:] if token.type == "inline" and token.map]
+    for line, group in groupby(cells, key=lambda cell: cell[0]):
+        row = [token for _, token in group]
+        text = re.sub(r"^\||(?<!\\)\|$", "", getLine(state, line).strip())
+        if len(escapedSplit(text)) > len(row):
+            _check_bounds(state)
+            pipes = [found.start() for found in _PIPE_OR_QUOTED.finditer(text) if found[0] == "|"]
+            parts = [text[start + 1 : end] for start, end in pairwise([-1, *pipes[: len(row) - 1], len(text)])]
+            for token, part in zip_longest(row, parts):
+                token.content = (part or "").replace("\\|", "|").strip()
+    return True
+
+
 def _image_as_link(_: RendererHTML, tokens: Sequence[Token], index: int, options: OptionsDict, env: EnvType) -> str:
     """Loading an image would tell its host whatever the model put in its address."""
     address = str(tokens[index].attrs["src"])
@@ -66,6 +91,7 @@ class _Parser(MarkdownIt):
         super().__init__("commonmark", {"html": False, "breaks": True, "maxNesting": MAX_CHARACTERS})
         # A link's definition would vanish from the answer, and reach into blocks that are settled.
         self.enable(["table", "strikethrough"]).disable("reference")
+        self.block.ruler.at("table", _whole_table, {"alt": ["paragraph"]})
         self.block.ruler.before("table", "bounds", _check_bounds)
         self.inline.ruler.before("text", "bounds", _check_bounds)
         self.inline.ruler.before("escape", "formula", _formula)

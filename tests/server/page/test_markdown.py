@@ -1,5 +1,6 @@
 """The renderer behind the page, and who may call it."""
 
+import re
 from html.parser import HTMLParser
 from random import Random
 
@@ -62,12 +63,27 @@ def random_text(seed):
         ("Use <div> and List<T>.", "<p>Use &lt;div&gt; and List&lt;T&gt;.</p>"),
         ("<script>\nx\n</script>", "<p>&lt;script&gt;<br>\nx<br>\n&lt;/script&gt;</p>"),
         (r"So \(a*b*c\) and $$\{x\}$$", r"<p>So \(a*b*c\) and $$\{x\}$$</p>"),
+        (r"So $a*b*c \, \{x\}$", r"<p>So $a*b*c \, \{x\}$</p>"),
+        ("From $5 to **$9**, or `$x`", "<p>From $5 to <strong>$9</strong>, or <code>$x</code></p>"),
         ("[1]: https://example.com", "<p>[1]: https://example.com</p>"),
         ("![a](data:image/png;base64,AA) [b](/slots)", "<p>![a](data:image/png;base64,AA) [b](/slots)</p>"),
     ],
 )
 def test_what_is_not_formatted_stays_as_it_was_written(text, expected):
     assert html(text).strip() == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "cells"),
+    [
+        ("| `int | None` | b |", ["<code>int | None</code>", "b"]),
+        ("| $|x|$ | b |", ["$|x|$", "b"]),
+        (r"| a \| b | c | d |", ["a | b", "c | d"]),
+        ("| `a | b | c` |", ["<code>a | b | c</code>", ""]),
+    ],
+)
+def test_a_row_with_too_many_pipes_loses_no_text(row, cells):
+    assert re.findall("<td>(.*)</td>", html(f"> Text\n> | A | B |\n> |---|---|\n> {row}")) == cells
 
 
 def test_nothing_can_run_or_load():
