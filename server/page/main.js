@@ -28,11 +28,12 @@ for (const type of ["mousedown", "click"]) addEventListener(type, swallowRepeat,
 addEventListener("keydown", event => {
   if ($("key-dialog").open || event.isComposing) return;
   const isInField = event.target.matches("input, textarea");
+  const isInput = event.ctrlKey || event.metaKey ? event.key === "v" : /^\S$/u.test(event.key) && !event.altKey;
   if (event.key === "Escape") {
     showChat();
     stopAnswers();
-  } else if (!isInField && /^\S$/u.test(event.key) && !event.ctrlKey && !event.metaKey && !event.altKey) {
-    $("message").focus();  // the character then lands there
+  } else if (!isInField && isInput) {
+    $("message").focus();  // what is typed or pasted then lands there
   }
 });
 

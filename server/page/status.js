@@ -9,6 +9,7 @@ import {STATES, verdict} from "./verdict.js";
 const POLL_MS = 1000, GIVE_UP_MS = 10000, CHART_POINTS = 60, REQUEST_ROWS = 5, MOST_SLOT_CELLS = 512;
 const REFUSAL_SHOWN_S = 5;  // under load, the queue has room for a moment whenever a request ends
 let previous = null, refusedAt = -Infinity, rates = [], isPolling = false;
+let isOff = false;  // each refusal would be a line in the server's log
 
 function showVerdict(tone, headline, reason) {
   $("verdict").className = `card ${tone}`;
@@ -79,12 +80,12 @@ function showRequests(slots) {
 function show(status) {
   const rate = previous && rateSince(previous, status), {cached_tokens, prompt_tokens} = status.totals;
   previous = status;
-  $("model").textContent = status.model;
+  assign($("model"), "textContent", status.model.replace(/^.*\/(?=[^/]*\.gguf$)/i, ""));  // a file's name, not its path
   $("queue").textContent = whole(status.queue.length);
   $("hits").textContent = `${whole(100 * cached_tokens / Math.max(cached_tokens + prompt_tokens, 1))}%`;
   if (rate) showRates(rate);
   if (rate?.refused > 0) refusedAt = status.time_s;
-  const isBusy = status.slots.length >= status.total_slots || status.queue.length > 0;
+  const isBusy = status.slots.length > 0 || status.queue.length > 0 || rate?.refused > 0;
   showVerdict(...verdict(status, rate, isBusy && status.time_s - refusedAt < REFUSAL_SHOWN_S));
   showSlots(status);
   showPools(status);
@@ -93,15 +94,16 @@ function show(status) {
 
 function showFailure({status, message}) {
   previous = null;
+  isOff = status === 501;
   if (status === 401) showVerdict("warn", "An API key is needed", "The server shows nothing without one.");
-  else if (status === 501) showVerdict("", "The live view is off", message);
+  else if (isOff) showVerdict("", "The live view is off", message);
   else if (status) showVerdict("warn", "Not serving", message);
   else showVerdict("bad", "No answer from the server", "It may have stopped. This page keeps trying.");
   if (status === 401 && needsKey) askForKey();
 }
 
 async function poll() {
-  if (isPolling || document.hidden) return;
+  if (isPolling || isOff || document.hidden) return;
   if (needsKey && !$("enter-key").hidden) return;  // the user has been asked
   isPolling = true;
   try {

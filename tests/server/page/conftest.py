@@ -3,9 +3,10 @@
 import json
 import shutil
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
-import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -70,11 +71,12 @@ def others(root):
 
     @contextmanager
     def others(requests, prompt_tokens=8):
-        prompts = [[100 + index] * prompt_tokens for index in range(requests)]
-        body = {"prompt": prompts, "stream": True, "cache_salt": json.dumps({"say": "a", "hold": True})}
-        options = {"headers": {"X-Api-Key": KEY.encode()}, "trust_env": False, "timeout": 60}
-        with httpx.stream("POST", f"{root}/completion", json=body, **options) as reply:
-            assert reply.status_code == 200
+        address, script = urlsplit(root), json.dumps({"say": "a", "hold": True})
+        with ExitStack() as connections:
+            for index in range(requests):  # one by one, since a request with many prompts would give way to the page's
+                body = {"prompt": [100 + index] * prompt_tokens, "stream": True, "cache_salt": script}
+                connection = connections.enter_context(closing(HTTPConnection(address.netloc)))
+                connection.request("POST", f"{address.path}/completion", json.dumps(body), {"X-Api-Key": KEY.encode()})
             yield
 
     return others

@@ -1,8 +1,9 @@
-"""The page, in Chromium."""
+"""The page, in Chromium. `make test-page` runs the slow tests too."""
 
 import json
 import re
 
+import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
@@ -56,6 +57,7 @@ def test_a_reload_keeps_the_chat_the_options_the_draft_and_an_edit(tab):
     expect(tab.page.locator("#hits")).to_have_text(re.compile(r"[1-9]\d*%"))
 
 
+@pytest.mark.slow
 def test_a_reload_in_mid_answer_keeps_what_had_come(tab):
     tab.begin("Tell me", "Once upon a")
     tab.page.reload()
@@ -69,6 +71,7 @@ def test_a_reload_in_mid_answer_keeps_what_had_come(tab):
     expect(tab.answers).to_have_text(["Once upon a"])
 
 
+@pytest.mark.slow
 def test_two_tabs_lose_nothing_of_each_others(open_tab):
     left, right = open_tab(), open_tab()
     left.message.fill("Left draft")
@@ -93,6 +96,7 @@ def test_two_tabs_lose_nothing_of_each_others(open_tab):
     expect(right.message).to_have_value("Left draft")
 
 
+@pytest.mark.slow
 def test_a_chat_that_another_tab_is_answering_stays_deleted(open_tab):
     left = open_tab()
     left.begin("Hello")
@@ -104,6 +108,7 @@ def test_a_chat_that_another_tab_is_answering_stays_deleted(open_tab):
     expect(left.answers).to_have_text(["So far"])
 
 
+@pytest.mark.slow
 def test_a_full_storage_is_announced_and_loses_nothing(tab, open_tab):
     tab.ask("Old " * 300)
     tab.button("New chat").click()
@@ -129,6 +134,7 @@ def test_a_full_storage_is_announced_and_loses_nothing(tab, open_tab):
     expect(another.message).to_have_value("Draft")
 
 
+@pytest.mark.slow
 def test_it_chats_in_a_browser_that_allows_no_storage(open_tab):
     tab = open_tab(key=None)
     tab.page.add_init_script(
@@ -146,6 +152,7 @@ def test_it_chats_in_a_browser_that_allows_no_storage(open_tab):
 # Chats
 
 
+@pytest.mark.slow
 def test_an_edit_keeps_the_version_before_it_and_export_has_both(tab):
     tab.ask("One", "First.")
     tab.ask("Two", "Second.")
@@ -165,6 +172,7 @@ def test_an_edit_keeps_the_version_before_it_and_export_has_both(tab):
     assert (two["parent"], uno["parent"], uno["question"], uno["answer"]) == (one["id"], None, "Uno", "Other.")
 
 
+@pytest.mark.slow
 def test_deleting_can_be_undone_even_after_a_reload(tab):
     tab.ask("Another chat")
     tab.button("New chat").click()
@@ -187,6 +195,7 @@ def test_deleting_can_be_undone_even_after_a_reload(tab):
     expect(tab.questions).to_have_text(["One", "Two", "Three"])
 
 
+@pytest.mark.slow
 def test_a_chat_answers_while_another_is_open_and_stops_when_deleted(tab):
     tab.begin("Slow")
     tab.button("New chat").click()
@@ -213,6 +222,8 @@ def test_markdown_is_formatted_and_thoughts_are_folded(tab):
     expect(tab.answers.locator("> p")).to_have_text("Done.")
     tab.button("Copy code").click()
     assert tab.page.evaluate("navigator.clipboard.readText()") == 'if a < b:\n    print("<b>")'
+    tab.page.keyboard.press("ControlOrMeta+v")
+    expect(tab.message).to_have_value('if a < b:\n    print("<b>")')
     tab.page.evaluate("window.clipboard = navigator.clipboard; delete Navigator.prototype.clipboard")  # as over HTTP
     tab.button("Copy answer").click()
     assert tab.page.evaluate("clipboard.readText()") == RICH.partition("</think>")[2]
@@ -233,6 +244,7 @@ def test_markup_stays_text_and_no_image_loads(tab, root):
     expect(tab.page.locator("img, #turns b")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_an_answer_is_plain_text_until_it_can_be_formatted(tab):
     tab.page.route("**/page/markdown", lambda route: route.abort())
     tab.ask("Go", f"**So** {MARKUP}")
@@ -273,6 +285,7 @@ def test_a_message_that_missed_the_server_says_so_and_goes_with_the_next(tab):
     expect(tab.problem).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_a_full_queue_is_shown_throughout_and_a_refused_message_can_be_retried(tab, others):
     with others(5):
         expect(tab.headline).to_have_text("The queue is full")  # though nobody was refused yet
@@ -287,6 +300,7 @@ def test_a_full_queue_is_shown_throughout_and_a_refused_message_can_be_retried(t
     expect(tab.page.locator(".versions")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_too_long_a_message_can_be_edited_and_spoils_no_later_turn(tab):
     tab.ask("word " * 3000)
     expect(tab.problem).to_contain_text(re.compile(r"too long: it has [\d,]+ tokens, and the context holds 2,048"))
@@ -296,6 +310,7 @@ def test_too_long_a_message_can_be_edited_and_spoils_no_later_turn(tab):
     expect(tab.page.get_by_label("Edited message")).to_have_value(("word " * 3000).strip())
 
 
+@pytest.mark.slow
 def test_a_full_chat_offers_a_new_one_or_to_drop_old_turns(tab):
     tab.ask("Fill it", "word " * 3000)
     expect(tab.page.locator(".timings")).to_contain_text("the chat is full")
@@ -360,6 +375,7 @@ def test_a_double_click_is_one_action_and_typing_reaches_the_message_box(tab):
     expect(tab.message).to_be_focused()
 
 
+@pytest.mark.slow
 def test_every_option_can_be_used_on_a_small_screen(tab):
     tab.ask("x" * 300, RICH + "y" * 300)
     set_options(tab, system="A line\n" * 20, temperature="hot", limit="0")
@@ -416,6 +432,7 @@ def test_it_says_why_requests_wait(tab, others):
         expect(tab.page.locator("#reason")).to_contain_text("raise -c")
     expect(tab.headline).to_have_text("Idle")
     with others(2):
+        expect(tab.headline).to_have_text("Answering 2 requests")
         tab.send("Hello")
         expect(tab.headline).to_have_text("Every slot is busy")
         expect(tab.page.locator("#queue")).to_have_text("1")
@@ -423,13 +440,15 @@ def test_it_says_why_requests_wait(tab, others):
     expect(tab.answers).to_have_text(["Fine."])
 
 
+@pytest.mark.slow
 def test_it_names_the_other_causes_of_slowness(tab):
     idle = tab.page.wait_for_event("response", lambda response: response.url.endswith("/status")).json()
     tokens = {"prompt_tokens": 900, "cached_tokens": 32, "computed_tokens": 100, "generated_tokens": 0}
     slot = {"id": 0, "queued_s": 0.1, "age_s": 4.0, **tokens}
-    changes = {"slots": [slot | {"state": "prompt"}]}
+    changes = {"slots": [slot | {"state": "prompt"}], "model": "/srv/models/small.gguf"}
     tab.page.route("**/status", lambda route: route.fulfill(json=idle | changes))
     expect(tab.headline).to_have_text("Reading 1 prompt")
+    expect(tab.page.locator("#model")).to_have_text("small.gguf")
     expect(tab.page.locator("#snapshots-card")).to_be_hidden()
     changes = {"slots": [slot | {"state": "preempted"}], "waiting": {"kv_pages": 1}}
     expect(tab.headline).to_have_text("The KV pool is full")
@@ -446,3 +465,32 @@ def test_it_names_the_other_causes_of_slowness(tab):
         }
         expect(tab.headline).to_have_text(headline)
         expect(tab.page.locator("#snapshots-card")).to_have_text(f"{title} 75% in use25% in 2 snapshots (40 MiB)")
+
+
+@pytest.mark.slow
+def test_the_queue_is_called_full_while_requests_are_refused_though_it_has_room_for_a_moment(tab):
+    status = tab.page.wait_for_event("response", lambda response: response.url.endswith("/status")).json()
+
+    def refuse_one_more(route):
+        status["time_s"] += 1
+        status["totals"]["refused_requests"] += 1
+        route.fulfill(json=status)
+
+    tab.page.route("**/status", refuse_one_more)
+    expect(tab.headline).to_have_text("The queue is full")
+    tab.page.unroute("**/status")
+    expect(tab.headline).to_have_text("Idle")
+
+
+@pytest.mark.slow
+def test_a_live_view_that_is_off_is_asked_for_once(tab):
+    asked = []
+    tab.page.clock.install()
+    tab.page.route("**/status", lambda route: (asked.append(route), route.fulfill(status=501)))
+    tab.page.reload()
+    expect(tab.headline).to_have_text("The live view is off")
+    asked.clear()
+    tab.page.clock.run_for(5000)
+    tab.ask("Hello")
+    expect(tab.answers).to_have_text(["Fine."])
+    assert not asked
