@@ -1,5 +1,6 @@
 """The API keys in force, which a reload may replace."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
@@ -20,6 +21,7 @@ class Keys:
     def __init__(self, config: Config) -> None:
         self._from_flags = [KeyLine(secret) for secret in config.api_keys]
         self._are_one_user = config.keys_share
+        self._slot_files = config.slot_save_path
         self._numbers: dict[str | bytes, int] = {}  # by name, or an unnamed key's digest; none is ever reused
         self._adopt(config.key_files)
 
@@ -48,14 +50,23 @@ class Keys:
             raise StartupError("A name in --api-key-file holds a key, which logs and metrics would show. Rename it.")
         _check_namesakes(lines)
         self._files, self._any_secret = files, any_secret
-        self._by_digest = {_digest(line): self._key(line) for line in lines}
+        self._by_digest = {_digest(line): self._key(line, is_alone=len(lines) == 1) for line in lines}
 
-    def _key(self, line: KeyLine) -> ApiKey:
+    def _key(self, line: KeyLine, *, is_alone: bool) -> ApiKey:
         number = self._numbers.setdefault(line.name or _digest(line), len(self._numbers) + 1)
         owner = 0 if self._are_one_user else number
-        # A slot file's name cannot hold a colon, so no file collides with this folder.
-        slot_folder = f"key:{line.name}" if line.name and not self._are_one_user else ""
-        return ApiKey(line.name or f"#{number}", owner, line.requests, line.tokens, slot_folder)
+        return ApiKey(line.name or f"#{number}", owner, line.requests, line.tokens, self._slot_folder(line, is_alone))
+
+    def _slot_folder(self, line: KeyLine, is_alone: bool) -> str:
+        """No file collides with a folder, since its name cannot hold a colon. A key's number may change at a restart.
+
+        A lone unnamed key saves where llama-server does, unless it has a folder from when there were others.
+        """
+        if self._are_one_user or self._slot_files is None:
+            return ""
+        folder = f"key:{line.name or '#' + _digest(line).hex()[:16]}"
+        is_kept_apart = line.name or not is_alone or os.path.isdir(os.path.join(self._slot_files, folder))
+        return folder if is_kept_apart else ""
 
 
 def _digest(line: KeyLine) -> bytes:

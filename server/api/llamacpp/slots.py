@@ -92,7 +92,7 @@ async def act_on_slot(http: Request) -> Response:
 
 
 def _path(shared: Path, own_folder: str, name: str, action: SlotAction) -> str:
-    """A named key saves only into its own folder. It may still restore the files that belong to no key."""
+    """A key with a folder saves only there. It may still restore the files that belong to no key."""
     own = shared / own_folder / name
     if action is SlotAction.RESTORE:
         return str(own if os.path.lexists(own) else shared / name)

@@ -84,6 +84,17 @@ def test_a_reload_never_hands_one_users_cache_to_another(file):
             find(keys, secret)
 
 
+def test_an_unnamed_key_keeps_its_slot_folder_as_others_come_and_go(file, tmp_path):
+    def folder(text, *flags):
+        return find(keys_of(file, text, "--slot-save-path", str(tmp_path), *flags), "a").slot_folder
+
+    assert folder("a") == folder("a\nb", "--api-keys-share") == ""
+    own = folder("a\nb")
+    assert own == folder("c\nb\na") != ""
+    (tmp_path / own).mkdir()
+    assert folder("a") == own
+
+
 def test_keys_from_a_pipe_outlast_a_reload():
     reading, writing = os.pipe()
     os.write(writing, b"a name=alice\n")

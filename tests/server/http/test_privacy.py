@@ -14,8 +14,13 @@ def open_server(tiny_model):
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model, tmp_path_factory):
-    flags = ("--api-key", "one,two", "--slot-save-path", tmp_path_factory.mktemp("slots"), "--embeddings")
+def slot_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("slots")
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, slot_folder):
+    flags = ("--api-key", "one,two", "--slot-save-path", slot_folder, "--embeddings")
     with parrot_server(tiny_model, *flags, "--pooling", "last") as running:
         yield running
 
@@ -94,12 +99,15 @@ def test_the_operator_may_let_keys_share(tiny_model):
         assert [cached(server, key, "") for key in ("one", "two")] == [0, 96]
 
 
-def test_a_slot_is_saved_by_its_last_user_and_restored_into_the_callers_scope(server):
+def test_a_slot_is_saved_by_its_last_user_and_restored_into_the_callers_scope(server, slot_folder):
     cached(server, "one", "slot", id_slot=3)
     for action in ("save", "erase"):
         assert post(server, "two", f"/slots/3?action={action}", filename="chat").status_code == 403
     assert post(server, "one", "/slots/3?action=save", filename="chat").json()["n_saved"] == 100
     assert post(server, "one", "/slots/3?action=erase").json()["n_erased"] == 100
+    assert post(server, "two", "/slots/4?action=restore", filename="chat").status_code == 400
+    (saved,) = slot_folder.glob("*/chat")
+    saved.rename(slot_folder / "chat")  # where files belong to no key
     assert post(server, "two", "/slots/4?action=restore", filename="chat").json()["n_restored"] == 100
     assert [cached(server, key, "slot") for key in ("one", "two")] == [0, 96]
 

@@ -1,7 +1,8 @@
-"""What the log and the metrics say of each request, and what a named key may do with slot files."""
+"""What the log and the metrics say of each request, and what a key may do with slot files."""
 
 import json
 import re
+import shutil
 import uuid
 
 import openai
@@ -10,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.server.talk import connect, parrot_server, streaming
 
-ALICE, BOB, UNNAMED = "sk-secret-of-a", "sk-secret-of-b", "sk-secret-of-c"
+ALICE, BOB, UNNAMED, ALSO_UNNAMED = (f"sk-secret-of-{letter}" for letter in "abcd")
 PROMPT = list(range(100))
 
 
@@ -22,7 +23,7 @@ def slot_folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory, slot_folder):
     keys = tmp_path_factory.mktemp("keys") / "keys"
-    keys.write_text(f"{ALICE} name=alice\n{BOB} name=bob\n{UNNAMED}\n")
+    keys.write_text(f"{ALICE} name=alice\n{BOB} name=bob\n{UNNAMED}\n{ALSO_UNNAMED}\n")
     flags = ("--api-key-file", keys, "--log-jsonl", "--metrics", "--slot-save-path", slot_folder, "-np", 1, "-v")
     with parrot_server(tiny_model, *flags, "-c", 1024) as running:
         running.http.headers["x-api-key"] = ALICE
@@ -150,7 +151,7 @@ def test_metrics_by_key_add_up_to_the_replies(server):
     assert added == [[200, 96, 7, 2, 2], [100, 0, 5, 1, 1], [0] * 5]
 
 
-def test_a_named_keys_slot_files_are_its_own_and_older_ones_still_open(server, slot_folder):
+def test_a_keys_slot_files_are_its_own_and_older_ones_still_open(server, slot_folder):
     def save(key, name, tokens):
         post(server, key, prompt=PROMPT[:tokens], n_predict=1)
         return post(server, key, "/slots/0?action=save", filename=name).status_code
@@ -158,10 +159,15 @@ def test_a_named_keys_slot_files_are_its_own_and_older_ones_still_open(server, s
     def restore(key, name):
         return post(server, key, "/slots/0?action=restore", filename=name).json().get("n_restored")
 
-    assert save(ALICE, "chat", 10) == 200
-    assert [restore(key, "chat") for key in (ALICE, BOB, UNNAMED)] == [10, None, None]
-    assert [save(BOB, "chat", 20), save(UNNAMED, "chat", 30), save(UNNAMED, "older", 40)] == [200] * 3
-    assert [restore(key, "chat") for key in (ALICE, BOB, UNNAMED)] == [10, 20, 30]
-    assert restore(ALICE, "older") == 40
-    assert [save(UNNAMED, name, 50) for name in ("key:alice", "key:alice/chat")] == [400, 400]
-    assert sorted(path.name for path in slot_folder.iterdir()) == ["chat", "key:alice", "key:bob", "older"]
+    keys = ALICE, UNNAMED, BOB, ALSO_UNNAMED
+    assert [save(ALICE, "chat", 10), save(UNNAMED, "chat", 20)] == [200] * 2
+    assert [restore(key, "chat") for key in keys] == [10, 20, None, None]
+    assert [save(BOB, "chat", 30), save(ALSO_UNNAMED, "chat", 40)] == [200] * 2
+    for name in ("key:alice", "key:alice/chat", "../key:alice/chat", str(slot_folder / "key:alice" / "chat")):
+        assert (save(BOB, name, 50), restore(BOB, name)) == (400, None)
+    assert [restore(key, "chat") for key in keys] == [10, 20, 30, 40]
+    assert [path.is_dir() and "secret" not in path.name for path in slot_folder.iterdir()] == [True] * 4
+
+    shutil.copy(slot_folder / "key:alice" / "chat", slot_folder / "older")
+    assert save(UNNAMED, "older", 60) == 200
+    assert [restore(key, "older") for key in keys] == [10, 60, 10, 10]
