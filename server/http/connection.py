@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
-from typing import Any, Final, NamedTuple, Protocol
+from typing import Any, Final, Protocol
 
 import httptools
 import orjson
@@ -18,6 +18,7 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from manyslot.server.errors import ApiError
+from manyslot.server.http.reply_transport import ReplyTransport
 from manyslot.server.http.responses import REPLY_BYTES, RETRY_AFTER_S, llamacpp_error, note_error
 
 MAX_UNREAD_BYTES: Final = 512 << 20
@@ -98,14 +99,6 @@ class _Flow(FlowControl):
     def resume_reading(self) -> None:
         if not self.is_full:
             super().resume_reading()
-
-
-class _ReplyTransport(NamedTuple):
-    """All that uvicorn uses of a transport while it replies. This one has our way to close."""
-
-    write: Callable[[bytes], None]
-    is_closing: Callable[[], bool]
-    close: Callable[[], None]
 
 
 class HttpConnection(HttpToolsProtocol):
@@ -220,7 +213,7 @@ class HttpConnection(HttpToolsProtocol):
             self._cancel_timer()
             self.all_connections.note_busy(self)
             super().on_headers_complete()
-            self.cycle.transport = _ReplyTransport(self.transport.write, self.transport.is_closing, self._close)
+            self.cycle.transport = ReplyTransport(self.transport, self._close)
         self.headers = []  # trailers land here, and must not pass for headers
 
     def on_body(self, body: bytes) -> None:
@@ -239,12 +232,17 @@ class HttpConnection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         """The keep-alive timer starts here, and so also bounds the rest of a body that was refused early."""
+        self._flush()
         self.cycle, self.scope = None, {}  # type: ignore[typeddict-item]  # or an idle connection would keep its request
         self._has_served = True
         if not self._is_closing:
             self.all_connections.note_idle(self)
             super().on_response_complete()
             self._parse()
+
+    def _flush(self) -> None:
+        if self.cycle:
+            self.cycle.transport.flush()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -280,6 +278,7 @@ class HttpConnection(HttpToolsProtocol):
     def _say_last(self, error: ApiError, more_headers: bytes = b"") -> None:
         if not (self._is_closing or self.transport.is_closing() or (self.cycle and self.cycle.response_started)):
             if self.cycle:
+                self._flush()  # a "100 Continue"
                 note_error(self.cycle.scope, error)
             else:
                 self.record_refusal(self.client[0] if self.client else "", error)
@@ -295,6 +294,7 @@ class HttpConnection(HttpToolsProtocol):
         if self._is_closing:
             return
         if cycle := self.cycle:
+            self._flush()
             cycle.disconnected, cycle.waiting_for_100_continue = True, False
             cycle.message_event.set()
         is_between_requests = self._expecting is _Expecting.REQUEST and bool(self.cycle or self._has_served)

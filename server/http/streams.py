@@ -84,14 +84,12 @@ class _EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        write, now = scope.get(DIRECT_SEND, send), asyncio.get_running_loop().time
-        self._written_at = now()
+        write, self._written_at = scope.get(DIRECT_SEND, send), asyncio.get_running_loop().time()
         pings = asyncio.create_task(self._ping(write)) if self._ping_interval_s > 0 else None
         ending = b""
         try:
-            async for event in self._events:
-                await write({"type": "http.response.body", "body": event, "more_body": True})
-                self._written_at = now()
+            # In a task of its own: waking this one resumes some twenty of the framework's coroutines, for every token.
+            await asyncio.create_task(self._write_events(write))
         except Exception as cause:
             note_error(scope, error := as_api_error(cause))
             ending = self._error_event(error) if self._error_event else sse(error_format(scope)(error)[1])
@@ -99,6 +97,12 @@ class _EventStream(Response):
             if pings:
                 pings.cancel()
         await send({"type": "http.response.body", "body": ending})
+
+    async def _write_events(self, write: Send) -> None:
+        now = asyncio.get_running_loop().time
+        async for event in self._events:
+            await write({"type": "http.response.body", "body": event, "more_body": True})
+            self._written_at = now()
 
     async def _ping(self, write: Send) -> None:
         now, interval_s = asyncio.get_running_loop().time, max(self._ping_interval_s, _SHORTEST_SILENCE_S)

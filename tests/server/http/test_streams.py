@@ -1,12 +1,16 @@
 """A stream is heard while it waits, and reads the same in every common client."""
 
+import asyncio
 import json
+import socket
 import sys
+from types import SimpleNamespace
 
 import httpx
 import pytest
 import requests
 
+from manyslot.server.http.reply_transport import MOST_GATHERED_BYTES, ReplyTransport
 from manyslot.server.http.streams import sse
 from tests.server.talk import events_of, joined, parrot_server, streaming, wait_until_idle
 
@@ -63,3 +67,28 @@ def test_common_clients_read_the_same_text(server):
         for as_text in (True, False):
             lines = session.post(url, json=body, stream=True).iter_lines(decode_unicode=as_text)
             assert joined(events_of(line if as_text else line.decode() for line in lines)) == text
+
+
+def test_each_event_is_one_chunk_however_many_leave_together(server):
+    """Some of llama.cpp's clients parse each chunk by itself."""
+    body = {"prompt": "a b", "stream": True, "ignore_eos": True, "n_predict": 1000, "sse_ping_interval": -1}
+    with requests.Session() as session:
+        session.trust_env = False
+        chunks = session.post(f"{server.url}/completion", json=body, stream=True).raw.read_chunked()
+        counts = [json.loads(chunk.removeprefix(b"data: "))["tokens_predicted"] for chunk in chunks]
+    assert counts == [*range(1, 1001), 1000]
+
+
+def test_the_writes_of_one_turn_leave_together_and_wait_for_no_more():
+    async def packets():
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)  # which keeps each write apart
+        with ours, theirs:
+            reply = ReplyTransport(SimpleNamespace(write=ours.send, is_closing=lambda: False), ours.close)
+            for turn in ([b"a", b"b"], [b"c"], [bytes(MOST_GATHERED_BYTES), b"d", b"e"]):
+                for data in turn:
+                    reply.write(data)
+                await asyncio.sleep(0)
+            reply.close()
+            return list(iter(lambda: theirs.recv(1 << 20), b""))
+
+    assert asyncio.run(packets()) == [b"ab", b"c", bytes(MOST_GATHERED_BYTES) + b"d", b"e"]
