@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from manyslot.bench.predict.gpu_advice import Comparison
+from manyslot.bench.predict.costs import WEIGHT_READS
+from manyslot.bench.predict.gpu_advice import GPU_LAYER_SECONDS, Comparison
 from manyslot.bench.predict.gpu_layout import Estimate
-from manyslot.bench.predict.gpus import READS, described_gpu
+from manyslot.bench.predict.gpus import READS, SWITCH_SECONDS, described_gpu
 from manyslot.bench.predict.machine import described_machine
 from manyslot.bench.random_model import ALL_SHAPES
 from manyslot.gpu_offload.devices import find_devices
@@ -52,9 +53,10 @@ def test_one_user_wants_bandwidth_and_many_want_arithmetic(files, card, verdicts
 def test_one_user_reads_each_used_weight_once_per_token_where_it_lies(files):
     file = files[SPARSE]
     expert_bytes = sum(tensor.nbytes for name, tensor in file.tensors.items() if "_exps" in name)
-    least_seconds = (file.weight_bytes - expert_bytes) / (50e9 * READS) + expert_bytes * 8 / 128 / 300e9
+    reading = (file.weight_bytes - expert_bytes) / (50e9 * READS) + expert_bytes * 8 / 128 / (300e9 * WEIGHT_READS)
+    waiting = 48 * (GPU_LAYER_SECONDS + 2 * SWITCH_SECONDS)
     advice = comparison(file, "24,50,165", "--cpu-moe").advise(1, 8, 24)  # its CPUs read 300 GB/s
-    assert least_seconds < 1 / advice.with_gpus.user_tokens_per_second < 1.2 * least_seconds
+    assert 1 / advice.with_gpus.user_tokens_per_second == pytest.approx(reading + waiting, rel=0.05)
 
 
 def test_a_long_prompt_streams_weights_if_the_link_repays_it(files):
