@@ -2,11 +2,11 @@
 
 import mmap
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.native.runtime.workers import Workers
 from manyslot.native.sampling import layout
 from manyslot.native.sampling.guide import Guide
 from manyslot.native.sampling.object_code import host_code
@@ -17,6 +17,14 @@ from manyslot.slots.errors import RequestError
 from manyslot.slots.events import Scores
 from manyslot.slots.request import Request
 from manyslot.slots.runner import Drawn
+
+
+class TileRunner(Protocol):
+    """The threads that computed the logits: our workers, or ggml's. A second pool would spin on the same cores."""
+
+    count: int
+
+    def run_tiles(self, kernel: int, arguments: NDArray[np.int64], tiles: int) -> None: ...
 
 
 def _failure(result: int) -> Exception:
@@ -34,7 +42,7 @@ def _row_addresses(rows: NDArray[np.generic]) -> NDArray[np.int64]:
 class NativeSampler:
     """A `Sampler` and `Scorer`. Plain requests take one call of the kernel; the others have a `Guide` each."""
 
-    def __init__(self, workers: Workers, vocabulary: Vocabulary) -> None:
+    def __init__(self, workers: TileRunner, vocabulary: Vocabulary) -> None:
         self._workers, self._vocabulary = workers, vocabulary
         self._kernel = host_code().address
         self._side_threads = SideThreads()

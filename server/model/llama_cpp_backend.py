@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Final, cast
+from typing import Final
 
 from manyslot.gpu_offload.devices import Device
 from manyslot.gpu_offload.fitting import fit
@@ -16,7 +16,6 @@ from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import describe, place_workers
 from manyslot.native.host.topology import Host, read_host
 from manyslot.native.layers.rope import context_under_yarn
-from manyslot.native.runtime.workers import Workers
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.server.flags.config import Config
 from manyslot.server.model.backend import Backend, rope_overrides, start_loading_vocabulary
@@ -67,7 +66,7 @@ def load(file: GgufFile, config: Config, reason: str, devices: Sequence[Device])
         level = logging.WARNING if config.parallel > 0 else logging.INFO
         log.log(level, "%d requests run at once on this model, and further ones wait.", model.most_running)
     runner = LlamaCppRunner(model, place_workers(host, worker_settings(config)))
-    sampler = NativeSampler(cast(Workers, runner.threads), vocabulary.result())
+    sampler = NativeSampler(runner.threads, vocabulary.result())
     description = {"name": "llama.cpp", "layer_devices": model.layer_devices}
     sizes = model.vocabulary_size, _longest_context(model, file), model.most_running
     return Backend(runner, sampler, *sizes, description, pulse=runner.pulse)
