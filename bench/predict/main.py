@@ -17,6 +17,7 @@ from rich.table import Column, Table
 
 from manyslot.bench.predict import loads
 from manyslot.bench.predict.burst import CountedWindows, Stopwatch, predict_burst
+from manyslot.bench.predict.gpus import described_gpu, measured_gpu
 from manyslot.bench.predict.machine import described_machine, shipped_names, this_machine
 from manyslot.bench.predict.replay import Pass, Replay
 from manyslot.bench.predict.trace import Trace
@@ -28,6 +29,7 @@ from manyslot.native.host.placement import counted, describe
 from manyslot.native.host.topology import read_host
 from manyslot.native.loader import read_model
 from manyslot.native.runtime.weights import loaded_bytes
+from manyslot.native.tokeniser.llama_library import require_engine
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.parser import parse
 from manyslot.server.model.backend import Backend, engine_settings
@@ -36,7 +38,7 @@ from manyslot.server.model.encoder_backend import describe_encoder
 from manyslot.server.model.facts import apply_overrides, is_encoder
 from manyslot.server.model.native_backend import native_settings
 from manyslot.server.model.resolve import resolve_model
-from manyslot.server.model.selection import choose_backend
+from manyslot.server.model.selection import LlamaCpp, choose_backend
 
 MOST_USERS = 4096
 
@@ -57,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add, length = parser.add_argument, partial(_within, most=1 << 20)
     add("--machine", metavar="FILE", help=f"a described machine instead of this one; or {', '.join(shipped_names())}")
+    add("--gpu", type=described_gpu, metavar="GIB,GB/S,TFLOPS", help="would this card help? From its data sheet")
     add(
         "--users",
         type=lambda text: [_within(1, MOST_USERS, count) for count in text.split(",")],
@@ -98,12 +101,10 @@ def _print_plan(options: argparse.Namespace, config: Config, warnings: Sequence[
     apply_overrides(file, config.overrides)
     if is_encoder(file):
         return _print_encoder(options, config, file)
+    if options.gpu:
+        return _print_offload(options, config, file, LlamaCpp("--gpu describes a card", [options.gpu.device]))
     if not options.machine and (selected := choose_backend(file, config)):
-        from manyslot.server.model.llama_cpp_backend import lay_out
-
-        lay_out(file, config, *selected, read_host(), print)
-        print("This is the layout on this machine. Speeds are predicted only for the native engine.")
-        return {}
+        return _print_offload(options, config, file, selected)
     settings = native_settings(config)
     machine = described_machine(options.machine, settings) if options.machine else this_machine(settings)
     try:
@@ -151,6 +152,30 @@ def _print_encoder(options: argparse.Namespace, config: Config, file: GgufFile) 
     print(*describe(host, settings), describe_encoder(file, config), sep="\n")
     print("Speeds are predicted only for models that generate. `manyslot bench embeddings` measures an encoder's.")
     return {}
+
+
+def _print_offload(options: argparse.Namespace, config: Config, file: GgufFile, selected: LlamaCpp) -> dict[str, Any]:
+    require_engine(selected.reason)  # before these import llama_cpp
+    from manyslot.bench.predict.gpu_advice import HEADING, Comparison
+    from manyslot.bench.predict.gpu_layout import Estimate
+    from manyslot.server.model.llama_cpp_backend import lay_out
+
+    settings = native_settings(config)
+    described = described_machine(options.machine, settings) if options.machine else None
+    host = described.host if described else read_host()
+    fitted = lay_out(file, config, *selected, host, print, Estimate(file) if options.gpu else None)
+    if fitted.offloaded_layers == 0:
+        print("No layer is on a GPU. On the CPU alone, speeds are predicted only for the native engine.")
+        return {}
+    machine = described or this_machine(settings)
+    gpus = [options.gpu] if options.gpu else [measured_gpu(device) for device in fitted.layout.devices]
+    print(f"Machine: {machine.description}.", *gpus, sep="\n")
+    comparison, lengths = Comparison(file, config, fitted, machine, gpus), (options.prompt_tokens, options.new_tokens)
+    _check_room(*lengths, comparison.context_tokens, comparison.trained_tokens, config)
+    advice = [comparison.advise(users, *lengths) for users in options.users]
+    title = "A rough prediction with the GPU and with -ngl 0, for users who arrive at once with {:,} prompt tokens"
+    _print_table(f"{title} and get {{:,}} new ones:".format(*lengths), HEADING, [each.row() for each in advice])
+    return {"machine": machine.description, "workers": len(machine.seats), "gpu": [each.as_json() for each in advice]}
 
 
 def _check_room(prompt_tokens: int, new_tokens: int, context_tokens: int, trained_tokens: int, config: Config) -> None:

@@ -137,3 +137,11 @@ def test_another_machine_is_planned_only_for_the_native_engine(tiny_model, tmp_p
 def test_a_machines_file_may_have_a_byte_order_mark(tmp_path, encoding):
     (path := tmp_path / "mine.toml").write_text((SHIPPED / "genoa-48-nps1.toml").read_text(), encoding, newline="\r\n")
     assert described_machine(str(path), NativeSettings()) == described_machine("genoa-48-nps1", NativeSettings())
+
+
+def test_a_described_gpu_gets_a_layout_and_a_verdict(tiny_model):
+    done = plan("-m", tiny_model, "--machine", "genoa-48-nps1", "--gpu", "8,1,0.01", "--users", "1,10", "--json")
+    assert "GPU: layers 0-1 and the output head;" in done.stderr and "slows it" in done.stderr
+    assert [(row["users"], row["verdict"]) for row in json.loads(done.stdout)["gpu"]] == [
+        (n, "slows it") for n in (1, 10)
+    ]
