@@ -85,12 +85,13 @@ def _start(link: Link, lifeline: Lifeline) -> Engine:
     if config.warmup:
         # On an engine of its own: the first pass is slow, and must not count as the cost of a step.
         _warm_up(Engine(backend.runner, backend.sampler, settings))
-    spare_bytes = read_host().available_bytes - _cache_bytes(backend.runner) - backend.draft_cache_bytes
+    cache_bytes = _cache_bytes(backend.runner) + backend.draft_cache_bytes
+    spare_bytes = read_host().available_bytes - cache_bytes
     settings = replace(settings, scored_rows=scored_rows(spare_bytes, backend.vocabulary_size))
     engine = Engine(backend.runner, backend.sampler, settings)
     gc.freeze()  # or each full collection would walk the libraries' objects in mid-step
     drafts, slots = backend.draft_types, settings.running_slots
-    link.send(Ready(settings.context_tokens, engine.load, backend.description, drafts, slots, spare_bytes))
+    link.send(Ready(settings.context_tokens, engine.load, backend.description, drafts, slots, spare_bytes, cache_bytes))
     return engine
 
 

@@ -24,6 +24,7 @@ class Ready(NamedTuple):
     draft_types: tuple[str, ...]  # those in use, as --spec-type names them
     slots: int  # that can run at once
     spare_bytes: int  # of memory, once the KV pool is full
+    cache_bytes: int  # what the KV pool, windows and states will take as they fill
 
 
 def frame(message: object) -> bytes:
