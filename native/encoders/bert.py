@@ -9,6 +9,7 @@ from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.files.keys import Keys, Unsupported
 from manyslot.native.kernels.matmul.encode import RUN_VALUES
 from manyslot.native.kernels.matmul.formats import FORMATS
+from manyslot.slots.request import Pooling
 
 Shapes = dict[str, tuple[int, ...]]
 DENSE, CLASSIFIER = "cls", "cls.output"
@@ -46,8 +47,8 @@ class Bert:
             shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
         return shapes
 
-    def forward(self, g: EncoderGraph) -> Rows:
-        """Returns every token's last hidden state."""
+    def forward(self, g: EncoderGraph, pooling: Pooling) -> Rows:
+        """Returns the last hidden states, pooled."""
         stack, vector = g.weights.stack, g.weights.vector
 
         def norm(addends: Floats, name: str) -> None:
@@ -56,15 +57,18 @@ class Bert:
         x = g.embed(*stack("token_embd.weight"))
         places = vector("token_types.weight").reshape(-1, 1, self.width)[:2] + vector("position_embd.weight")
         norm(places.reshape(-1, self.width), "token_embd_norm")
-        for layer in (f"blk.{number}" for number in range(self.layers)):
+        for number in range(self.layers):
+            layer = f"blk.{number}"
             qkv = g.project("qkv", x, stack(*(f"{layer}.attn_{part}.weight" for part in "qkv")))
             mixed = g.attend(qkv, self.heads, vector(f"{layer}.attn_q.bias"), vector(f"{layer}.attn_v.bias"))
+            if number == self.layers - 1 and pooling in (Pooling.CLS, Pooling.LAST):
+                x, mixed = g.pool("pooled", x), g.pool("pooled mixed", mixed)  # no later step reads the other tokens
             g.add_product(x, mixed, *stack(f"{layer}.attn_output.weight"))
             norm(vector(f"{layer}.attn_output.bias"), f"{layer}.attn_output_norm")
             (up,), (down,) = stack(f"{layer}.ffn_up.weight"), stack(f"{layer}.ffn_down.weight")
             g.add_feed_forward(x, up, vector(f"{layer}.ffn_up.bias"), down)
             norm(vector(f"{layer}.ffn_down.bias"), f"{layer}.layer_output_norm")
-        return x
+        return g.pool("pooled", x) if pooling is Pooling.MEAN else x
 
     def classify(self, g: EncoderGraph, pooled: Rows) -> tuple[Rows, np.float32]:
         """Returns the rows whose first column is the score, and the bias that it still lacks."""

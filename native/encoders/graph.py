@@ -130,8 +130,8 @@ class EncoderGraph:
         self._run(Label.ATTENTION, AttendBothWays(width // heads, stride), arguments, count, heads)
         return mixed
 
-    def pool(self, x: Rows) -> Rows:
-        pooled = self.rows("pooled", x.width, self._inputs.input_count)
+    def pool(self, name: str, x: Rows) -> Rows:
+        pooled = self.rows(name, x.width, self._inputs.input_count)
         arguments = MeanArguments(*x.place, x.width, self._inputs.pooled_bounds.ctypes.data, pooled.place[0])
         self._run(Label.OTHER, MeanOfRows(), arguments, pooled.counted.rows)
         return pooled

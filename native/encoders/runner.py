@@ -44,9 +44,7 @@ class NativeEncoder:
         self.pass_tokens = 2 * CHUNK_TOKENS * self.workers.count
         self._inputs = PassInputs(max(self.pass_tokens, model.positions))
         self._graph = g = EncoderGraph(self.library, Weights(file, self.library, self.workers), self._inputs)
-        outputs, self._bias = model.forward(g), np.float32(0)
-        if readout.pooling is not Pooling.NONE:
-            outputs = g.pool(outputs)
+        outputs, self._bias = model.forward(g, readout.pooling), np.float32(0)
         if readout.ranks:
             outputs, self._bias = model.classify(g, outputs)
         self._outputs = outputs.floats[:, :1] if readout.ranks else outputs.floats
