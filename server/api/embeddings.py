@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from starlette.requests import Request as HttpRequest
 from manyslot.server.api.options import read_cache_salt
 from manyslot.server.api.prompts import read_prompts
 from manyslot.server.api.service import Service, service_of
-from manyslot.server.errors import CONTEXT_EXCEEDED, ApiError, switched_off
+from manyslot.server.errors import CONTEXT_EXCEEDED, ApiError, field_error, switched_off
 from manyslot.server.generation.options import Options, Prompt
 from manyslot.server.generation.updates import Result
 from manyslot.server.http.fields import Fields
@@ -57,22 +57,35 @@ def most_inputs(service: Service) -> int:
 
 
 async def _read_inputs(body: Fields, service: Service) -> Sequence[Sequence[int]]:
-    name = body.first("input", "content")
-    if (given := body.raw(name)) == "":
-        raise body.error(name, "must not be empty.")
-    is_list = isinstance(given, list) and int not in map(type, given)
-    if is_list and "" in given:
-        raise body.error(f"{name}[{given.index('')}]", "must not be empty.")
+    name, is_encoder = body.first("input", "content"), service.model.is_encoder
+    is_list = isinstance(given := body.required(name), list) and int not in map(type, given)
+    names = [f"{name}[{index}]" for index in range(min(len(given), most_inputs(service)))] if is_list else [name]
+    if is_list and len(names) < len(given):
+        raise body.error(name, f"holds {len(given):,} inputs, and the most is {len(names):,}. Send fewer at a time.")
+    given = list(map(_joined_parts, given if is_list else [given], names))
+    if "" in given and not is_encoder:  # an encoder still has its [CLS] and [SEP] to read
+        raise body.error(names[given.index("")], "must not be empty.")
+    # A generating model's prompts are cut at their start, on this route too.
+    limit = InputLimit.read(body, service, "left" if "truncate_prompt_tokens" in body and not is_encoder else "right")
+    body.values = {**body.values, name: given if is_list else given[0], "truncate_prompt_tokens": None}
     del given
-    if not service.model.is_encoder:
-        return await read_prompts(body, name, service, most=most_inputs(service))
-    limit = InputLimit.read(body, service)
-    body.values = body.without("truncate_prompt_tokens").values  # which would cut [CLS] or [SEP] off
     inputs = await read_prompts(body, name, service, most=most_inputs(service))
+    if not (is_encoder or limit.cut_side):
+        return inputs  # admission refuses a long one, as it does any prompt
     start, end = service.vocabulary.added_tokens
-    return [
-        limit.fitted(tokens, f"{name}[{index}]" if is_list else name, start, end) for index, tokens in enumerate(inputs)
-    ]
+    return [limit.fitted(tokens, each, start, end) for tokens, each in zip(inputs, names, strict=True)]
+
+
+def _joined_parts(item: Any, name: str) -> Any:
+    """As in llama-server, an input may be written like a chat message's content."""
+    if not (isinstance(item, dict) and "content" in item):
+        return item
+    texts = []
+    for index, part in enumerate(Fields(item, f"{name}.").array("content", [])):
+        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+            raise field_error(f"{name}.content[{index}]", 'must have a "text": this server takes text only.')
+        texts.append(part["text"])
+    return "".join(texts)
 
 
 class InputLimit(NamedTuple):
@@ -83,11 +96,11 @@ class InputLimit(NamedTuple):
     may_be_raised: bool
 
     @classmethod
-    def read(cls, body: Fields, service: Service) -> "InputLimit":
+    def read(cls, body: Fields, service: Service, side: str = "right") -> "InputLimit":
         """Reads TEI's `truncate`, and vLLM's `truncate_prompt_tokens` and `truncation_side`."""
         most = service.context_tokens - (not service.model.is_encoder)
         asked = body.integer("truncate_prompt_tokens", None, -1, 2**63)
-        if (side := body.string("truncation_side", "right")) not in ("left", "right"):
+        if (side := body.string("truncation_side", side)) not in ("left", "right"):
             raise body.error("truncation_side", f"must be 'left' or 'right', but is '{side}'.")
         cuts = body.boolean("truncate", False) or asked is not None
         tokens = most if asked is None or asked < 0 else min(asked, most)

@@ -69,7 +69,7 @@ async def rerank(http: Request) -> Response:
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return entries if for_tei else {"model": model_name, "object": "list", "usage": usage, "results": entries}
 
-    return await service.reply(body.size_bytes, reply)
+    return await service.reply(body.size_bytes + sum(rows_of(result).size for result in results), reply)
 
 
 def _read_documents(body: Fields, name: str, most: int) -> list[str]:

@@ -102,6 +102,13 @@ def test_openais_client_gets_base64_and_fewer_dimensions(embedder):
             client.embeddings.create(model="any", input="a", dimensions=dimensions)
 
 
+def test_an_empty_text_and_a_list_of_parts_are_inputs_as_in_llama_server(embedder):
+    parts = {"content": [{"type": "text", "text": "Cats "}, {"type": "text", "text": "purr."}]}
+    assert np.array_equal(vectors(embedder, ["", parts]), vectors(embedder, [[101, 102], "Cats purr."]))
+    status, message = refusal(post(embedder, "/v1/embeddings", input=["a", {"content": [{"type": "image_url"}]}]))
+    assert status == 400 and "'input[1].content[0]'" in message and "text only" in message
+
+
 def test_an_input_over_the_makers_limit_is_named_or_cut(embedder):
     """The checkpoint's max_seq_length is 256, with [CLS] and [SEP]."""
     fitting, long = "start " + "word " * 253, "start " + "word " * 253 + "end"
@@ -192,6 +199,11 @@ def test_other_families_embed_as_llama_cpp_does(tmp_path, kind, engine):
         assert httpx.get(f"{server.url}/props", trust_env=False).json()["engine"]["name"] == engine
         assert cosines(vectors(server, inputs), llama_cpp_embeddings(path, inputs)).min() > 0.9999
         assert len(vectors(server, [[5]] * 300)) == 300
+        status, message = refusal(post(server, "/v1/embeddings", input=["1", "1 " * 400]))
+        assert status == 400 and ("Input 1:" if kind.startswith("qwen3") else "'input[1]'") in message
+        tokens = post(server, "/tokenize", content="1 " * 400, add_special=True).json()["tokens"]
+        kept = tokens[: POSITIONS - 1 - kind.startswith("qwen3")] + tokens[-1:]  # the end token stays
+        assert cosines(vectors(server, "1 " * 400, truncate=True), vectors(server, kept)) > 0.99999
 
 
 @pytest.mark.slow
