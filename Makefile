@@ -11,19 +11,20 @@ MODEL_FLAGS := -m --model --model=% -hf -hfr --hf-repo --hf-repo=%
 NAMES_A_MODEL = $(filter $(MODEL_FLAGS),$(ARGS))$(LLAMA_ARG_MODEL)$(LLAMA_ARG_HF_REPO)
 
 .PHONY: help install install-dev run test lint format test-slow test-install test-converter test-arm test-numa differential
-.PHONY: test-amx test-agents test-lm-eval test-systemd test-container test-templates test-router test-rpc test-gpu fuzz soak
+.PHONY: test-amx test-agents test-lm-eval test-page test-systemd test-container test-templates test-router test-rpc test-gpu fuzz soak
 .PHONY: test-long-contexts
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
 
-install: ## Set up .venv
+install: ## Set up .venv, with the whole of llama.cpp
 	@$(PYTHON) -m scripts.install
 
 install-dev: ## Set up .venv with the tools for tests, lint and plots
 	@$(PYTHON) -m scripts.install dev
 
-run: install ## Serve a model; ARGS="..." passes flags, and GPU=cuda, rocm or vulkan builds that back end
+run: ## Serve a model; ARGS="..." passes flags, and GPU=cuda, rocm or vulkan builds that back end
+	@$(PYTHON) -m scripts.install --core
 	@exec $(BIN)/manyslot $(if $(NAMES_A_MODEL),,-hf $(DEFAULT_MODEL)) $(ARGS)
 
 test: install-dev ## Run the tests, two files at a time; ARGS="..." goes to pytest
@@ -49,7 +50,7 @@ soak: install ## Load a tiny model's server for 30 minutes with 200 unruly clien
 	@folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && $(BIN)/manyslot bench model tiny "$$folder/tiny.gguf" && \
 		$(BIN)/manyslot bench soak -m "$$folder/tiny.gguf" $(ARGS)
 
-test-install: install-dev ## Install the wheel and the last commit into new venvs, and serve from them
+test-install: install-dev ## Serve from the wheel, the last commit and a new clone; LLAMA_CPP_SOURCE adds its vocabularies
 	@$(BIN)/pytest -m slow tests/packaging $(ARGS)
 
 test-converter: install-dev ## Compare with llama.cpp's converter; needs LLAMA_CONVERTER and LLAMA_CONVERTER_PYTHON
@@ -69,6 +70,9 @@ test-arm: install-dev ## Run the kernel tests on emulated Arm CPUs; needs qemu-u
 
 test-amx: install-dev ## Run the AMX kernels written out, and on an emulated Xeon; needs binutils and mmdebstrap
 	@PYTHON=$(BIN)/python bash scripts/test_amx.sh $(ARGS)
+
+test-page: install-dev ## Run all of the page's tests; needs Chromium
+	@$(BIN)/pytest -m '' tests/server/page $(ARGS)
 
 test-systemd: install-dev ## Check the unit and the notify protocol; needs systemd-analyze
 	@$(BIN)/pytest -m '' tests/deploy/test_systemd.py $(ARGS)

@@ -3,18 +3,22 @@
 import errno
 import functools
 import io
+import json
 import logging
 import os
 import signal
+import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from manyslot import __version__
 from manyslot.native.errors import StartupError
 from manyslot.native.host.heap import unmap_large_buffers
 from manyslot.native.host.topology import Host, read_host
+from manyslot.native.tokeniser.llama_library import NEEDS_ENGINE
 from manyslot.server.flags.config import Config
 from manyslot.server.flags.manual import help_text
 from manyslot.server.flags.parser import CommandLine, parse
@@ -34,6 +38,7 @@ log = logging.getLogger("manyslot.server")
 def main(argv: Sequence[str] | None = None, backend: str = DEFAULT_BACKEND) -> NoReturn:
     """`backend` names what the engine's process runs, as model/backend.py describes."""
     arguments = list(sys.argv[1:] if argv is None else argv)
+    environment, cpus = dict(os.environ), os.sched_getaffinity(0)
     _prepare_standard_streams()
     unwrap_plain_variables(os.environ)
     host, unset_variables = read_host(), unset_openmp_placement()
@@ -58,6 +63,9 @@ def main(argv: Sequence[str] | None = None, backend: str = DEFAULT_BACKEND) -> N
                 _serve(command_line, host, unset_variables, backend, cleanup)
         except StartupError as error:
             cleanup.close()  # the engine's last lines come first
+            if str(error).endswith(NEEDS_ENGINE) and (checkout := _checkout_with_only_the_core()):
+                print(f"{error}\nRunning that now. The server then starts again.", file=sys.stderr)
+                _install_and_start_again(checkout, environment, cpus)
             with suppress(OSError):
                 print("manyslot: error:", " ".join(str(error).splitlines()), file=sys.stderr)
             _exit(1, cleanup)
@@ -92,6 +100,28 @@ def _exit(status: int, cleanup: ExitStack) -> NoReturn:
     cleanup.close()
     write_last_lines()
     os._exit(status)  # a plain exit would wait for a thread that still downloads or tokenises
+
+
+def _checkout_with_only_the_core() -> Path | None:
+    """Finds the checkout whose `make run` set up this venv, if we may change it."""
+    receipt = Path(sys.prefix, "manyslot-receipt.json")
+    is_ours = os.access(receipt, os.R_OK | os.W_OK) and "-core-" in json.loads(receipt.read_bytes())["llama"]
+    return Path(sys.prefix).parent if is_ours else None
+
+
+def _install_and_start_again(checkout: Path, environment: Mapping[str, str], cpus: set[int]) -> NoReturn:
+    """`environment` and `cpus` are those that this process began with."""
+    write_last_lines()
+    with suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+    command = [sys.executable, "-m", "scripts.install"]
+    installer = subprocess.Popen(command, cwd=checkout, env=environment, stdout=sys.stderr.fileno(), process_group=0)
+    for number in (*STOP_SIGNALS, signal.SIGHUP):  # the compilers must end with us
+        signal.signal(number, lambda *_: os.killpg(installer.pid, signal.SIGINT))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+    if status := installer.wait():
+        os._exit(status)
+    os.execve(sys.executable, sys.orig_argv, environment)
 
 
 def _print_facts(config: Config) -> None:

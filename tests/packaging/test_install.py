@@ -94,7 +94,6 @@ def test_a_kept_wheel_belongs_to_one_cpu_and_one_set_of_flags(tmp_path, monkeypa
 
 def test_a_failed_compile_shows_its_progress_and_its_cause_and_keeps_no_wheel(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("MANYSLOT_CACHE", str(tmp_path))
-    monkeypatch.setenv("CXX", "sh")
     python = tmp_path / "python"
     python.write_text(
         "#!/bin/sh\necho '  [43/86] /usr/bin/g++ -c x.cpp'; echo '[ 70%] Building'; echo no memory; exit 1"
@@ -128,17 +127,36 @@ def test_make_run_serves_the_default_model_unless_another_is_named(flags, defaul
     assert flags in printed
 
 
-def test_set_up_shows_pips_progress_starts_afresh_if_interrupted_and_then_does_nothing(tmp_path, monkeypatch):
-    python, commands, interruptions = tmp_path / "python", [], [KeyboardInterrupt()]
+@pytest.fixture
+def commands(tmp_path, monkeypatch):
+    """Lists what set-up runs, in place of running it."""
+    python, commands = tmp_path / "python", []
     python.touch()
+    monkeypatch.setenv("MANYSLOT_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", "sh")
+    for name in ("MANYSLOT_GPU", "CMAKE_ARGS", "GGML_BACKEND_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(install, "run", lambda *command: commands.append(command))
+    monkeypatch.setattr(install, "compile_packages", lambda: commands.append(("compileall",)))
+    monkeypatch.setattr(install, "kept_wheel", lambda _, core: "core.whl" if core else "whole.whl")
+    monkeypatch.setattr(install, "PYTHON", python)
+    monkeypatch.setattr(install, "RECEIPT", tmp_path / "receipt")
+    return commands
+
+
+def installed_wheels(commands):
+    return [command[-1] for command in commands if "--force-reinstall" in command]
+
+
+def test_set_up_shows_pips_progress_starts_afresh_if_interrupted_and_then_does_nothing(commands, monkeypatch):
+    interruptions = [KeyboardInterrupt()]
 
     def run(*command):
         commands.append(command)
         if "--editable" in command and interruptions:
             raise interruptions.pop()
 
-    for name, value in {"run": run, "kept_wheel": str, "PYTHON": python, "RECEIPT": tmp_path / "receipt"}.items():
-        monkeypatch.setattr(install, name, value)
+    monkeypatch.setattr(install, "run", run)
     with pytest.raises(KeyboardInterrupt):
         install.install({"dev"})
     first = commands.copy()
@@ -146,3 +164,31 @@ def test_set_up_shows_pips_progress_starts_afresh_if_interrupted_and_then_does_n
     install.install({"dev"})
     install.install(set())
     assert commands == first * 2
+
+
+def test_the_core_serves_until_the_whole_is_asked_for_and_never_replaces_it(commands):
+    for core in (True, True, False, True):
+        install.install(set(), core=core)
+    assert installed_wheels(commands) == ["core.whl", "whole.whl"]
+    assert commands[-1] == ("compileall",)
+    assert not any(llama_wheel.pinned_requirement() in command for command in commands)  # pip would build it all
+
+
+@pytest.mark.parametrize("cause", ["a kept wheel", "MANYSLOT_GPU", "CMAKE_ARGS"])
+def test_make_run_takes_the_whole_if_it_is_at_hand_or_configured(commands, monkeypatch, cause):
+    if cause == "a kept wheel":
+        llama_wheel.wheel_folder().mkdir(parents=True)
+        (llama_wheel.wheel_folder() / "whole.whl").touch()
+    else:
+        monkeypatch.setenv(cause, "cuda")
+        monkeypatch.setitem(llama_wheel.GPU_COMPILERS, "cuda", "sh")
+    install.install(set(), core=True)
+    assert installed_wheels(commands) == ["whole.whl"]
+
+
+@pytest.mark.parametrize(("name", "message"), [("CXX", "needs a C.. compiler"), ("MANYSLOT_GPU", "not a back end")])
+def test_a_missing_compiler_is_reported_before_anything_is_installed(commands, monkeypatch, name, message):
+    monkeypatch.setenv(name, "missing")
+    with pytest.raises(SystemExit, match=message):
+        install.install(set(), core=True)
+    assert not commands
