@@ -93,6 +93,8 @@ def find_devices(rpc_servers: Sequence[str] = ()) -> list[Device]:
     """Lists all that --device may name, remote ones first."""
     if rpc_servers:
         require_engine("--rpc offloads layers")
+    if os.environ.get("GGML_BACKEND_PATH"):
+        require_engine("GGML_BACKEND_PATH names a back end")
     if not has_engine():
         return []
     start_back_ends()
