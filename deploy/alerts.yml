@@ -26,7 +26,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "A tenth of the requests of {{ $labels.key }} wait {{ $value | humanizeDuration }} or more for a slot on {{ $labels.instance }}."
+          summary: "A tenth of the requests of {{ $labels.key }} wait over 10 s for a slot on {{ $labels.instance }}."
 
       - alert: ManyslotPoolTooSmall
         expr: rate(vllm:num_preemptions_total{job="manyslot"}[5m]) > 0.1

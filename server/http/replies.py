@@ -81,8 +81,10 @@ class Replies:
             "status": status,
             "elapsed_ms": round(1000 * (time.monotonic() - context.arrived_at), 1),
         }
-        if context.generation:
-            fields |= context.generation.summary()
+        if generation := context.generation:
+            fields |= generation.summary()
+            if generation.choices[0].options.pooling is not None:  # to the engine, it met its limit of no tokens
+                fields["finish"] = "done"
         if error:
             fields |= {"finish": None, "error": hidden_in(error.reason), "error_status": error.status}
         return fields

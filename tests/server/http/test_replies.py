@@ -25,7 +25,7 @@ def server(tiny_model, tmp_path_factory, slot_folder):
     keys = tmp_path_factory.mktemp("keys") / "keys"
     keys.write_text(f"{ALICE} name=alice\n{BOB} name=bob\n{UNNAMED}\n{ALSO_UNNAMED}\n")
     flags = ("--api-key-file", keys, "--log-jsonl", "--metrics", "--slot-save-path", slot_folder, "-np", 1, "-v")
-    with parrot_server(tiny_model, *flags, "-c", 1024) as running:
+    with parrot_server(tiny_model, *flags, "-c", 1024, "--embeddings", "--pooling", "last") as running:
         running.http.headers["x-api-key"] = ALICE
         yield running
         assert "secret" not in running.log() + running.http.get("/metrics").text
@@ -69,6 +69,11 @@ def test_a_requests_line_agrees_with_its_reply(server):
     assert re.fullmatch(
         rf"POST /completion 200 .* ended by limit; id={entry['id']} key=bob peer=127.0.0.1", entry["msg"]
     )
+
+
+def test_an_embedding_is_not_logged_as_cut_short(server):
+    entry = entry_of(server, post(server, BOB, "/embedding", content=[PROMPT, PROMPT[:5]]))
+    assert (entry["prompt_tokens"], entry["generated_tokens"], entry["finish"]) == (105, 0, "done")
 
 
 def test_openais_client_gets_its_own_id_back(server):
