@@ -128,12 +128,14 @@ class Planner:
 
     def record(self, batch: Batch, seconds: float) -> None:
         """Learns what each kind of work costs. No step has both drafts and prefill."""
+        work = batch.work()
         if not batch.drafted_tokens:
-            self._costs.record(batch.work(), seconds)
+            self._costs.record(work, seconds)
         if self._speculator and not batch.prefilling:
             self._speculator.budget.record(len(batch.plan), batch.drafted_tokens, seconds)
         if self._floor and batch.decoding and not batch.leaves_streams_out:
-            self._floor.record_decoding(len(batch.decoding), batch.decode_seconds if batch.prefilling else seconds)
+            decode_seconds = batch.decode_seconds if batch.prefilling else seconds
+            self._floor.record_decoding(len(batch.decoding), work.decode_depth, decode_seconds)
         if self._floor and (batch.decoding or batch.leaves_streams_out):
             self._floor.record_step(
                 seconds, decoded_all=not batch.leaves_streams_out, had_prompts=bool(batch.prefilling)

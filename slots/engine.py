@@ -192,8 +192,8 @@ class Engine:
     def _has_room(self) -> bool:
         if not self._floor or not self._queue.waiting:
             return True
-        streams = sum(slot.final_length > len(slot.request.tokens) + 1 for slot in self._slots.values())
-        return streams < self._floor.most_streams
+        streams = (slot for slot in self._slots.values() if slot.final_length > len(slot.request.tokens) + 1)
+        return self._floor.has_room_beside([len(slot.tokens) for slot in streams])
 
     def _move(self, slot: Slot, number: int) -> None:
         slot.number, self._slots[slot.request.id] = number, slot
