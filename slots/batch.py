@@ -16,6 +16,7 @@ from manyslot.slots.speed_floor import SpeedFloor
 
 _SHORT_PROMPT_TOKENS = 128  # for a longer one, a step shared with a crowd is no long wait
 _MOST_BYSTANDERS = 32
+_ONE_ROW = Span(0, 0, (), (), logit_rows=1)[4:]  # the fields after `pages`
 
 
 @dataclass(slots=True)
@@ -37,7 +38,7 @@ class Batch:
     @property
     def is_suspect(self) -> bool:
         """One of its slots is computing again what a failed batch has lost."""
-        return any(slot.computed < slot.runs_alone_until for slot in self.prefilling)
+        return bool(self.prefilling) and any(slot.computed < slot.runs_alone_until for slot in self.prefilling)
 
     @property
     def chunks(self) -> list[Span]:
@@ -45,9 +46,11 @@ class Batch:
 
     @property
     def prefill_tokens(self) -> int:
-        return sum([len(chunk.tokens) for chunk in self.chunks])
+        return sum([len(chunk.tokens) for chunk in self.chunks]) if self.prefilling else 0
 
     def work(self) -> StepWork:
+        if not self.prefilling:
+            return StepWork(1, len(self.plan), sum([span.first_position for span in self.plan]))
         return StepWork(
             decode_tokens=len(self.decoding),
             decode_depth=sum([span.first_position for span in self.plan[: len(self.decoding)]]),
@@ -75,7 +78,8 @@ class Batch:
 
 
 def _decoding(streams: list[Slot]) -> Batch:
-    return Batch(streams, [], [Span(slot.sequence, slot.computed, slot.tokens[-1:], slot.pages, 1) for slot in streams])
+    heads = [(slot.sequence, slot.computed, slot.tokens[-1:], slot.pages) for slot in streams]
+    return Batch(streams, [], [tuple.__new__(Span, head + _ONE_ROW) for head in heads])  # twice as fast as `Span(...)`
 
 
 class StepLimits(NamedTuple):

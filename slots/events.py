@@ -5,9 +5,10 @@ Times are `time.monotonic()`, which both processes share.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,6 +85,10 @@ class Token(NamedTuple):
     finish: Finish | None = None  # set on the last token, whose `Finished` follows in the same report
     drafted_tokens: int = 0  # that its step checked; set on the step's first token
     was_drafted: bool = False
+
+
+# Takes all the fields as one tuple. `Token(...)` and `Token._make` run Python code, which doubles their time.
+token_of: Callable[[tuple[Any, ...]], Token] = partial(tuple.__new__, Token)
 
 
 class Embedded(NamedTuple):

@@ -15,7 +15,7 @@ def fair_order(slots: list[Slot]) -> list[Slot]:
 
     Each client's own prompts keep their order, and flex comes last.
     """
-    if len({slot.shares[1] for slot in slots}) < 2:
+    if not slots or len({slot.shares[1] for slot in slots}) < 2:
         return slots
     for level in (1, 2):  # users, then keys
         counts: dict[Share, float] = {}

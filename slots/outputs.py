@@ -17,8 +17,8 @@ from manyslot.slots.events import (
     Finished,
     Progress,
     Scored,
-    Token,
     failure,
+    token_of,
 )
 from manyslot.slots.runner import Drawn, Outputs, Sampler, Scorer, Span
 from manyslot.slots.scheduler import Scheduler
@@ -39,9 +39,9 @@ class OutputProcessor:
         if batch.drafted_tokens:
             self._verify_drafts(batch, outputs.logits)
         else:
-            for slot in batch.decoding:
-                self._scheduler.advance_decode(slot)
-            for first_row, slots in self._take_chunks(batch, outputs).items():
+            self._scheduler.advance_decodes(batch.decoding)
+            runs = self._take_chunks(batch, outputs) if batch.prefilling else {0: batch.decoding}
+            for first_row, slots in runs.items():
                 draws, now = self._draw(slots, outputs.logits[first_row : first_row + len(slots)]), self._clock()
                 for slot, drawn in zip(slots, draws, strict=True):
                     self._take_token(slot, drawn, now)
@@ -105,7 +105,7 @@ class OutputProcessor:
             going_on, offset, now = [], offset + 1, self._clock()
             for (slot, span, first), drawn in zip(checked, draws, strict=True):
                 is_right = isinstance(drawn, Drawn) and drawn.token in span.tokens[offset : offset + 1]
-                self._scheduler.advance_decode(slot)
+                self._scheduler.advance_decodes((slot,))
                 if not self._take_token(slot, drawn, now, len(span.tokens) - 1 if offset == 1 else 0, is_right):
                     continue
                 if is_right and self._sampler.is_ready(slot.request.id):
@@ -136,7 +136,7 @@ class OutputProcessor:
             finish = Finish.STOP_TOKEN
         elif len(slot.tokens) >= slot.final_length:
             finish = Finish.CONTEXT_FULL if len(slot.tokens) >= self._context_tokens else Finish.TOKEN_LIMIT
-        self._events.append(Token(request.id, token, now, probabilities, finish, drafted_tokens, was_drafted))
+        self._events.append(token_of((request.id, token, now, probabilities, finish, drafted_tokens, was_drafted)))
         if finish:
             self._endings.append(Finished(request.id, finish, now))
         return finish is None

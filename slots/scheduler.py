@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import count
 from operator import attrgetter
 
@@ -231,13 +231,14 @@ class Scheduler:
         if self.snapshots:
             self.snapshots.advance(slot.holdings, slot.computed)
 
-    def advance_decode(self, slot: Slot) -> None:
-        slot.computed += 1
-        if not slot.computed % PAGE_TOKENS:
-            slot.charge()  # by the page, which costs a step next to nothing
-            self.publish_full_pages(slot)
-        if self.snapshots and slot.computed % PAGE_TOKENS in (0, REWRITTEN_TOKENS):
-            self.snapshots.advance(slot.holdings, slot.computed)
+    def advance_decodes(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            slot.computed += 1
+            if not (in_page := slot.computed % PAGE_TOKENS):
+                slot.charge()  # by the page, which costs a step next to nothing
+                self.publish_full_pages(slot)
+            if self.snapshots and in_page in (0, REWRITTEN_TOKENS):
+                self.snapshots.advance(slot.holdings, slot.computed)
 
     def advance_stored(self, slot: Slot, has_window_page: bool) -> None:
         """Follows a page that was read from a slot file."""

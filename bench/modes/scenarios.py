@@ -1,19 +1,20 @@
-"""Eight situations in which LLM servers are known to fail, for any server that takes llama-server's flags."""
+"""Nine situations in which LLM servers are known to fail, for any server that takes llama-server's flags."""
 
 import asyncio
+import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 from typing import Any, Final, NamedTuple
 
 import uvloop
 
-from manyslot.bench.load.client import Endpoint, Exchange, completion
+from manyslot.bench.load.client import Endpoint, Exchange, completion, post
 from manyslot.bench.load.drift import repeats, speed_ratio, steady_seconds
 from manyslot.bench.load.measures import measure
 from manyslot.bench.load.memory import MIB
-from manyslot.bench.load.replies import Reply, read_reply, send_all
+from manyslot.bench.load.replies import Reply, Response, read_reply, send_all
 from manyslot.bench.load.servers import Program
 from manyslot.bench.load.workload import Prompts, Workload, warm_up
 from manyslot.slots.runner import PAGE_TOKENS
@@ -24,6 +25,7 @@ UNCACHED: Final = {"cache_prompt": False}
 TOLERANCE = 0.05
 TIMED_SECONDS, FEWEST_REPEATS, MOST_REPEATS = 22.0, 3, 40
 TURN_TOKENS, ANSWER_TOKENS = 100, 48  # an answer longer than a page shows whether generated tokens are cached
+BATCH_PROMPTS, BATCH_PROMPT, CHATS, CHAT = 1000, Workload(24, 8), 5, Workload(32, 16)
 
 
 class Outcome(NamedTuple):
@@ -254,9 +256,56 @@ def long_prompt(program: Program, prompts: Prompts) -> Outcome:
     )
 
 
+def _batch_beside_chats(
+    endpoint: Endpoint, prompts: Prompts, chat_delays_seconds: Sequence[float] = ()
+) -> tuple[float, list[Reply]]:
+    """Returns the time until the last answer, and the chats' replies."""
+    texts = [prompts.take(BATCH_PROMPT.prompt_tokens) for _ in range(BATCH_PROMPTS)]
+    fields = {"n_predict": BATCH_PROMPT.new_tokens, "ignore_eos": True, "response_fields": ["tokens_predicted"]}
+    batch = post(replace(endpoint, api_key="batch"), endpoint.path, {"prompt": texts, **fields})
+    chats = [completion(endpoint, prompts.take(CHAT.prompt_tokens), CHAT.new_tokens) for _ in chat_delays_seconds]
+
+    async def interleave() -> None:
+        await asyncio.gather(batch.run(), *map(Exchange.run, chats, chat_delays_seconds))
+
+    uvloop.run(interleave())
+    if (response := Response(batch)).failure:
+        raise Refused(response.failure)
+    if [result["tokens_predicted"] for result in json.loads(response.body)] != [BATCH_PROMPT.new_tokens] * len(texts):
+        raise Refused("the batch's answers are not all whole")
+    replies = _required([read_reply(chat, CHAT.new_tokens) for chat in chats])
+    return max(exchange.received[-1][0] for exchange in (batch, *chats)) - batch.sent_at, replies
+
+
+def fair_shares(program: Program, prompts: Prompts) -> Outcome:
+    """One key sends 1,000 prompts. Meanwhile, another sends five short chats."""
+    more_work = 1 + CHATS * CHAT.sequence_tokens / (BATCH_PROMPTS * BATCH_PROMPT.sequence_tokens)
+    waits, totals = [], []
+    with program.running("-c", "32768", "-np", "128", "--api-key", "batch,chat") as server:
+        endpoint = replace(server.endpoint, api_key="chat")
+        warm_up(endpoint, prompts)
+        alone = median(_required(CHAT.send(endpoint, 1, prompts))[0].first_token_seconds for _ in range(CHATS))
+        for _ in repeats(2 * TIMED_SECONDS, 1, 5):
+            undisturbed, _ = _batch_beside_chats(endpoint, prompts)
+            delays = [undisturbed * (1 + chat) / (CHATS + 3) for chat in range(CHATS)]
+            seconds, chats = _batch_beside_chats(endpoint, prompts, delays)
+            waits += [chat.first_token_seconds for chat in chats]
+            totals.append(more_work * undisturbed / seconds)
+    wait, total = median(waits), median(totals)
+    return Outcome(
+        wait <= 10 * alone and total >= 1 - TOLERANCE,
+        f"a chat's first token took {wait:.2f} s, {wait / alone:.1f} times its time alone (10 allowed; the slowest "
+        f"{max(waits) / alone:.1f}); total tokens/s were {total:.1%} of the batch's alone (95% needed)",
+        {"alone_seconds": alone, "chat_seconds": wait, "slowest_chat_seconds": max(waits), "total_ratio": total},
+    )
+
+
 SCENARIOS: Final[Mapping[str, Callable[[Program, Prompts], Outcome]]] = {
     play.__name__.replace("_", "-"): play
-    for play in (long_chat, taking_turns, shared_prompt, full_pool, recovery, fewer_requests, same_answers, long_prompt)
+    for play in (
+        *(long_chat, taking_turns, shared_prompt, full_pool, recovery),
+        *(fewer_requests, same_answers, long_prompt, fair_shares),
+    )
 }
 
 

@@ -16,7 +16,7 @@ from manyslot.server.generation.detokeniser import Detokeniser, Pieces
 from manyslot.server.generation.memory import Account
 from manyslot.server.generation.options import Options
 from manyslot.server.generation.scores import PromptScores
-from manyslot.server.generation.updates import NewText, PromptProgress, Result, Stop, Timings, Update
+from manyslot.server.generation.updates import NewText, PromptProgress, Result, Stop, Timings, TokenLog, Update
 from manyslot.slots.events import Finish, Progress, Started, Token
 from manyslot.slots.request import Request
 
@@ -191,7 +191,7 @@ class Choice:
         self.processed_tokens = 0
         self.preempted = False
         self._drafted_tokens = self._accepted_tokens = 0
-        self.tokens: list[Token] = []
+        self.tokens = TokenLog()
         self.embedding: NDArray[np.float32] | None = None
         self.prompt_scores: PromptScores | None = None
         self.arrived_at = self.started_at = self.first_token_at = self.last_token_at = generation.arrived_at
@@ -246,7 +246,7 @@ class Choice:
 
     def add(self, event: Token) -> Stop | None:
         """Returns a reason if the text itself ends the answer, which the engine cannot know."""
-        tokens, options, detokeniser = self.tokens, self.options, self._detokeniser
+        tokens, options, detokeniser = self.tokens.plain, self.options, self._detokeniser
         if len(tokens) == self._held_tokens:
             ahead = 1 if event.probabilities else _TOKENS_HELD_AHEAD
             self.generation.account.hold(ahead * bytes_per_token(options), "its answers so far")
@@ -255,7 +255,7 @@ class Choice:
             self.first_token_at = event.at
             self.processed_tokens = self.prompt_tokens
         self.last_token_at = event.at
-        tokens.append(event)
+        tokens.append(event[:])
         self._drafted_tokens += event.drafted_tokens
         self._accepted_tokens += event.was_drafted
         is_hidden = event.finish and event.token in options.stop_tokens and not options.keep_stop_string
@@ -272,7 +272,8 @@ class Choice:
         self._texts.append(text)
         stop = Stop.STRING if detokeniser.stop_string else Stop.LIMIT if overdue or detokeniser.dedented else None
         if self.generation.is_streamed:
-            unreported, self._reported_tokens = tokens[self._reported_tokens :], len(tokens)
+            first, self._reported_tokens = self._reported_tokens, len(tokens)
+            unreported = (event,) if first + 1 == len(tokens) else self.tokens[first:]
             self.generation.publish(NewText(self.index, text, unreported, len(tokens), last or stop is not None))
         return stop
 

@@ -1,16 +1,16 @@
 """What a dialect hears about each answer: new text, perhaps progress, then one result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.server.generation.options import Options
 from manyslot.server.generation.scores import PromptScores
-from manyslot.slots.events import Token
+from manyslot.slots.events import Token, token_of
 
 
 class Stop(StrEnum):
@@ -48,6 +48,26 @@ class Timings(NamedTuple):
 
 def ratio(amount: float, divisor: float) -> float:
     return amount / divisor if divisor else 0.0
+
+
+class TokenLog(Sequence[Token]):
+    """Keeps an answer's tokens as plain tuples. Named ones would stay in every full garbage collection's walk."""
+
+    def __init__(self) -> None:
+        self.plain: list[tuple[Any, ...]] = []
+
+    def __len__(self) -> int:
+        return len(self.plain)
+
+    def __iter__(self) -> Iterator[Token]:
+        return map(token_of, self.plain)
+
+    @overload
+    def __getitem__(self, index: int) -> Token: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Token]: ...
+    def __getitem__(self, index: int | slice) -> Token | list[Token]:
+        return list(map(token_of, self.plain[index])) if isinstance(index, slice) else token_of(self.plain[index])
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ from typing import Any
 from manyslot.native.errors import StartupError
 from manyslot.native.host.heap import trim_heap, unmap_large_buffers
 from manyslot.native.host.topology import read_host
-from manyslot.server.ipc.frames import Ready, Unframer, frame
+from manyslot.server.ipc.frames import Ready, Unframer, frame, pack
 from manyslot.server.ipc.lifeline import Lifeline
 from manyslot.server.logs import configure_logging
 from manyslot.server.model.backend import Backend, engine_settings, scored_rows
@@ -101,7 +101,7 @@ def _run(link: Link, lifeline: Lifeline) -> None:
     except StartupError as error:
         link.send(StartupError(str(error)))
         return
-    load = engine.load
+    load = None
     while True:
         while not engine.busy or link.has_message():
             lifeline.idle = True
@@ -112,7 +112,7 @@ def _run(link: Link, lifeline: Lifeline) -> None:
         report = engine.step()
         lifeline.note_step(is_waiting=not report.step.slots and engine.busy)
         if report.events or report.step.slots or report.load != load or report.preempted or report.resumed:
-            link.send(report)
+            link.send(pack(report, load))
         load = report.load
 
 

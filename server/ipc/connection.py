@@ -4,10 +4,11 @@ import asyncio
 import logging
 import pickle
 from collections.abc import Callable
+from typing import Any
 
 from manyslot.native.errors import StartupError
-from manyslot.server.ipc.frames import Ready, Unframer, frame
-from manyslot.slots.events import Report
+from manyslot.server.ipc.frames import Ready, Unframer, frame, unpack
+from manyslot.slots.events import Load, Report
 from manyslot.slots.request import Command
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ class EngineConnection(asyncio.Protocol):
         self.lost: asyncio.Future[None] = self._loop.create_future()
         self._unframer = Unframer()
         self._commands: list[Command] = []
+        self._load = Load()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._write: Callable[[bytes], None] = transport.write  # type: ignore[attr-defined]
@@ -33,9 +35,11 @@ class EngineConnection(asyncio.Protocol):
             except Exception:  # the transport would close the link, and so end every request
                 log.exception("A message from the engine met a bug in the server")
 
-    def _take(self, message: Report | Ready | StartupError) -> None:
-        if isinstance(message, Report):
-            self.on_report(message)
+    def _take(self, message: list[Any] | Ready | StartupError) -> None:
+        if isinstance(message, list):
+            report = unpack(message, self._load)
+            self._load = report.load
+            self.on_report(report)
         elif self.ready.cancelled():
             pass
         elif isinstance(message, StartupError):

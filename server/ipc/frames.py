@@ -10,13 +10,13 @@ import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, NamedTuple
 
-from manyslot.slots.events import Load
+from manyslot.slots.events import Load, Report, StepCost, Token, token_of
 
 _LENGTH_BYTES: Final = 8
 
 
 class Ready(NamedTuple):
-    """This is the engine's first message, unless that is a `StartupError`. Reports follow."""
+    """This is the engine's first message, unless that is a `StartupError`. Packed reports follow."""
 
     context_tokens: int
     load: Load
@@ -25,6 +25,19 @@ class Ready(NamedTuple):
     slots: int  # that can run at once
     spare_bytes: int  # of memory, once the KV pool is full
     cache_bytes: int  # what the KV pool, windows and states will take as they fill
+
+
+def pack(report: Report, known: Load | None) -> list[Any]:
+    """Plain tuples pickle several times faster than named ones. A load that the server knows is left out."""
+    events, load, step, preempted, resumed = report
+    plain = [event[:] if type(event) is Token else event for event in events]
+    return [plain, None if load == known else load, step[:], preempted, resumed]
+
+
+def unpack(packed: list[Any], known: Load) -> Report:
+    plain, load, step, preempted, resumed = packed
+    events = [token_of(event) if type(event) is tuple else event for event in plain]
+    return Report(events, load or known, StepCost(*step), preempted, resumed)
 
 
 def frame(message: object) -> bytes:

@@ -221,7 +221,9 @@ def speeds(clients):
     return [1 / mean(gaps(client)) for client in clients]
 
 
-@pytest.mark.parametrize(("count", "lengths"), [(100, (8, 100)), (60, (300, 100)), (16, (2500, 100)), (12, (2000, 600))])
+@pytest.mark.parametrize(
+    ("count", "lengths"), [(100, (8, 100)), (60, (300, 100)), (16, (2500, 100)), (12, (2000, 600))]
+)
 def test_a_speed_floor_queues_requests_rather_than_slow_the_streams(count, lengths):
     machine = Machine(floor_ms=10, token_ms=1.5, position_ms=0.002)
     driver = Driver.paged(65536, machine, slots=128, pass_tokens=PASS_TOKENS, min_tokens_per_second=20)

@@ -1,6 +1,7 @@
 """What ties the engine's process to the server's: messages, progress and a shared end."""
 
 import asyncio
+import pickle
 import socket
 import sys
 import time
@@ -9,9 +10,9 @@ from contextlib import suppress
 import psutil
 
 from manyslot.server.ipc.connection import EngineConnection
-from manyslot.server.ipc.frames import frame
+from manyslot.server.ipc.frames import frame, pack, unpack
 from manyslot.server.systemd import Systemd
-from manyslot.slots.events import Load, Report, StepCost
+from manyslot.slots.events import Finish, Finished, Load, Probabilities, Report, Shortage, StepCost, Token
 from tests.server import parrot
 from tests.server.talk import ROOT, joined, parrot_server, speaking_to, streaming
 from tests.support.server import running_server
@@ -26,6 +27,14 @@ def load(path, config):
     return parrot.load(path, config)
 
 
+def test_a_report_arrives_as_it_was_whether_or_not_its_load_is_known():
+    events = [Token(1, 5, 0.5), Token(2, 6, 0.5, Probabilities(-1.0, ((6, -1.0),)), Finish.STOP_TOKEN, 3, True)]
+    load = Load(1, 2, waiting_for={Shortage.SLOTS: 2})
+    report = Report([*events, Finished(2, Finish.STOP_TOKEN, 0.5)], load, StepCost(0.1, 2), (3,), (4,))
+    for known in (Load(), load):
+        assert repr(unpack(pickle.loads(pickle.dumps(pack(report, known))), known)) == repr(report)
+
+
 def test_a_message_that_meets_a_bug_costs_neither_the_link_nor_the_next_message(caplog):
     taken = []
 
@@ -33,7 +42,7 @@ def test_a_message_that_meets_a_bug_costs_neither_the_link_nor_the_next_message(
         ours, theirs = socket.socketpair()
         _, connection = await asyncio.get_running_loop().create_unix_connection(EngineConnection, sock=ours)
         connection.on_report = lambda report: taken.append(1 / report.load.running)
-        first, last = (frame(Report([], Load(running), StepCost())) for running in (0, 2))
+        first, last = (frame(pack(Report([], Load(running), StepCost()), None)) for running in (0, 2))
         with theirs:
             theirs.sendall(first + (3).to_bytes(8) + b"bad" + last)
         await connection.lost
