@@ -22,7 +22,7 @@ MODES: Final = {
     "sweep": "Speed and latency over HTTP as users are added. This is the default mode.",
     "evidence": "The proof of every instruction set of this CPU, and then the sweep, saved in a file to send us.",
     "threads": "Speed as threads are added, beside the peer's and beside what `manyslot plan` predicts.",
-    "scenarios": "Eight situations in which servers are known to fail.",
+    "scenarios": "Nine situations in which servers are known to fail.",
     "embeddings": "Passages/s that a model embeds for a few clients.",
     "engine": "Steps of chosen sizes without HTTP, split by kernel, waiting and Python.",
     "overhead": "Streamed tokens/s through the real server and engine, with a model that costs nothing.",
