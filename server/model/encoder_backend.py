@@ -17,7 +17,7 @@ from manyslot.native.host.placement import describe, place_workers
 from manyslot.native.host.topology import read_host
 from manyslot.server.flags.config import Config
 from manyslot.server.model.backend import Backend
-from manyslot.server.model.facts import read_facts
+from manyslot.server.model.facts import needs_token_types, read_facts
 from manyslot.server.model.native_backend import native_settings
 from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.request import Pooling, Request
@@ -65,6 +65,8 @@ def load(file: GgufFile, config: Config, llama_cpp: tuple[str, Sequence[Device]]
 
         reason, devices = llama_cpp
         log.info("Engine: llama.cpp (%s). Its vectors may vary a little with the load.", reason)
+        if needs_token_types(file, config):
+            log.warning("llama.cpp lacks BERT's second token type, so this model ranks worse than on --engine native.")
         offload, seats = offload_settings(file, config), place_workers(host, settings)
         encoder = LlamaCppEncoder(file.path, offload, devices, seats, readout, most_tokens)
     else:

@@ -122,6 +122,13 @@ def is_encoder(file: GgufFile) -> bool:
     return str(file.metadata.get("general.architecture")) in _ENCODERS
 
 
+def needs_token_types(file: GgufFile, config: Config) -> bool:
+    """A BERT reranker tells the document from the query by its tokens' type. llama.cpp gives all the first."""
+    types = file.tensors.get("token_types.weight")
+    is_bert = file.metadata.get("general.architecture") == "bert"
+    return is_bert and types is not None and math.prod(types.shape[:-1]) > 1 and read_pooling(file, config)[1]
+
+
 def _as_text(path: str | Path) -> str:
     """A path may hold any bytes, but JSON only text."""
     return os.fsencode(path).decode(errors="replace")

@@ -28,7 +28,7 @@ from manyslot.server.flags.config import Config, DraftFlags, LlamaCppFlags
 from manyslot.server.flags.parser import FLAGS
 from manyslot.server.model import encoder_backend, native_backend
 from manyslot.server.model.backend import Backend
-from manyslot.server.model.facts import apply_overrides, is_encoder, read_facts
+from manyslot.server.model.facts import apply_overrides, is_encoder, needs_token_types, read_facts
 
 ALWAYS_REPACKS: Final = "The native engine always repacks the weights, which --no-repack forbids"
 _DEFAULTS: Final = Config()
@@ -84,7 +84,9 @@ def _choose(file: GgufFile, config: Config) -> LlamaCpp | None:
         if obstacle := _native_obstacle(file, config) or (not config.repack and ALWAYS_REPACKS):
             raise StartupError(f"{obstacle}. Start without --engine native, and llama.cpp will serve it.")
         return None
-    if devices := _devices(config):
+    # llama.cpp would give other scores, so only a flag sends such a model to a GPU.
+    stays = needs_token_types(file, config) and not _asks_for_gpu(config) and config.backend != "llama.cpp"
+    if devices := [] if stays else _devices(config):
         return LlamaCpp(f"it can use {', '.join(device.name for device in devices)}", devices)
     if reason := "--engine asks for it" if config.backend == "llama.cpp" else _native_obstacle(file, config):
         return LlamaCpp(reason, [])
