@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from ctypes import c_float, c_void_p
 from pathlib import Path
-from typing import Any, Final, cast
+from typing import Any, Final
 
 import llama_cpp
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from manyslot.gpu_offload.devices import Device, start_back_ends
 from manyslot.gpu_offload.ggml.threads import Threads
-from manyslot.gpu_offload.model import Layout, Model
+from manyslot.gpu_offload.model import Layout
 from manyslot.gpu_offload.products.takeover import our_products
 from manyslot.gpu_offload.settings import ALL_LAYERS, OffloadSettings
 from manyslot.native.encoders.runner import Readout
@@ -91,11 +91,9 @@ class LlamaCppEncoder:
         self._context, self._open = model.context, ExitStack()
         self._width: int = 1 if readout.ranks else llama_cpp.llama_model_n_embd_out(model.address)
         threads = self._open.enter_context(closing(Threads(seats)))
-        attach = c_function("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
-        attach(self._context, threads.pool, threads.pool)
-        llama_cpp.llama_set_n_threads(self._context, threads.count, threads.count)
+        threads.attach(self._context)
         if settings.repacks:
-            self._open.enter_context(our_products(cast(Model, model), threads))
+            self._open.enter_context(our_products(model, threads))
         # After each operation ggml asks a callback whether to stop. ftime notes the time and says no, without Python.
         self._last_operation_at = ctypes.create_string_buffer(32)
         set_callback = c_function("llama_set_abort_callback", None, c_void_p, c_void_p, c_void_p)
