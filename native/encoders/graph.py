@@ -16,6 +16,7 @@ from manyslot.native.kernels.encoders.chunks import (
     ChunkedMatmulWithGelu,
     GeluArguments,
 )
+from manyslot.native.kernels.encoders.pairs import encode_for, product_for
 from manyslot.native.kernels.encoders.rows import (
     LayerNorm,
     LayerNormArguments,
@@ -24,9 +25,8 @@ from manyslot.native.kernels.encoders.rows import (
     Tanh,
     TanhArguments,
 )
-from manyslot.native.kernels.matmul.encode import Encode, EncodeArguments, Encoding
+from manyslot.native.kernels.matmul.encode import Encode, EncodeArguments
 from manyslot.native.kernels.matmul.matmul import MatmulArguments
-from manyslot.native.kernels.matmul.on_amx import matmul_for
 from manyslot.native.kernels.rows import DecodeRows, LookUpArguments
 from manyslot.native.layers.graph import float_bits, row_stride
 from manyslot.native.runtime.table import Count, Label, Table
@@ -114,10 +114,10 @@ class EncoderGraph:
         self._multiply(self._encoded(rows, matrix), matrix, x, adds=True)
 
     def add_feed_forward(self, x: Rows, up: Matrix, up_biases: Floats, down: Matrix) -> None:
-        widened, encoding = self._activations("widened", down, x.counted), self._encoding(down)
-        kernel, encode = ChunkedMatmulWithGelu(encoding), self._library.address(Encode("plain", encoding, False))
+        widened, encode = self._activations("widened", down, x.counted), self._encode(down)
+        kernel = ChunkedMatmulWithGelu(encode.encoding)
         arguments = self._matmul_arguments(self._encoded(x, up), up, widened, adds=False)
-        arguments += GeluArguments(self._address(up_biases), encode)
+        arguments += GeluArguments(self._address(up_biases), self._library.address(encode))
         self._run(Label.PRODUCT, kernel, arguments, x.counted.chunks, -(-up.rows // kernel.band_rows))
         self._multiply(widened, down, x, adds=True)
 
@@ -139,17 +139,17 @@ class EncoderGraph:
     def tanh(self, x: Rows, biases: Floats) -> None:
         self._run(Label.ACTIVATION, Tanh(), TanhArguments(*x.place, x.width, self._address(biases)), x.counted.rows)
 
-    def _encoding(self, matrix: Matrix) -> Encoding:
-        return Encoding.for_weights(matrix.format, self._library.isa)
+    def _encode(self, matrix: Matrix) -> Encode:
+        return encode_for(matrix.format, self._library.isa)
 
     def _activations(self, name: str, matrix: Matrix, counted: RowCount) -> Rows:
         """One stride serves all widths, since each stride is another matmul to compile."""
-        return self.rows(name, -(-self._encoding(matrix).row_bytes(self.weights.widest_row) // 4), counted)
+        return self.rows(name, -(-self._encode(matrix).encoding.row_bytes(self.weights.widest_row) // 4), counted)
 
     def _encoded(self, x: Rows, matrix: Matrix) -> Rows:
         activations = self._activations("activations", matrix, x.counted)
         arguments = EncodeArguments(*x.place, matrix.columns, *activations.place, 0, 0, ONE_BITS, 0)
-        self._run(Label.ACTIVATION, Encode("plain", self._encoding(matrix), False), arguments, x.counted.rows)
+        self._run(Label.ACTIVATION, self._encode(matrix), arguments, x.counted.rows)
         return activations
 
     def _multiply(self, activations: Rows, matrix: Matrix, target: Rows, *, adds: bool) -> None:
@@ -158,7 +158,7 @@ class EncoderGraph:
 
     def _matmul_arguments(self, activations: Rows, matrix: Matrix, target: Rows, *, adds: bool) -> tuple[int, ...]:
         (address, stride), counted = activations.place, activations.counted
-        matmul = self._library.address(matmul_for(self._library, matrix.format, stride))
+        matmul = self._library.address(product_for(self._library, matrix.format, stride))
         return (
             *MatmulArguments(
                 matrix.portions.ctypes.data, matrix.columns, address, counted.rows.address, *target.place, adds
