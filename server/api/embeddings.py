@@ -93,7 +93,7 @@ class InputLimit(NamedTuple):
 
     tokens: int
     cut_side: str | None  # None refuses it
-    may_be_raised: bool
+    with_larger_context: int  # the most that -c could allow, or 0 if it is not what limits
 
     @classmethod
     def read(cls, body: Fields, service: Service, side: str = "right") -> "InputLimit":
@@ -104,7 +104,7 @@ class InputLimit(NamedTuple):
             raise body.error("truncation_side", f"must be 'left' or 'right', but is '{side}'.")
         cuts = body.boolean("truncate", False) or asked is not None
         tokens = most if asked is None or asked < 0 else min(asked, most)
-        return cls(tokens, side if cuts else None, service.context_tokens < service.model.trained_tokens)
+        return cls(tokens, side if cuts else None, service.model.trained_tokens * (tokens == most))
 
     def fitted(self, tokens: "array[int]", name: str, start: Sequence[int], end: Sequence[int]) -> "array[int]":
         """A cut spares `start` and `end`, such as [CLS] and [SEP], if the input has them."""
@@ -123,7 +123,7 @@ class InputLimit(NamedTuple):
         return ApiError(
             400,
             f"Field '{name}': this input has {tokens:,} tokens, and the most is {self.tokens:,}. "
-            f"{cures}{', or start the server with a larger -c' if self.may_be_raised else ''}.",
+            f"{cures}{', or start the server with a larger -c' if tokens <= self.with_larger_context else ''}.",
             kind=CONTEXT_EXCEEDED,
             details={"n_prompt_tokens": tokens, "n_ctx": self.tokens},
         )

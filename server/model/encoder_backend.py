@@ -120,10 +120,10 @@ class EncoderRunner:
         pass
 
     def read_page(self, page: int) -> bytes:
-        raise TypeError("An encoder has no pages to read.")
+        return b""
 
     def write_page(self, page: int, content: bytes) -> None:
-        raise TypeError("An encoder has no pages to write.")
+        pass
 
 
 class NoSampler:
