@@ -7,11 +7,13 @@ import math
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
-from typing import Final, NoReturn
+from typing import Any, Final, NoReturn
 
+import psutil
 import uvloop
 
 from manyslot.native.errors import StartupError
@@ -54,6 +56,15 @@ def _foreground_group() -> int | None:
         return None
 
 
+def _describe_engine(description: Mapping[str, Any]) -> str:
+    devices = dict.fromkeys(description.get("layer_devices") or ["CPU"])
+    return f"{description['name']} on {' and '.join(devices)}"
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / (1 << 30):.1f} GiB" if size_bytes >> 30 else f"{math.ceil(size_bytes / (1 << 20))} MiB"
+
+
 class Lifecycle:
     def __init__(self, config: Config, listeners: Listeners, engine: EngineProcess) -> None:
         self._config = config
@@ -63,7 +74,7 @@ class Lifecycle:
         self._middleware = Middleware(self._app, config)
         self._web_server = WebServer(self._middleware, config, listeners)
         self._systemd = Systemd(os.environ)
-        self._signals = 0
+        self._signals = self._cache_bytes = 0
         self._is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
         self._ends_with_terminal = False
 
@@ -136,6 +147,7 @@ class Lifecycle:
         thread.shutdown(wait=False)
         (model, defaults), ready = await asyncio.gather(loading, connection.ready)
         self._middleware.memory.grow_into(ready.spare_bytes)
+        self._cache_bytes = ready.cache_bytes
         open_requests = OpenRequests(self._config, connection.send, ready.load, model.facts.name)
         connection.on_report = open_requests.take_report
         return Service(self._config, model, defaults, ready, open_requests)
@@ -206,6 +218,17 @@ class Lifecycle:
             route, body = "v1/rerank", '{"query": "Where is Paris?", "documents": ["Cats purr.", "It is in France."]}'
         announce(
             config,
-            f"Serving {service.model.name} at {url} ({service.usable_slots} slots, {sizes}). Try:\n"
-            f"  curl {target}/{route}{key} -d '{body}'",
+            f"Serving {service.model.name} at {url}\n"
+            f"  Engine: {_describe_engine(service.backend)}, with {service.usable_slots} slots, {sizes}\n"
+            f"  Memory: {self._describe_memory()}\n"
+            f"  Try:    curl {target}/{route}{key} -d '{body}'",
         )
+
+    def _describe_memory(self) -> str:
+        """Pools and requests take their memory only as they fill."""
+        now_bytes, request_bytes = 0, self._middleware.memory.limit_bytes
+        with suppress(psutil.Error):  # an engine that has just died is reported next
+            now_bytes = sum(each.memory_info().rss for each in (psutil.Process(), *psutil.Process().children()))
+        parts = {"the KV cache": self._cache_bytes, "open requests": request_bytes}
+        growth = " and ".join(f"{_size(size)} for {name}" for name, size in parts.items() if size)
+        return f"{_size(now_bytes)} now, up to about {_size(now_bytes + sum(parts.values()))} with {growth}"

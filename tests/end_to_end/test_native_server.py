@@ -46,6 +46,17 @@ def test_the_printed_request_works(server):
     assert json.loads(reply.stdout)["tokens_predicted"] > 0
 
 
+def test_start_up_ends_with_the_model_the_address_the_engine_and_the_memory(server, tiny_model):
+    lines = server.wait_for(lambda: re.search(r"Serving (.*)\n  Engine: (.*)\n  Memory: (.*)\n", server.log()), "them")
+    assert lines[1].endswith(f"{tiny_model.name} at {server.url}") and lines[2].startswith("native on CPU, with 100")
+    now, most, cache, requests = (
+        float(number) * (1024 if unit == "G" else 1) for number, unit in re.findall(r"([\d.]+) ([MG])iB", lines[3])
+    )
+    values = 40960 * 2 * 2 * 2 * 64  # tokens, layers, K and V, heads and their size
+    assert 2 * values >> 20 <= cache <= int(re.search(r"KV pool .* up to (\d+) MiB", server.log())[1])
+    assert now > 0 and most == pytest.approx(now + cache + requests, abs=105)  # GiB are rounded to a tenth
+
+
 def test_a_hundred_streams_at_once_get_the_answers_that_they_get_alone(server):
     together = Barrier(100)
 
