@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from starlette.requests import Request as HttpRequest
 
-from manyslot.server.api.options import read_cache_salt
+from manyslot.server.api.options import read_cache_salt, read_precedence
 from manyslot.server.api.prompts import read_prompts
 from manyslot.server.api.service import Service, service_of
 from manyslot.server.errors import CONTEXT_EXCEEDED, ApiError, field_error, switched_off
@@ -48,7 +48,7 @@ async def embed(http: HttpRequest, body: Fields, *, needs_pooling: bool) -> list
 async def encode(http: HttpRequest, body: Fields, inputs: Sequence[Sequence[int]]) -> list[Result]:
     service = service_of(http)
     options = Options(pooling=service.model.pooling, max_new_tokens=0, cache_salt=read_cache_salt(body))
-    options = replace(options, cache_prompt=not service.model.is_encoder)
+    options = replace(options, cache_prompt=not service.model.is_encoder, precedence=read_precedence(body))
     return await (await service.submit(http, [Prompt(tokens, options) for tokens in inputs])).results()
 
 
