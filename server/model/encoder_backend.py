@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.gpu_offload.devices import Device
-from manyslot.native.encoders.bert import read_bert
+from manyslot.native.encoders.bert import DENSE, read_bert
 from manyslot.native.encoders.runner import NativeEncoder, Readout
 from manyslot.native.errors import StartupError
 from manyslot.native.files.encoder_keys import MOST_TOKENS_KEY
@@ -58,6 +58,11 @@ def load(file: GgufFile, config: Config, llama_cpp: tuple[str, Sequence[Device]]
     readout, most_tokens = Readout(facts.pooling, facts.ranks), _most_tokens(file, config, facts.trained_tokens)
     for line in (*describe(host, settings), describe_encoder(file, config)):
         log.info("%s", line)
+    if needs_token_types(file, config) and f"{DENSE}.weight" not in file.tensors:
+        log.warning(
+            "This reranker lacks BERT's pooler, which llama.cpp's converter drops, so its scores are not its makers'. "
+            "Give its checkpoint to -hf or -m instead."
+        )
     encoder: Encoder
     if llama_cpp:
         from manyslot.gpu_offload.encoder import LlamaCppEncoder  # these bring in all of llama-cpp-python
