@@ -17,10 +17,12 @@ from manyslot.gpu_offload.model import Layout, Model
 from manyslot.gpu_offload.products.matrices import QUANTISED
 from manyslot.gpu_offload.products.streaming import NEVER, Timings
 from manyslot.gpu_offload.settings import OffloadSettings
+from manyslot.native.convert.quantiser import quantise
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.shares import Seat
 from manyslot.slots.runner import Span
-from tests.gpu_offload.harness import MOST_DIVERGENCE
+from tests.gpu_offload.harness import MOST_DIVERGENCE, reference
+from tests.gpu_offload.models import write_adapter
 from tests.support.models import FAMILY_SHAPES, random_tokens
 from tests.support.references import kl_divergence, llama_cpp_logits
 
@@ -54,6 +56,18 @@ def test_we_multiply_every_quantised_matrix_and_logits_agree_with_llama_cpp(tmp_
     with caplog.at_level("INFO"), opened(file.path, threads=2) as context:
         assert kl_divergence(llama_cpp_logits(file.path, TOKENS), np.array(logits(context))) < MOST_DIVERGENCE
     assert f"for the {len(matrices)} quantised tensors" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "is_adapted"), [("mamba", False), ("llama", True)])
+def test_so_do_they_for_what_the_native_engine_lacks(models, tmp_path, family, is_adapted, caplog):
+    quantise(models[family], path := tmp_path / "model.gguf", "Q8_0", print)
+    adapter = str(write_adapter(tmp_path / "adapter.gguf", path)) if is_adapted else None
+    with closing(reference(path, logits_all=True, lora_path=adapter)) as alone:
+        alone.eval(TOKENS)
+        with caplog.at_level("INFO"), opened(path, adapters=((adapter, 1.0),) * is_adapted) as context:
+            assert kl_divergence(alone.scores[: len(TOKENS)], np.array(logits(context))) < MOST_DIVERGENCE
+    assert "quantised tensors on the CPU" in caplog.text
 
 
 def test_no_python_runs_within_a_pass(tiny_model):
