@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+import httpx
 import pytest
 
 from tests.server.in_process import in_process, until
@@ -84,6 +85,33 @@ def test_in_a_full_queue_the_last_of_the_largest_client_gives_its_place(team, ke
             clients.release()
             assert await contents(*held) == ["a b", "a b", "a b", 503]
             assert held[-1].result().headers["retry-after"]
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "status"),
+    [
+        ("192.0.2.1", "192.0.2.2", 200),
+        ("2001:db8::1", "2001:db8:0:1::1", 200),
+        ("2001:db8::1", "2001:db8::2", 200),
+        ("::ffff:192.0.2.1", "fe80::1%eth0", 200),
+        ("192.0.2.1", "192.0.2.1", 503),
+    ],
+)
+def test_without_keys_each_address_is_a_client(tiny_model, tmp_path, first, second, status):
+    async def post(server, address, **fields):
+        transport = httpx.ASGITransport(server.middleware, client=(address, 1))  # in this process, with no socket
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
+            return await http.post("/completion", json={"prompt": "a b", **fields})
+
+    async def scenario():
+        async with in_process(tiny_model, "-np", 2, "--max-queue", 1) as server, asyncio.timeout(60):
+            held = [asyncio.create_task(post(server, first, cache_salt=f"hold:{tmp_path}/go")) for _ in range(3)]
+            await until(lambda: len(server.open_requests.open) == 3)
+            assert (await post(server, second)).status_code == status
+            (tmp_path / "go").touch()
+            await asyncio.gather(*held)
 
     asyncio.run(scenario())
 
