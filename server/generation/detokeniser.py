@@ -82,6 +82,7 @@ class Detokeniser:
         self._thoughts = _Thoughts.of(options)
         self._keeps_stop = options.keep_stop_string
         self._least_indent = options.least_indent
+        self._is_searched = bool(options.stop or options.least_indent)
         self._decoder = _Utf8Decoder("replace")
         self._unsent: list[str] = []
         self._begun = ""  # the longest end of the text so far that may begin a stop string
@@ -91,6 +92,8 @@ class Detokeniser:
 
     def add(self, token_bytes: bytes, last: bool) -> str | None:
         """The text to send, or None while it ends inside a character. `last` releases all that is held."""
+        if not (self._is_searched or self._unsent) and token_bytes.isascii():  # most tokens, at a third of the time
+            return token_bytes.decode()
         piece = self._decoder.decode(token_bytes, last)
         if self._thoughts:
             thoughts, piece = self._thoughts.split(piece, last)

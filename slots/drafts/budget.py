@@ -40,7 +40,11 @@ class DraftBudget:
     def may_pay(self, users: int) -> bool:
         """Even looking for drafts takes time. A plain step is also due whenever its measurement is missing or old."""
         is_measured = users == self._users and self._steps_since_plain < _STEPS_BETWEEN_PLAIN_ONES
-        return is_measured and self.price(users) * users * MARGIN < 1
+        return is_measured and self.least_chance(users) < 1
+
+    def least_chance(self, users: int) -> float:
+        """A step's first drafted token pays only if it is so likely."""
+        return self.price(users) * users * MARGIN
 
     @property
     def step_seconds(self) -> float:

@@ -36,6 +36,10 @@ class Lookup:
         if not self._matched and seen < len(self._tokens):
             self._search()
 
+    @property
+    def first_chance(self) -> float:
+        return self._rates[_kind(self._matched)] if self._matched else 0.0
+
     def chances(self) -> Iterator[float]:
         """Yields the chance that the draft is right up to its first token, its second, and so on."""
         chance, matched = 1.0, self._matched

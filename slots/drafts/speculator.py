@@ -19,13 +19,15 @@ class Speculator:
         self.pacer = model and Pacer(model, scheduler, self.budget, clock)
 
     def propose(self, slots: Sequence[Slot], most_tokens: int) -> list[Sequence[int]]:
-        """Returns a draft for each slot, which may be empty. The slot has pages for it."""
+        """Returns nothing, or a draft for each slot, which may be empty. The slot has pages for it."""
         lookups = {slot: self._lookup(slot) for slot in slots}
+        rivals = {slot: lookups[slot].first_chance for slot in slots}
+        if not self.pacer and max(rivals.values()) < self.budget.least_chance(len(slots)):
+            return []
         rooms = {slot: min(self._room(slot), most_tokens) for slot in slots}
         chances: dict[Slot, Iterable[float]] = {slot: islice(lookups[slot].chances(), rooms[slot]) for slot in slots}
         guessed = {}
         if self.pacer:
-            rivals = {slot: next(lookups[slot].chances(), 0) for slot in slots}
             for slot, draft in self.pacer.propose(rooms, rivals).items():
                 if draft.chances and draft.chances[0] > rivals[slot]:
                     guessed[slot], chances[slot] = [guess.token for guess in draft.guesses], draft.chances
