@@ -109,7 +109,7 @@ def test_tls_and_a_prefix_on_a_port_and_a_unix_socket(tiny_model, tmp_path):
         with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
             try:
                 ready = next(line for line in process.stdout if line.startswith("Serving"))
-                url = re.search(r"(https://127.0.0.1:\d+)/llm ", ready)[1]
+                url = re.search(r"(https://127.0.0.1:\d+)/llm$", ready)[1]
                 for path in (None, f"{folder}/a.sock"):
                     with httpx.Client(transport=httpx.HTTPTransport(verify=trust, uds=path), trust_env=False) as http:
                         assert http.post(f"{url}/llm/completion", json={"prompt": "hi"}).json()["content"] == "hi"
