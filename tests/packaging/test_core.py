@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import zipfile
@@ -25,6 +26,7 @@ from manyslot.native.tokeniser import llama_library
 from scripts.llama_wheel import CORE, ROOT, kept_wheel
 from tests.support.server import running_server
 
+BETWEEN_CASES = "\n__ggml_vocab_test__\n"
 PRINT_TOKENS = """
 import json, sys
 from manyslot.native.tokeniser.llama_library import has_engine
@@ -68,10 +70,10 @@ def test_tokens_are_llama_cpps_on_every_vocabulary_that_it_ships(core_folder):
     for path in vocabularies:
         inputs, outputs = Path(f"{path}.inp"), Path(f"{path}.out")
         cases = (inputs if inputs.exists() else models / "ggml-vocab-qwen2.gguf.inp").read_bytes().decode()
-        texts = cases.split("\n__ggml_vocab_test__\n")[:-1]
+        texts = cases.removesuffix(BETWEEN_CASES).split(BETWEEN_CASES)
         has_engine, *ours = tokenised(path, texts, LLAMA_CPP_LIB_PATH=str(core_folder))
         assert not has_engine and [True, *ours] == tokenised(path, texts), path.name
-        if outputs.exists() and "bert" not in path.name:  # word_piece.py follows BERT where llama.cpp departs from it
+        if outputs.exists():
             assert ours[0][0] == [[*map(int, line.split())] for line in outputs.read_text().splitlines()], path.name
 
 
@@ -89,11 +91,13 @@ def test_the_quantiser_writes_the_same_bytes(core_folder, tmp_path, monkeypatch,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flags", "reason"), [("--engine llama.cpp", "--engine"), ("--rpc 127.0.0.1:1", "--rpc")])
+@pytest.mark.parametrize(("flags", "reason"), [("--engine llama.cpp", "--engine"), ("--rpc 127.0.0.1:{}", "--rpc")])
 def test_an_install_that_make_run_did_not_set_up_is_told_what_it_lacks(core_folder, tiny_model, flags, reason):
-    command = [sys.executable, "-m", "manyslot.server.main", "-m", tiny_model, "--port", "0", *flags.split()]
+    command = [sys.executable, "-m", "manyslot.server.main", "-m", tiny_model, "--port", "0"]
     environment = os.environ | {"LLAMA_CPP_LIB_PATH": str(core_folder)}
-    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    with socket.create_server(("127.0.0.1", 0)) as ours:
+        command += flags.format(ours.getsockname()[1]).split()
+        ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert ended.returncode == 1
     assert re.search(rf"error: llama.cpp's engine is needed \({reason} .*`make install`", ended.stderr)
 
