@@ -12,7 +12,7 @@ NAMES_A_MODEL = $(filter $(MODEL_FLAGS),$(ARGS))$(LLAMA_ARG_MODEL)$(LLAMA_ARG_HF
 
 .PHONY: help install install-dev run test lint format test-slow test-install test-converter test-arm test-numa differential
 .PHONY: test-amx test-agents test-lm-eval test-page test-systemd test-container test-templates test-router test-rpc test-gpu fuzz soak
-.PHONY: test-long-contexts
+.PHONY: test-monitoring test-litellm test-long-contexts
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -82,6 +82,12 @@ test-container: install-dev ## Build the image and serve from it; needs root, bu
 
 test-router: install-dev ## Serve from two replicas behind vllm-router, and kill one
 	@$(BIN)/pytest -m slow -s tests/deploy/test_router.py $(ARGS)
+
+test-monitoring: install-dev ## Check the dashboard's queries and the alerts on a loaded server; needs prometheus
+	@$(BIN)/pytest -m slow -s tests/deploy/test_monitoring.py $(ARGS)
+
+test-litellm: install-dev ## Serve a chat model and an encoder behind LiteLLM
+	@$(BIN)/pytest -m slow tests/deploy/test_litellm.py $(ARGS)
 
 test-agents: install-dev ## Run Codex, Claude Code and the agents SDK against a scripted model; needs npm
 	@$(BIN)/pytest -m slow -s tests/clients/test_agents.py $(ARGS)
