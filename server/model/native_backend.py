@@ -9,6 +9,7 @@ from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import describe
 from manyslot.native.host.topology import read_host
 from manyslot.native.runner import NativeRunner
+from manyslot.native.sampling.object_code import compiling_beside
 from manyslot.native.sampling.sampler import NativeSampler
 from manyslot.native.settings import NativeSettings
 from manyslot.server.flags.config import MODEL_DRAFTS, MTP_DRAFTS, NGRAM_DRAFTS, Config
@@ -26,8 +27,9 @@ def load(file: GgufFile, config: Config) -> Backend:
     for line in describe(host, settings):
         log.info("%s", line)
     vocabulary = start_loading_vocabulary(file.path, config)
-    runner, draft = within_memory(file, draft, partial(NativeRunner, file, settings, host))
-    drafter = draft and NativeDraftRunner(draft, runner).drafter()
+    with compiling_beside():
+        runner, draft = within_memory(file, draft, partial(NativeRunner, file, settings, host))
+        drafter = draft and NativeDraftRunner(draft, runner).drafter()
     sampler = NativeSampler(runner.workers, vocabulary.result())
     sizes = vocabulary.result().size, runner.model.trained_context, runner.budget.most_running
     draft_types = (NGRAM_DRAFTS,) if config.drafts else ()

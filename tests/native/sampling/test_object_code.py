@@ -23,9 +23,9 @@ print(draw(sampler, range(100), open_request(sampler, top_k=1)).token, "numba" i
 """
 
 
-def start(cache, root):
+def start(cache, root, first=""):
     environment = os.environ | {"MANYSLOT_CACHE": str(cache)}
-    return subprocess.check_output([sys.executable, "-c", SAMPLE], env=environment, cwd=root, text=True)
+    return subprocess.check_output([sys.executable, "-c", first + SAMPLE], env=environment, cwd=root, text=True)
 
 
 def test_a_second_start_does_not_even_import_numba(pytestconfig):
@@ -36,6 +36,12 @@ def test_a_second_start_does_not_even_import_numba(pytestconfig):
 @pytest.mark.slow
 def test_a_first_start_compiles(tmp_path, pytestconfig):
     assert [start(tmp_path, pytestconfig.rootpath) for _ in range(2)] == ["99 True\n", "99 False\n"]
+
+
+@pytest.mark.slow
+def test_a_child_compiles_beside_a_first_start(tmp_path, pytestconfig):
+    beside = "from manyslot.native.sampling.object_code import compiling_beside\nwith compiling_beside(): pass"
+    assert start(tmp_path, pytestconfig.rootpath, beside) == "99 False\n"
 
 
 @pytest.fixture
