@@ -64,7 +64,8 @@ def install(extras: set[str], *, core: bool = False) -> None:
         run(sys.executable, "-m", "venv", "--clear", VENV)
         before = {}
     # Python compiles the few modules that it imports anyway. A service may be unable to store them, so it needs all.
-    pip_install = (PYTHON, "-m", "pip", "install", "--disable-pip-version-check", *["--no-compile"] * core)
+    options = ["--disable-pip-version-check", *["--no-compile"] * core]
+    pip_install: list[str | Path] = [PYTHON, "-m", "pip", "install", *options]
     with ThreadPoolExecutor(1) as beside:
         compiling = beside.submit(kept_wheel, PYTHON, core=core)
         if not before:
