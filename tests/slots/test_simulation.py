@@ -14,6 +14,7 @@ from manyslot.slots.drafts.model import ModelDrafter
 from manyslot.slots.drafts.stamps import Stamps
 from manyslot.slots.engine import Engine
 from manyslot.slots.events import Moved, Scored, SlotDone, Started, Token
+from manyslot.slots.fairness.request_queue import RequestQueue
 from manyslot.slots.outputs import OutputProcessor
 from manyslot.slots.scheduler import Scheduler
 from manyslot.slots.slot import Pooler
@@ -65,6 +66,7 @@ PLANTED_BUGS = {
     "a page is shared a token early": ("paged", Scheduler.publish_full_pages, "slot.computed", "(slot.computed + 1)"),
     "the wrong page is published": ("paged", Scheduler.publish_full_pages, "slot.pages[index]", "slot.pages[-1]"),
     "a preempted request is forgotten": ("paged", Scheduler._preempt, "self.add(slot)", "pass"),
+    "a key's limit is ignored": ("paged", RequestQueue._is_at_limit, "share.held >=", "0 >="),
     "a chunk is pooled twice": ("paged", Pooler.add, "hidden[self.next_position - first_position :", "hidden[:"),
     "a row is scored twice": ("paged", OutputProcessor._score, "[span.logit_rows :]", "[span.logit_rows - 1 :]"),
     "a shortened hit is ignored": ("by-sequence", Scheduler._start, "if granted < len(hit)", "if 0 > len(hit)"),
