@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from manyslot.native.convert.quantiser import quantise
 from manyslot.server.model.hub import fetch_checkpoint
 from manyslot.server.model.repository import Repository
+from tests.gpu_offload.test_devices import rpc_server
 from tests.support.encoders import (
     CROSS_ENCODER,
     MINILM,
@@ -214,6 +215,14 @@ def test_our_kernels_multiply_an_encoders_matrices_under_llama_cpp(tmp_path, kin
     with running_server("-m", path, "-t", 2) as server:
         assert cosines(vectors(server, inputs), llama_cpp_embeddings(path, inputs)).min() > 0.999
         assert "quantised tensors on the CPU" in server.log()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [3, 99])
+def test_a_device_takes_an_encoders_layers(embedder, layers):
+    with rpc_server() as (_, at), running_server("-hf", MINILM, "-t", 1, "--rpc", at, "-ngl", layers) as server:
+        assert "it can use RPC0" in server.log()
+        assert cosines(vectors(server, TEXTS), vectors(embedder, TEXTS)).min() > 0.999
 
 
 @pytest.mark.parametrize("engine", ["native", pytest.param("llama.cpp", marks=pytest.mark.slow)])
