@@ -1,8 +1,10 @@
 """Real servers embed and rank: trained encoders as `-hf` finds them, and small random models of the other families."""
 
+import copy
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 
 import httpx
 import numpy as np
@@ -13,6 +15,7 @@ from tokenizers import Tokenizer
 from manyslot.native.convert.quantiser import quantise
 from manyslot.server.model.hub import fetch_checkpoint
 from manyslot.server.model.repository import Repository
+from tests.fuzz.test_requests import mutate
 from tests.gpu_offload.test_devices import rpc_server
 from tests.support.encoders import (
     CROSS_ENCODER,
@@ -246,3 +249,17 @@ def test_rerank_needs_a_classifier(tmp_path):
     command = [*FROM_THIS_CHECKOUT, "-m", write_retrieval_model(tmp_path / "model.gguf", "nomic-bert"), "--rerank"]
     done = subprocess.run([*command, "--port", "0"], capture_output=True, text=True, timeout=120)
     assert done.returncode == 1 and "has no classifier" in done.stderr
+
+
+@pytest.mark.slow
+def test_no_damaged_body_is_the_servers_fault(embedder, reranker):
+    cuts = {"truncate": True, "truncate_prompt_tokens": 8, "truncation_side": "left"}
+    embedding = {"input": ["a b", [5, 6], {"content": [{"text": "c"}]}], "dimensions": 8, "embd_normalize": 1, **cuts}
+    ranking = {"query": "a", "documents": ["b", {"text": ["c"]}], "top_n": 1, "return_documents": True, **cuts}
+    for server, route, valid in ((embedder, "/v1/embeddings", embedding), (reranker, "/rerank", ranking)):
+        with httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client:
+            assert client.post(route, json=valid).status_code == 200
+            for seed in range(600):
+                mutate(body := copy.deepcopy(valid), Random(seed))
+                reply = client.post(route, content=json.dumps(body))
+                assert reply.status_code in (200, 400), (seed, reply.text)
