@@ -81,7 +81,7 @@ def write_random_model(
     tensors = shape.derived_tensors()
     for index, (tensor_name, sizes) in enumerate(shape.weight_shapes().items()):
         random = np.random.default_rng([seed, index])
-        if len(sizes) == 1 or tensor_name.endswith(".bias"):
+        if is_vector(tensor_name, sizes):
             weights = vector_weights(tensor_name, math.prod(sizes), shape, random)
             tensors.append(PlannedTensor(tensor_name, sizes, Kind.F32, [weights]))
         else:
@@ -93,18 +93,22 @@ def write_random_model(
     return path
 
 
+def is_vector(name: str, sizes: tuple[int, ...]) -> bool:
+    return len(sizes) == 1 or name.endswith((".bias", "ssm_a", "ssm_d", "ssm_norm.weight"))
+
+
 def file_type(quant: str) -> int:
     spellings = (f"MOSTLY_{quant}", f"MOSTLY_{quant}_S", f"MOSTLY_{quant}_MOE", f"ALL_{quant}")
     return next(FILE_TYPES[name] for name in spellings if name in FILE_TYPES)
 
 
 def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> AnyKind:
-    if name.endswith(("ffn_gate_inp.weight", "ssm_conv1d.weight")):
+    if name.endswith(("ffn_gate_inp.weight", "conv1d.weight", "shortconv.conv.weight")):
         return Kind.F32
     if quant == "MXFP4_MOE":
         return Kind.MXFP4 if name.endswith("_exps.weight") else Kind.Q8_0
     kind = Kind.Q4_K if quant == "Q4_K_M" else KINDS[quant]
-    if name == "per_layer_model_proj.weight" and kind not in FLOAT_KINDS:
+    if name.endswith(("per_layer_model_proj.weight", "q_proj.weight", "k_proj.weight")) and kind not in FLOAT_KINDS:
         return Kind.F16
     heads = ("token_embd.weight", "per_layer_token_embd.weight") if shape.tied_output else ("output.weight",)
     if quant in ("Q4_K_M", "Q4_0") and name in heads:
@@ -129,15 +133,21 @@ def matrix_deviation(name: str, row_weights: int, shape: LlamaShape) -> float:
     variance_gain = SCORE_DEVIATION if name.endswith(("attn_q.weight", "attn_k.weight", "attn_qkv.weight")) else 1.0
     if shape.family == "gpt-oss" and "_exps" in name:  # so that some of its activations are clamped
         variance_gain = 1 / 64 if "down" in name else 9.0
+    if shape.family in ("deepseek2", "nemotron_h_moe", "qwen4exp") and "down_exps" in name:
+        variance_gain = 1 / 16  # or else one token that rounding sends to another expert would hide all other errors
     return math.sqrt(variance_gain / row_weights)
 
 
 def vector_weights(name: str, width: int, shape: LlamaShape, random: np.random.Generator) -> NDArray[np.float32]:
+    if name.endswith("exp_probs_b.bias"):  # it is added to numbers from 0 to 1
+        return (random.standard_normal(width, np.float32) / 8).astype(np.float32)
     if name.endswith(".bias"):
         return random.standard_normal(width, np.float32)
     weights = random.uniform(0.75, 1.25, width)
     if name.endswith(("q_norm.weight", "k_norm.weight")):
         weights *= math.sqrt(SCORE_DEVIATION / math.sqrt(width) if "gemma4" in shape.family else SCORE_DEVIATION)
+    if shape.family == "lfm3" and ".post_" in name:  # its branches would drown the embedding
+        weights /= 2
     if name.endswith("ffn_gate_inp.scale"):
         weights *= SCORE_DEVIATION * math.sqrt(width)
     if name.endswith("attn_sinks.weight"):
@@ -146,9 +156,11 @@ def vector_weights(name: str, width: int, shape: LlamaShape, random: np.random.G
         weights *= np.resize([-0.5, -0.1, -0.02, -0.004], width)
     if name.endswith("ffn_gate_inp_shexp.weight"):
         weights *= random.choice([-1, 1], width) / math.sqrt(width)
-    if name == "output_norm.weight":
+    if name in ("output_norm.weight", "token_embd_norm.weight", "output_hc_norm.weight"):
         # Without the signs, a tied output would always predict the token that it has just read.
         weights *= random.choice([-1, 1], width) * LOGIT_DEVIATION / math.sqrt(width) / embedding_deviation(shape)
+    if name == "output_hc_norm.weight":  # its streams are gated, and their mean is smaller than each
+        weights *= 8
     return weights.astype(np.float32)
 
 

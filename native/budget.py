@@ -7,7 +7,8 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from manyslot.native.errors import StartupError
-from manyslot.native.kernels.attention.kv_layout import KvLayout
+from manyslot.native.kernels.attention.kv_layout import PageLayout
+from manyslot.native.kernels.recurrent.states import state_bytes
 from manyslot.native.layers.model import Model
 from manyslot.native.layers.rope import table_bytes
 from manyslot.native.runtime.attention_work import waiting_results_bytes
@@ -39,7 +40,7 @@ class DraftNeeds(NamedTuple):
     floats_per_page: int = 0  # beside its KV
 
     @property
-    def kv_layouts(self) -> dict[int, KvLayout]:
+    def kv_layouts(self) -> dict[int, PageLayout]:
         """Its window layers keep all their KV, so that it needs only the numbers of the served model's main pages."""
         return self.model.kv_layouts(self.settings) | self.model.window_layouts(self.settings)
 
@@ -49,7 +50,7 @@ class DraftNeeds(NamedTuple):
 
     @property
     def state_bytes(self) -> int:
-        return self.states * sum(each.state_bytes + each.draft_bytes for each in self.model.state_layouts.values())
+        return self.states * sum(state_bytes(each) + each.draft_bytes for each in self.model.state_layouts.values())
 
 
 class TooLittleMemory(StartupError):
@@ -71,8 +72,8 @@ def weights_fit(weight_bytes: int, available_bytes: int) -> bool:
 
 def pass_bytes(model: Model, settings: NativeSettings) -> int:
     """About what a pass's buffers hold: rows of floats for each token, and attention's waiting results."""
-    widest = max(shape[-1] for part in model.sublayers for shape in part.tensors().values())
-    buffers = {(type(part), part.buffer_floats(widest)) for part in model.sublayers}  # equal sizes share theirs
+    widest = max(shape[-1] for part in model.parts for shape in part.tensors().values())
+    buffers = {(type(part), part.buffer_floats(widest)) for part in model.parts}  # equal sizes share theirs
     floats = model.own_buffer_floats + 2 * widest + sum(floats for _, floats in buffers)
     layouts = {mixer.kv_layout(settings) for mixer in model.attention.values()}
     return 4 * floats * settings.most_pass_tokens + sum(map(waiting_results_bytes, layouts))
@@ -85,7 +86,9 @@ def plan_memory(
     context_tokens = min(settings.sequence_tokens or model.trained_context, model.trained_context)
     page_bytes, buffer_bytes = page_stride(model.kv_layouts(settings).values()), pass_bytes(model, settings)
     models = [model, draft.model] if draft else [model]
-    ropes = [rope for each in models for rope in {(mixer.rope, mixer.head_size) for mixer in each.attention.values()}]
+    ropes = [
+        rope for each in models for rope in {(m.rope, size) for m in each.attention.values() for size in m.turned_sizes}
+    ]
     if draft:
         weight_bytes, page_bytes = weight_bytes + draft.weight_bytes, page_bytes + draft.page_bytes
         buffer_bytes += pass_bytes(draft.model, draft.settings) + draft.state_bytes
@@ -128,14 +131,14 @@ def _window_demand(model: Model, settings: NativeSettings, pool_pages: int, cont
 def _state_demand(model: Model, settings: NativeSettings, pool_pages: int) -> Demand:
     if not (layouts := model.state_layouts.values()):
         return Demand()
-    state_bytes, draft_bytes = _state_bytes(model), sum(each.draft_bytes for each in layouts)
+    whole_bytes, draft_bytes = _state_bytes(model), sum(each.draft_bytes for each in layouts)
     # A running request has a page of its own, and so has a snapshot.
-    running, snapshots = min(settings.slots, pool_pages), min(settings.snapshot_bytes // state_bytes, pool_pages)
-    return Demand(state_bytes + draft_bytes, 1, running, running + snapshots)
+    running, snapshots = min(settings.slots, pool_pages), min(settings.snapshot_bytes // whole_bytes, pool_pages)
+    return Demand(whole_bytes + draft_bytes, 1, running, running + snapshots)
 
 
 def _state_bytes(model: Model) -> int:
-    return sum(each.state_bytes for each in model.state_layouts.values())
+    return sum(state_bytes(each) for each in model.state_layouts.values())
 
 
 def _log_windows(pages: int, demand: Demand, settings: NativeSettings) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
 from manyslot.native import models
 from manyslot.native.files.gguf_file import GgufFile
@@ -12,6 +12,7 @@ from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.layers.forward import tensor_name
 from manyslot.native.layers.model import EMBEDDING, Model
 from manyslot.native.layers.rope import DIVISORS, LONG_DIVISORS, SHORT_DIVISORS
+from manyslot.native.runtime.file_rows import stays_in_file
 from manyslot.native.runtime.weights import ROUTER_INPUT_SCALE, scale_name
 from manyslot.native.settings import NativeSettings
 
@@ -21,8 +22,10 @@ UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
 ROTATED_WEIGHTS = "prism.hadamard.version"  # of any family: its matrices expect transformed inputs
 
 
-def families() -> set[str]:
-    return {module.name for module in iter_modules(models.__path__)}
+def families() -> dict[str, str]:
+    """Gives each family's module."""
+    modules = walk_packages(models.__path__, f"{models.__name__}.")
+    return {module.name.rpartition(".")[2]: module.name for module in modules if not module.ispkg}
 
 
 def describe(keys: Keys) -> Model:
@@ -31,7 +34,7 @@ def describe(keys: Keys) -> Model:
         raise Unsupported(f"has the architecture {keys.architecture!r}")
     if (name := tensor_name(EMBEDDING)) not in keys.tensors:
         raise keys.error(f"lacks the tensor {name}, so it holds no model. Download or convert it again")
-    model: Model = import_module(f"{models.__name__}.{family}").describe(keys)
+    model: Model = import_module(families()[family]).describe(keys)
     return model
 
 
@@ -52,14 +55,19 @@ def read_model(
 
 def limits(file: GgufFile, model: Model) -> dict[str, bool]:
     tokens = file.metadata.get("tokenizer.ggml.tokens")
-    rows = [sum(math.prod(shape[:-1]) for shape in part.tensors().values()) for part in model.sublayers]
-    rows += [shape[0] for shape in model.tensor_shapes().values()]
+    rows = [sum(math.prod(shape[:-1]) for shape in part.tensors().values()) for part in model.parts]
+    rows += [shape[0] for name, shape in model.tensor_shapes().items() if not stays_in_file(file, name)]
     return {
-        **{feature: False for part in model.sublayers for feature, holds in part.limits().items() if not holds},
+        "has no layer of attention": bool(model.attention),
+        **{feature: False for part in model.parts for feature, holds in part.limits().items() if not holds},
         f"has {model.vocabulary:,} embeddings for another number of tokens": model.vocabulary > 0
         and (tokens is None or (hasattr(tokens, "__len__") and len(tokens) == model.vocabulary)),
         f"has over {MOST_ROWS:,} rows in a matrix": max(rows) <= MOST_ROWS,
     }
+
+
+def _as_matrix(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape if len(shape) > 1 else (1, *shape)
 
 
 def check_tensors(file: GgufFile, model: Model) -> None:
@@ -67,7 +75,7 @@ def check_tensors(file: GgufFile, model: Model) -> None:
     if ropes := [mixer.rope for mixer in model.attention.values()]:
         # A file may hold divisors that no layer takes, such as LongRoPE's other set.
         unused = file.tensors.keys() & {DIVISORS, SHORT_DIVISORS, LONG_DIVISORS}
-        shapes |= dict.fromkeys(unused, (ropes[0].dimensions // 2,))
+        shapes |= dict.fromkeys(unused, (next((rope.dimensions for rope in ropes if rope.dimensions), 0) // 2,))
         shapes |= {rope.divisors: (rope.dimensions // 2,) for rope in ropes if rope.divisors}
     matrices = {name: shape for name, shape in shapes.items() if len(shape) > 1 and name.endswith(".weight")}
     scales = {scale_name(name): shape[:-2] or (1,) for name, shape in matrices.items() if EMBEDDING not in name}
@@ -81,7 +89,8 @@ def check_tensors(file: GgufFile, model: Model) -> None:
             raise Unsupported("has biases in only some places")
         if (tensor := file.tensors.get(name)) is None:
             raise file.error(f"lacks the tensor {name}. Download or convert it again")
-        if tensor.shape != shape:
+        # The converter may write one row as a matrix, and the quantiser writes it as a vector.
+        if _as_matrix(tensor.shape) != _as_matrix(shape):
             raise file.error(f"is damaged: tensor {name} has the shape {tensor.shape}, not {shape}")
         if tensor.kind not in FORMATS:
             raise Unsupported(f"stores {name} as {tensor.kind.name}")

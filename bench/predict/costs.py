@@ -9,19 +9,27 @@ from gguf import GGMLQuantizationType as Kind
 from manyslot.bench.predict.machine import Machine
 from manyslot.bench.predict.trace import Note, Trace
 from manyslot.native.files.gguf_file import AnyKind
-from manyslot.native.host.shares import l3_workers, node_tiles, node_workers, share
+from manyslot.native.host.shares import Team, l3_workers, node_tiles, node_workers, share
 from manyslot.native.kernels import moe
+from manyslot.native.kernels.attention import latent, sparse
+from manyslot.native.kernels.attention.kv_layout import SUBPAGE_TOKENS, KvLayout
 from manyslot.native.kernels.attention.kv_store import StoreKv
 from manyslot.native.kernels.attention.paged import SHARED, Attention, FoldSegments, QueryChunk
 from manyslot.native.kernels.attention.segment import SEGMENT_TOKENS, result_bytes
-from manyslot.native.kernels.delta_net import DeltaRule, Filter, StateLayout
 from manyslot.native.kernels.head_gates import GateHeads
 from manyslot.native.kernels.matmul.description import Floating
-from manyslot.native.kernels.matmul.encode import RUN_VALUES, Encode
+from manyslot.native.kernels.matmul.encode import Encode
 from manyslot.native.kernels.matmul.formats import FORMATS
 from manyslot.native.kernels.matmul.product import Product
+from manyslot.native.kernels.recurrent.convolution import Convolve
+from manyslot.native.kernels.recurrent.delta_net import DeltaRule, Filter
+from manyslot.native.kernels.recurrent.scan import Scan
+from manyslot.native.kernels.recurrent.states import StateLayout
 from manyslot.native.kernels.rows import CopyRows, DecodeRows
+from manyslot.native.kernels.streams import GateNgrams, MixStreams, NormStreams
+from manyslot.native.layers.feed_forward import slices_of
 from manyslot.native.runtime.attention_work import AttentionWork
+from manyslot.native.runtime.sparse_work import Choosers
 
 # Fractions of the peak bandwidth.
 WEIGHT_READS, KV_READS, STATE_TRAFFIC = 0.9, 0.7, 0.9
@@ -44,6 +52,7 @@ ENCODE, GATE, COPY, DECODE, KV_STORE, FILTER, FOLD, RANK, GROUP, SAMPLE = (
     2500,
     200,
 )
+CHOOSE = 1000  # likewise, for each block that sparse attention chooses among
 
 
 class Tile(NamedTuple):
@@ -76,18 +85,37 @@ class Costs:
                 return Work(self._product(note, count, tiles))
             case moe.GroupedMatmul():
                 return Work(self._experts(note))
+            case latent.HeadMatmul():
+                return Work(self._heads(note, count, tiles))
+            case sparse.ScoreBlocks() | sparse.ChooseBlocks():
+                return Work(self._choices(note, note.kernel, tiles // count))
             case Attention():
                 return self._attention(note)
             case FoldSegments(layout=layout):
                 folds = self._attention_work(note).last_split.folds
                 return Work([self._fold(note, chunk) for chunk in folds] * layout.heads)
             case DeltaRule(layout=layout):
-                return Work(self._delta_rule(layout))
+                return Work(self._slabs(layout, products=4))
+            case Scan(layout=layout):
+                return Work(self._slabs(layout, products=3))
+            case Convolve(layout=layout):
+                each = [self.floats(len(span.tokens) * layout.band_channels, FILTER) for span in self._trace.spans]
+                return Work([tile for tile in each for _ in range(layout.bands)])
             case Filter(layout=layout):
                 each = [self.floats(len(span.tokens) * layout.head_size, FILTER) for span in self._trace.spans]
                 return Work([tile for tile in each for _ in range(layout.filtered_heads)])
             case StoreKv(layout=layout):
                 tile = self.floats((layout.group + 2) * layout.head_size, KV_STORE)
+            case latent.StoreLatent(layout=layout) | latent.ReadyQueries(layout=layout):
+                tile = self.floats(layout.head_size + layout.turned_size, KV_STORE)
+            case sparse.StoreIndex(indexer=indexer):
+                tile = self.floats((indexer.heads + 1) * indexer.head_size, KV_STORE)
+            case NormStreams():
+                tile = self.floats(a.width, ENCODE)
+            case GateNgrams():
+                tile = self.floats(3 * a.width, ENCODE)
+            case MixStreams(count=streams):
+                tile = self.floats(2 * streams * a.width, GATE / 2)
             case Encode(source="plain" | "normed"):
                 tile = self.floats(a.values, ENCODE)
             case Encode():
@@ -145,6 +173,25 @@ class Costs:
         by_rows = {rows: self._rows(note, rows, 1, readers) for rows in set(groups)}
         return [by_rows[groups[group]][tile] for group, tile in moe.grouped_tiles(a.tiles, a.slices, len(groups))]
 
+    def _heads(self, note: Note, tokens: int, tiles: int) -> list[Tile]:
+        assert note.matrix
+        own, slices = note.matrix.tiles, slices_of(note.matrix, len(self._seats))
+        rows = self._rows(note, tokens, 1, own / min(slices, self._l3_groups))
+        return [rows[tile] for _, tile in moe.grouped_tiles(own, slices, tiles // own)]
+
+    def _choices(self, note: Note, kernel: sparse.ScoreBlocks | sparse.ChooseBlocks, parts: int) -> list[Tile]:
+        choosers, indexer = note.reads and note.reads[0], kernel.indexer
+        assert isinstance(choosers, Choosers)
+        if isinstance(kernel, sparse.ChooseBlocks):
+            return [self.floats(chooser.blocks, CHOOSE) for chooser in choosers.listed]
+        readers, tiles = Counter(chooser.page_table for chooser in choosers.listed), []
+        for chooser in choosers.listed:
+            values = chooser.blocks * indexer.head_size / parts
+            key_bytes = 4 * values / max(readers[chooser.page_table] / self._l3_groups, 1)
+            operations = 2 * indexer.heads * values / FLOAT_ATTENTION
+            tiles += [Tile(key_bytes / KV_READS, operations, key_bytes, range(self._nodes))] * parts
+        return tiles
+
     def _attention_work(self, note: Note) -> AttentionWork:
         work = note.reads and note.reads[0]
         assert isinstance(work, AttentionWork)
@@ -155,7 +202,20 @@ class Costs:
         layout, (pieces, wholes, *_) = work.layout, work.last_split
         rates = (INTEGER_ATTENTION if kind.is_integer else FLOAT_ATTENTION for kind in (layout.keys, layout.values))
         pair_operations = sum(2 * layout.group * layout.head_size / rate for rate in rates)  # a multiply and an add
-        teams = next(teams for teams in self._trace.pools[0].teams.values() if teams[-1].heads.stop == layout.heads)
+        pool, token_bytes, per_token = self._trace.pools[0], float(layout.key_bytes + layout.value_bytes), 0.0
+        if layout.turned_size:  # its groups are neighbours, and read the same latents
+            teams, per_token = [Team(range(self._nodes), range(layout.heads))], layout.head_size * COPY
+            pair_operations *= 1 + layout.turned_size / (2 * layout.head_size)
+            token_bytes /= min(layout.heads, len(self._seats) / self._l3_groups)
+        else:
+            teams = next(
+                pool.teams[n]
+                for n, own in pool.layouts.items()
+                if isinstance(own, KvLayout) and own.heads == layout.heads
+            )
+        if isinstance(note.kernel, sparse.AttendToBlocks):  # a block's keys touch every line of their subpage
+            token_bytes += layout.key_bytes * (SUBPAGE_TOKENS / note.kernel.indexer.block_tokens - 1)
+            per_token = 2 * layout.head_size * COPY
         # One sequence's chunks read the same positions, which reach each L3 group of their head only once.
         readers = Counter((piece.page_table, piece.first_segment) for piece in pieces)
         per_group = len(pieces) * layout.heads / self._l3_groups
@@ -166,11 +226,12 @@ class Costs:
             is_causal = end > piece.first_position and piece.first_result != SHARED
             pairs = piece.tokens * (end - first - is_causal * (piece.tokens - 1) / 2)
             sharing = max(min(readers[piece.page_table, piece.first_segment], per_group), 1)
-            sizes.append((max(end - first, 0) * (layout.key_bytes + layout.value_bytes) / sharing, max(pairs, 0)))
+            tokens = max(end - first, 0)
+            sizes.append((tokens * token_bytes / sharing, max(pairs, 0) * pair_operations + tokens * per_token))
         tiles = [
-            Tile(kv_bytes / KV_READS, pairs * pair_operations, kv_bytes, team.nodes)
+            Tile(kv_bytes / KV_READS, operations, kv_bytes, team.nodes)
             for team in teams
-            for kv_bytes, pairs in sizes
+            for kv_bytes, operations in sizes
             for _ in team.heads
         ]
         return Work(tiles, [self._fold(note, whole) for whole in wholes] * layout.heads)
@@ -180,9 +241,9 @@ class Costs:
         results = chunk.tokens * layout.group * (chunk.end_segment - chunk.first_segment)
         return self.floats(results * result_bytes(layout) / 4, FOLD)._replace(fetched_bytes=0)
 
-    def _delta_rule(self, layout: StateLayout) -> list[Tile]:
-        """A tile reads and writes its slab once. A token takes four products a cell."""
-        traffic, token_operations = 2 * layout.slab_bytes, 8 * RUN_VALUES * layout.head_size / DELTA_RULE
+    def _slabs(self, layout: StateLayout, products: int) -> list[Tile]:
+        """A tile reads and writes its slab once. A token takes so many `products` a cell."""
+        traffic, token_operations = 2 * layout.slab_bytes, 2 * products * (layout.slab_bytes // 4) / DELTA_RULE
         return [
             Tile(traffic / STATE_TRAFFIC, len(span.tokens) * token_operations, traffic, range(node, node + 1))
             for node, own in enumerate(node_tiles(layout.slabs, self._seats))

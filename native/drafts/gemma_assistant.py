@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from manyslot.native.drafts.head import BORROWED, HeadForward, MtpHead
 from manyslot.native.files.keys import Keys
-from manyslot.native.layers.attention import Attention
 from manyslot.native.layers.forward import Head, Shapes, tensor_name
+from manyslot.native.layers.mixers.attention import Attention
 from manyslot.native.layers.model import EMBEDDING, Model
 from manyslot.native.models import gemma4
 

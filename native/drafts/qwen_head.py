@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 from manyslot.native.drafts.head import BORROWED, HeadForward, MtpHead
 from manyslot.native.files.keys import Keys, Unsupported
-from manyslot.native.layers.attention import Attention
 from manyslot.native.layers.feed_forward import Dense, ExpertsWithShared
 from manyslot.native.layers.forward import Head, Shapes, tensor_name
+from manyslot.native.layers.mixers.attention import Attention
 from manyslot.native.layers.model import EMBEDDING, Model
 from manyslot.native.loader import describe as describe_trunk
-from manyslot.native.models.qwen35 import QwenLayer
+from manyslot.native.models.qwen.qwen35 import QwenLayer
 
 ARCHITECTURES = ("qwen35", "qwen35moe", "qwen3next")
 PROJECTION, EMBEDDING_NORM, HIDDEN_NORM = "nextn.eh_proj", "nextn.enorm", "nextn.hnorm"
@@ -33,7 +33,7 @@ class QwenHead(MtpHead):
 
     def tensor_shapes(self) -> Shapes:
         (layer,), width = self.layers, self.width
-        tensors = layer.own_tensors(width) | layer.mixer.tensors() | layer.feed_forward.tensors()
+        tensors = layer.tensors(width)
         tensors |= {PROJECTION: (width, 2 * width), EMBEDDING_NORM: (width,), HIDDEN_NORM: (width,)}
         tensors |= {name: (width,) if name == OWN_NORM else (self.vocabulary, width) for name in self.own}
         shapes = {tensor_name(name, self.block): shape for name, shape in tensors.items()}

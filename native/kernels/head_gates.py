@@ -1,7 +1,7 @@
 """Multiplies a mixer's heads by gates that its first projection gave."""
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
@@ -10,6 +10,8 @@ from manyslot.native.kernels.attention.codes import CHUNK_VALUES
 from manyslot.native.kernels.maths import float_of, inverse_rms, silu, times_sigmoid
 
 T = TypeVar("T")
+# A "lone sigmoid" is one gate for a whole head. After "silu, norm", each head has norm weights of its own.
+Gating = Literal["sigmoid", "lone sigmoid", "norm, silu", "norm, sigmoid", "silu, norm"]
 
 
 class GateArguments(NamedTuple, Generic[T]):
@@ -25,10 +27,10 @@ class GateArguments(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True)
 class GateHeads:
-    """A tile is a token, gated in place. A head that is RMS-normalised takes SiLU of its gate, others a sigmoid."""
+    """A tile is a token, gated in place."""
 
     head_size: int
-    has_norm: bool
+    gating: Gating
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: GateArguments[Value] = e.fields(arguments, GateArguments)
@@ -36,11 +38,19 @@ class GateHeads:
         with e.loop(0, a.heads) as head:
             mixed = a.mixed + tile * a.mixed_stride + head * size
             gates = a.gates + tile * a.gate_stride + e.load(a.places + head * 8)
-            if self.has_norm:
-                inverse = inverse_rms(e, isa, mixed, e.constant(self.head_size), CHUNK_VALUES, float_of(a.epsilon_bits))
-            with e.loop(0, size, 4 * CHUNK_VALUES) as at:
-                x, gate = e.load(mixed + at, chunk), e.load(gates + at, chunk)
-                if self.has_norm:
-                    e.store(mixed + at, x * inverse * e.load(a.norm_weights + at, chunk) * silu(isa, gate))
-                else:
-                    e.store(mixed + at, times_sigmoid(isa, x, gate))
+            weights = a.norm_weights + head * size if self.gating == "silu, norm" else a.norm_weights
+            for step in self.gating.split(", "):
+                if step == "norm":
+                    count, epsilon = e.constant(self.head_size), float_of(a.epsilon_bits)
+                    inverse = inverse_rms(e, isa, mixed, count, CHUNK_VALUES, epsilon)
+                with e.loop(0, size, 4 * CHUNK_VALUES) as at:
+                    x = e.load(mixed + at, chunk)
+                    if step == "norm":
+                        x = x * inverse * e.load(weights + at, chunk)
+                    elif step == "silu":
+                        x *= silu(isa, e.load(gates + at, chunk))
+                    else:
+                        x = times_sigmoid(
+                            isa, x, e.load(gates + at, chunk) if step == "sigmoid" else x.like(e.load(gates, F32))
+                        )
+                    e.store(mixed + at, x)

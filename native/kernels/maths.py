@@ -48,6 +48,10 @@ def times_sigmoid(isa: Isa, x: Value, of: Value) -> Value:
     return x / (exp(isa, (-of).at_most(80.0)) + 1)
 
 
+def sigmoid(isa: Isa, x: Value) -> Value:
+    return times_sigmoid(isa, x.like(1), x) if x.lanes > 1 else sigmoid(isa, x.splat(4)).lane(0)
+
+
 def softplus(isa: Isa, x: Value) -> Value:
     """This is ln(1 + e^x). With y = e^-|x|, ln(1 + y) is twice the series of atanh(y / (2 + y))."""
     small = exp(isa, (-x).at_most(x))

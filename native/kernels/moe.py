@@ -1,13 +1,14 @@
 """The kernels of a MoE layer. A token's experts, and the order of their sum, depend on that token alone."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from manyslot.native.compiler.emitter import Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, I32, I64, Value, vector
-from manyslot.native.kernels.maths import exp, times_sigmoid
+from manyslot.native.kernels.maths import exp, float_of, sigmoid
 from manyslot.native.kernels.matmul.encode import RUN, RUN_VALUES
 from manyslot.native.kernels.matmul.matmul import MatmulArguments
 from manyslot.native.kernels.matmul.product import add_biases
@@ -17,6 +18,9 @@ T = TypeVar("T")
 EXPERT_AT, ROW_AT, WEIGHT_AT, ROUTE_BYTES = 0, 8, 16, 24
 TAKEN = -(2**31)
 RANK_LANES, LAST_NUMBER = 16, 0xFFFF
+RANKED = vector(F32, RANK_LANES)
+LEAST_TOTAL = 2.0**-14  # of the chosen weights, as in llama.cpp
+Shared = Literal["none", "plain", "gated"]  # a gated shared expert is weighted by the sigmoid of its score
 
 
 class Routing(NamedTuple, Generic[T]):
@@ -33,6 +37,8 @@ class Routing(NamedTuple, Generic[T]):
     residual: T
     residual_stride: T
     width: T
+    choice_biases: T
+    scale_bits: T  # of the whole sum
     shared_scores: T  # the rest are of a shared expert
     shared: T
     shared_stride: T
@@ -50,20 +56,46 @@ GROUP_BYTES = 8 * len(Group._fields)
 
 
 @dataclass(frozen=True)
+class Router:
+    """How scores choose and weight experts. By default the best are weighted by the softmax of their scores."""
+
+    sigmoid: bool = False  # in place of the softmax
+    renormalised: bool = True  # the chosen weights add up to 1, before `scale`
+    scale: float = 1.0
+    biased: bool = False  # each expert has a bias that counts in the choice, and not in its weight
+    groups: int = 1
+    chosen_groups: int = 1  # those whose two best experts have the largest sum
+
+    @property
+    def ranks_raw_scores(self) -> bool:
+        return self.renormalised and not (self.sigmoid or self.biased or self.groups > 1)
+
+
+@dataclass(frozen=True)
 class RouteTokens:
-    """A tile is a token. It takes the experts with the best scores, and weights them by their softmax."""
+    """A tile is a token."""
 
     experts: int
     chosen: int
+    router: Router
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: Routing[Value] = e.fields(arguments, Routing)
         scores, routes = a.scores + tile * a.score_stride, a.routes + tile * a.route_stride
         padded = self.experts + -self.experts % RANK_LANES  # as the scores are, to whole tiles
         ranks, routes_end = e.stack(4 * padded), routes + self.chosen * ROUTE_BYTES
+        router, shares, merits = self.router, scores, scores
+        if not router.ranks_raw_scores:
+            shares, merits = e.stack(4 * padded), e.stack(4 * padded)
+            self._write_shares(e, isa, scores, shares, padded)
+            with e.loop(0, 4 * padded, 4 * RANK_LANES) as at:
+                bias = e.load(a.choice_biases + at, RANKED) if router.biased else 0
+                e.store(merits + at, e.load(shares + at, RANKED) + bias)
+            if router.groups > 1:
+                self._rule_out_groups(e, merits)
         # Integers in the order of the floats, so that even NaN scores give distinct experts that exist.
         with e.loop(0, 4 * padded, 4 * RANK_LANES) as at:
-            bits = e.load(scores + at, vector(I32, RANK_LANES))
+            bits = e.load(merits + at, vector(I32, RANK_LANES))
             e.store(ranks + at, (bits ^ (bits.shift_signed(31) & 0x7FFFFFFF)).at_least(TAKEN + 1))
         for padding in range(self.experts, padded):
             e.store(ranks + padding * 4, e.constant(TAKEN, I32))
@@ -81,12 +113,52 @@ class RouteTokens:
             expert = best.get().reduce("umax") & LAST_NUMBER ^ LAST_NUMBER
             e.store(ranks + expert * 4, e.constant(TAKEN, I32))
             e.store(route + EXPERT_AT, expert)
-            score, top = (e.load(scores + e.load(at + EXPERT_AT) * 4, F32) for at in (route, routes))
-            weight = exp(isa, (score - top).splat(4)).lane(0)
+            weight, top = (e.load(shares + e.load(at + EXPERT_AT) * 4, F32) for at in (route, routes))
+            if router.ranks_raw_scores:
+                weight = exp(isa, (weight - top).splat(4)).lane(0)
             e.store(route + WEIGHT_AT, weight)
             total.set(total.get() + weight)
         with e.loop(routes + WEIGHT_AT, routes_end, ROUTE_BYTES) as weight_at:
-            e.store(weight_at, e.load(weight_at, F32) / total.get())
+            divisor = total.get().at_least(LEAST_TOTAL) if router.renormalised else 1
+            e.store(weight_at, e.load(weight_at, F32) / divisor * router.scale)
+
+    def _write_shares(self, e: Emitter, isa: Isa, scores: Value, shares: Value, padded: int) -> None:
+        def run(first: Value) -> Value:
+            exists = e.constants(range(RANK_LANES), I32) + first.to(I32) < self.experts
+            return e.load(scores + first * 4, RANKED).where(exists, -math.inf)
+
+        if self.router.sigmoid:
+            with e.loop(0, padded, RANK_LANES) as first:
+                e.store(shares + first * 4, sigmoid(isa, run(first)))
+            return
+        largest, total = e.variable(e.constant(-math.inf, RANKED)), e.variable(e.constant(0, RANKED))
+        with e.loop(0, padded, RANK_LANES) as first:
+            largest.set(largest.get().at_least(run(first)))
+        with e.loop(0, padded, RANK_LANES) as first:
+            e.store(shares + first * 4, powers := exp(isa, run(first) - largest.get().fold(Value.at_least)))
+            total.set(total.get() + powers)
+        with e.loop(shares, shares + 4 * padded, 4 * RANK_LANES) as at:
+            e.store(at, e.load(at, RANKED) / total.get().fold(Value.__add__))
+
+    def _rule_out_groups(self, e: Emitter, merits: Value) -> None:
+        groups, size = self.router.groups, 4 * self.experts // self.router.groups
+        sums, nothing = e.stack(4 * groups), e.constant(-math.inf, F32)
+        with e.loop(0, groups) as group:
+            best, second = e.variable(nothing), e.variable(nothing)
+            with e.loop(0, size, 4) as at:
+                merit = e.load(merits + group * size + at, F32)
+                second.set(second.get().at_least(merit.at_most(best.get())))
+                best.set(best.get().at_least(merit))
+            e.store(sums + group * 4, best.get() + second.get())
+        with e.loop(0, groups) as group:
+            own, better = e.load(sums + group * 4, F32), e.variable(0)
+            with e.loop(0, groups) as other:
+                theirs = e.load(sums + other * 4, F32)
+                better.set(
+                    better.get() + ((theirs > own) | (theirs.equals(own) & (other < group))).to(I64, signed=False)
+                )
+            with e.when(better.get() >= self.router.chosen_groups), e.loop(0, size, 4) as at:
+                e.store(merits + group * size + at, nothing)
 
 
 @dataclass(frozen=True)
@@ -151,11 +223,8 @@ class GroupedMatmul:
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: GroupedMatmulArguments[Value] = e.fields(arguments, GroupedMatmulArguments)
-        groups = e.load(a.group_count_at)
-        owner = ((tile // groups + 1) * a.slices - 1) // a.tiles
-        first, end = a.tiles * owner // a.slices, a.tiles * (owner + 1) // a.slices
-        within = tile - first * groups
-        group_at = a.groups + within // (end - first) * GROUP_BYTES
+        number, own_tile = grouped_tile(tile, a.tiles, a.slices, e.load(a.group_count_at))
+        group_at = a.groups + number * GROUP_BYTES
         group: Group[Value] = e.fields(group_at, Group)
         matmul = MatmulArguments(
             portions=a.portions + group.expert * a.portions_stride,
@@ -167,9 +236,17 @@ class GroupedMatmul:
             adds_to_target=e.constant(0),
         )
         e.store_fields(matmul_at := e.stack(8 * len(matmul)), matmul)
-        e.call_address(a.matmul, matmul_at, own_tile := first + within % (end - first), e.parameters[2])
+        e.call_address(a.matmul, matmul_at, own_tile, e.parameters[2])
         if self.has_biases:
             add_biases(e, isa, matmul, own_tile, a.biases + group.expert * a.tiles * (4 * isa.tile_rows))
+
+
+def grouped_tile(tile: Value, tiles: Value, slices: Value, groups: Value) -> tuple[Value, Value]:
+    """Is one entry of `grouped_tiles`."""
+    owner = ((tile // groups + 1) * slices - 1) // tiles
+    first, end = tiles * owner // slices, tiles * (owner + 1) // slices
+    within = tile - first * groups
+    return within // (end - first), first + within % (end - first)
 
 
 def grouped_tiles(tiles: int, slices: int, groups: int) -> list[tuple[int, int]]:
@@ -183,7 +260,7 @@ class MixExperts:
     """A tile is a token. It adds its experts' weighted outputs to the residual: the best first, a shared one last."""
 
     chosen: int
-    has_shared: bool  # its weight is the sigmoid of its score
+    shared: Shared
     adds: bool  # or else the sum starts from zero
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
@@ -191,9 +268,11 @@ class MixExperts:
         residual = a.residual + tile * a.residual_stride
         routes = [a.routes + tile * a.route_stride + index * ROUTE_BYTES for index in range(self.chosen)]
         terms = [(a.outputs + e.load(at + ROW_AT) * a.output_stride, e.load(at + WEIGHT_AT, F32)) for at in routes]
-        if self.has_shared:
-            score = e.load(a.shared_scores + tile * a.score_stride, F32).splat(4)
-            terms.append((a.shared + tile * a.shared_stride, times_sigmoid(isa, score.like(1), score).lane(0)))
+        if self.shared != "none":
+            score_at = a.shared_scores + tile * a.score_stride
+            weight = sigmoid(isa, e.load(score_at, F32)) if self.shared == "gated" else e.constant(1, F32)
+            terms.append((a.shared + tile * a.shared_stride, weight))
+        terms = [(output, weight * float_of(a.scale_bits)) for output, weight in terms]
         # All outputs are read side by side, since each comes from other cores' caches.
         with e.loop(0, a.width * 4, 4 * RUN_VALUES) as at:
             total = e.load(residual + at, RUN) if self.adds else e.constant(0, RUN)

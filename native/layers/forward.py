@@ -1,6 +1,6 @@
 """What a model's formula is written in. The formula runs once, at load, and leaves a table of operations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self, TypeVar
 
@@ -8,17 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.native.compiler.library import Library
-from manyslot.native.kernels.head_gates import GateArguments, GateHeads
+from manyslot.native.kernels.head_gates import GateArguments, GateHeads, Gating
 from manyslot.native.kernels.matmul.encode import Encoding
 from manyslot.native.layers.followers import Parts
 from manyslot.native.layers.graph import Graph, Rows, float_bits, row_stride
 from manyslot.native.layers.rope import Rope, Rotations
+from manyslot.native.runtime.file_rows import FileRows
 from manyslot.native.runtime.kv_pool import KvPool
 from manyslot.native.runtime.pass_inputs import PassInputs
 from manyslot.native.runtime.state_pool import StatePool
 from manyslot.native.runtime.table import Count, Label
 from manyslot.native.runtime.weights import ExpertMatrices, Matrix, Weights
-from manyslot.slots.runner import PAGE_TOKENS
+from manyslot.slots.runner import PAGE_TOKENS, BatchPlan
 
 T = TypeVar("T")
 M = TypeVar("M", Matrix, ExpertMatrices)
@@ -26,8 +27,13 @@ Shapes = dict[str, tuple[int, ...]]  # of tensors by name, with rows first
 
 
 def tensor_name(name: str, layer: int | None = None) -> str:
-    whole = name if name.endswith((".bias", ".scale", "ssm_a")) else f"{name}.weight"
+    whole = name if name.endswith((".bias", ".scale", "ssm_a", "ssm_d")) else f"{name}.weight"
     return whole if layer is None else f"blk.{layer}.{whole}"
+
+
+def beside(layer: int) -> int:
+    """Numbers what a layer keeps in the KV pool or the states, beside what its mixer keeps under its own number."""
+    return -1 - layer
 
 
 class Head(NamedTuple):
@@ -56,6 +62,7 @@ class Forward(Graph):
         self.states = states
         self.rope_tables: dict[tuple[Rope, int], Rotations] = {}
         self.layer: int | None = None
+        self.writers: list[Callable[[BatchPlan], None]] = []  # they ready further inputs before each pass
         self._stores_last = False
 
     def each(self, layers: Sequence[T], last_storing: int) -> Iterator[T]:
@@ -73,6 +80,9 @@ class Forward(Graph):
 
     def experts(self, *names: str) -> list[ExpertMatrices]:
         return self._weights.experts(*(tensor_name(name, self.layer) for name in names))
+
+    def in_file(self, name: str) -> FileRows:
+        return self._weights.in_file(name)
 
     def with_biases(self, stack: Sequence[M]) -> list[M]:
         """Their matmuls will add the biases that are named after their tensors."""
@@ -94,13 +104,13 @@ class Forward(Graph):
             self.rope_tables[rope, head_size] = Rotations(rope, divisors, head_size, self.pools[0].pages * PAGE_TOKENS)
         return self.rope_tables[rope, head_size]
 
-    def norm(self, x: "Residual | Projection | Rows", weights: str) -> Rows:
+    def norm(self, x: "Residual | Projection | Rows", weights: str, epsilon: float = 0.0) -> Rows:
         if isinstance(x, Projection):
-            x = self.project("branch", x.rows, x.matrices)
-        return (x.rows if isinstance(x, Residual) else x).normed(self.vector(weights), self.epsilon)
+            x = x.alone(self)
+        return (x.rows if isinstance(x, Residual) else x).normed(self.vector(weights), epsilon or self.epsilon)
 
-    def gate_heads(self, mixed: Rows, gates: Rows, places: list[int], norm: str | None = None) -> None:
-        """`places` says where a row of `gates` has each head's, in bytes. `GateHeads` has the formula."""
+    def gate_heads(self, mixed: Rows, gates: Rows, places: list[int], gating: Gating, norm: str | None = None) -> None:
+        """`places` says where a row of `gates` has each head's, in bytes."""
         arguments = GateArguments(
             *(mixed.address, mixed.stride, gates.address, gates.stride),
             *(len(places), self.table.constant(places)),
@@ -110,9 +120,10 @@ class Forward(Graph):
 
         def head(row: int, number: int) -> tuple[GateArguments[int], int]:
             moved = arguments._replace(mixed=mixed.address + 4 * size * number, places=arguments.places + 8 * number)
-            return moved._replace(heads=1), row
+            weights = arguments.norm_weights + 4 * size * number * (gating == "silu, norm")
+            return moved._replace(heads=1, norm_weights=weights), row
 
-        entry = self.run(Label.ACTIVATION, GateHeads(size, bool(norm)), arguments, mixed.count, is_light=True)
+        entry = self.run(Label.ACTIVATION, GateHeads(size, gating), arguments, mixed.count, is_light=True)
         self.follow(entry, Parts([mixed.address], lambda row, column: (row, column // size), head))
 
     def still_wanted(self, rows: Rows) -> Rows:
@@ -152,6 +163,10 @@ class Projection:
 
     def add_to(self, g: Graph, residual: Rows) -> None:
         g.multiply(self.rows, self.matrices, residual, adds=True)
+
+    def alone(self, g: Graph) -> Rows:
+        """The branch by itself, for a formula that does more with it."""
+        return g.project("branch", self.rows, self.matrices)
 
 
 class Residual:

@@ -11,14 +11,15 @@ from manyslot.native.compiler.emitter import CACHE_LINE_BYTES
 from manyslot.native.compiler.library import Kernel, Library
 from manyslot.native.host.memory import reserve
 from manyslot.native.host.shares import token_parts
-from manyslot.native.kernels.delta_net import StateLayout
-from manyslot.native.kernels.matmul.encode import RUN_VALUES, Encode, EncodeArguments, Encoding, Source
+from manyslot.native.kernels.matmul.encode import RUN_VALUES, WITHOUT_OPERAND, Encode, EncodeArguments, Encoding, Source
 from manyslot.native.kernels.matmul.matmul import MatmulArguments
 from manyslot.native.kernels.matmul.on_amx import matmul_for
 from manyslot.native.kernels.matmul.product import Product, ProductArguments
+from manyslot.native.kernels.recurrent.states import StateLayout
 from manyslot.native.kernels.rows import CopyRows, DecodeRows, LookUpArguments
 from manyslot.native.layers.followers import FOLLOWED_COLUMNS, FOLLOWED_TOKENS, Followers, Output, Parts, block_start
 from manyslot.native.runtime.attention_work import AttentionWork
+from manyslot.native.runtime.sparse_work import Choosers
 from manyslot.native.runtime.table import Count, Entry, Label, Numbers, Table
 from manyslot.native.runtime.weights import ExpertMatrices, Matrix
 from manyslot.native.settings import LARGEST_PASS_TOKENS
@@ -55,10 +56,13 @@ class Rows:
         return replace(self, source="normed", norm_weights=weights.ctypes.data, epsilon=epsilon)
 
     def gated(self, gate: Source) -> "Rows":
-        return replace(self, source=gate, width=self.width // 2)
+        return replace(self, source=gate, width=self.width if gate in WITHOUT_OPERAND else self.width // 2)
 
     def scaled(self, scale: float) -> "Rows":
         return replace(self, scale=self.scale * scale)
+
+    def columns(self, first: int, width: int) -> "Rows":
+        return replace(self, address=self.address + 4 * first, width=width)
 
     @property
     def is_gated(self) -> bool:
@@ -68,7 +72,7 @@ class Rows:
         g.encode(self, Encoding(), residual, adds=True)
 
 
-Reads = tuple[Matrix | ExpertMatrices | AttentionWork | StateLayout, Rows]
+Reads = tuple[Matrix | ExpertMatrices | AttentionWork | Choosers | StateLayout, Rows]
 Encoded = dict[Encoding, Rows]  # the same rows, as different formats multiply them
 
 

@@ -5,21 +5,24 @@ from dataclasses import dataclass
 from typing import ClassVar, Protocol, Self, TypeVar
 
 from manyslot.native.files.keys import Keys
-from manyslot.native.kernels.attention.kv_layout import KvLayout
-from manyslot.native.kernels.delta_net import StateLayout
-from manyslot.native.layers.attention import Attention
-from manyslot.native.layers.delta_net import DeltaNet
-from manyslot.native.layers.forward import Branch, Forward, Head, Residual, Shapes, tensor_name
+from manyslot.native.kernels.attention.kv_layout import PageLayout
+from manyslot.native.kernels.recurrent.states import StateLayout
+from manyslot.native.layers.forward import Branch, Forward, Head, Projection, Residual, Shapes, tensor_name
 from manyslot.native.layers.graph import Rows
+from manyslot.native.layers.mixers.attention import Attention
+from manyslot.native.layers.mixers.convolution import ShortConvolution
+from manyslot.native.layers.mixers.delta_net import DeltaNet
+from manyslot.native.layers.mixers.mamba import Mamba
 from manyslot.native.layers.rope import trained_context
 from manyslot.native.settings import NativeSettings
 
 EMBEDDING, OUTPUT = "token_embd", "output"
+Recurrent = DeltaNet | Mamba | ShortConvolution
 B_co = TypeVar("B_co", bound=Branch, covariant=True)
 
 
-class Sublayer(Protocol[B_co]):
-    """A mixer or a feed-forward. It is a frozen dataclass: its fields go into the runner's fingerprint."""
+class Part(Protocol):
+    """What has tensors in a layer. It is a frozen dataclass: its fields go into the runner's fingerprint."""
 
     def tensors(self) -> Shapes:
         """Kernels take raw addresses and trust these shapes, which the loader checks against the file."""
@@ -30,23 +33,51 @@ class Sublayer(Protocol[B_co]):
     def buffer_floats(self, widest_row: int) -> int:
         """About what its buffers hold per token, for the memory budget."""
 
+
+class Sublayer(Part, Protocol[B_co]):
+    """A mixer or a feed-forward."""
+
     def __call__(self, g: Forward, normed: Rows) -> B_co: ...
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A family whose formula differs has a subclass."""
+    """A family whose formula differs has a subclass. A layer of one block calls that its mixer, whatever it is."""
 
     mixer: Sublayer[Branch]
-    feed_forward: Sublayer[Branch]
+    feed_forward: Sublayer[Branch] | None
     second_norm: ClassVar[str] = "ffn_norm"
 
     def __call__(self, g: Forward, x: Residual) -> None:
         x += self.mixer(g, g.norm(x, "attn_norm"))
-        x += self.feed_forward(g, g.norm(x, self.second_norm))
+        if self.feed_forward:
+            x += self.feed_forward(g, g.norm(x, self.second_norm))
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (self.mixer, self.feed_forward) if self.feed_forward else (self.mixer,)
 
     def own_tensors(self, width: int) -> Shapes:
-        return dict.fromkeys(("attn_norm", self.second_norm), (width,))
+        return dict.fromkeys(("attn_norm", self.second_norm)[: len(self.parts)], (width,))
+
+    def tensors(self, width: int) -> Shapes:
+        return self.own_tensors(width) | {name: shape for part in self.parts for name, shape in part.tensors().items()}
+
+
+@dataclass(frozen=True)
+class SandwichLayer(Layer):
+    """Each half has a norm after it too."""
+
+    mixer: Sublayer[Projection]
+    feed_forward: Sublayer[Projection | Rows]
+    post_epsilon: float = 0.0  # 0 is the model's
+
+    def __call__(self, g: Forward, x: Residual) -> None:
+        x += g.norm(self.mixer(g, g.norm(x, "attn_norm")), "post_attention_norm", self.post_epsilon)
+        x += g.norm(self.feed_forward(g, g.norm(x, "ffn_norm")), "post_ffw_norm", self.post_epsilon)
+
+    def own_tensors(self, width: int) -> Shapes:
+        return super().own_tensors(width) | dict.fromkeys(("post_attention_norm", "post_ffw_norm"), (width,))
 
 
 @dataclass(frozen=True)
@@ -62,6 +93,7 @@ class Model:
     logit_cap: float = 0.0  # 0 is none
     spare_tensors: tuple[str, ...] = ()  # a file may have them, and nothing reads them
     full_windows: bool = False  # window layers keep all their KV
+    final_norm: str = "output_norm"
 
     @classmethod
     def read(cls, keys: Keys, layers: Iterable[Layer], embedding_scale: float = 1.0, logit_scale: float = 1.0) -> Self:
@@ -81,18 +113,20 @@ class Model:
         )
 
     def forward(self, g: Forward) -> Head:
-        x = Residual(g, g.embed(g.matrices(EMBEDDING), g.inputs.tokens, self.embedding_scale))
+        x = Residual(g, self.embed(g))
         for layer in g.each(self.layers, self.last_storing_layer):
             layer(g, x)
-        return g.head(g.norm(x, "output_norm"), self.head, self.logit_scale, self.logit_cap)
+        return g.head(g.norm(x, self.final_norm), self.head, self.logit_scale, self.logit_cap)
+
+    def embed(self, g: Forward) -> Rows:
+        return g.embed(g.matrices(EMBEDDING), g.inputs.tokens, self.embedding_scale)
 
     def tensor_shapes(self) -> Shapes:
         """Every learned tensor, by its whole name."""
         shapes: Shapes = {tensor_name(name): (self.vocabulary, self.width) for name in (EMBEDDING, self.head)}
         for number, layer in enumerate(self.layers):
-            tensors = layer.own_tensors(self.width) | layer.mixer.tensors() | layer.feed_forward.tensors()
-            shapes |= {tensor_name(name, number): shape for name, shape in tensors.items()}
-        return shapes | {tensor_name("output_norm"): (self.width,)}
+            shapes |= {tensor_name(name, number): shape for name, shape in layer.tensors(self.width).items()}
+        return shapes | {tensor_name(self.final_norm): (self.width,)}
 
     @property
     def head(self) -> str:
@@ -105,13 +139,13 @@ class Model:
 
     @property
     def last_storing_layer(self) -> int:
-        sharing = {number for number, mixer in self.attention.items() if mixer.kv_layer is not None}
-        return max(set(range(len(self.layers))) - sharing)
+        storing = (number for number, mixer in self.attention.items() if mixer.kv_layer is None)
+        return max([*storing, *self.state_layouts])
 
     @property
-    def sublayers(self) -> list[Sublayer[Branch]]:
+    def parts(self) -> list[Part]:
         """Equal ones appear once."""
-        return list(dict.fromkeys(part for layer in self.layers for part in (layer.mixer, layer.feed_forward)))
+        return list(dict.fromkeys(part for layer in self.layers for part in layer.parts))
 
     @property
     def attention(self) -> dict[int, Attention]:
@@ -121,7 +155,7 @@ class Model:
     @property
     def state_layouts(self) -> dict[int, StateLayout]:
         """Those of the recurrent layers, by their numbers."""
-        return {n: layer.mixer.layout for n, layer in enumerate(self.layers) if isinstance(layer.mixer, DeltaNet)}
+        return {n: layer.mixer.layout for n, layer in enumerate(self.layers) if isinstance(layer.mixer, Recurrent)}
 
     @property
     def window_tokens(self) -> int:
@@ -133,15 +167,15 @@ class Model:
         longest = max(mixer.window_tokens for mixer in self.attention.values())
         return longest if longest < self.trained_context else 0
 
-    def kv_layouts(self, settings: NativeSettings) -> dict[int, KvLayout]:
+    def kv_layouts(self, settings: NativeSettings) -> dict[int, PageLayout]:
         """Those of the layers that store KV and keep all of it."""
         return self._layouts(settings, in_window_pool=False)
 
-    def window_layouts(self, settings: NativeSettings) -> dict[int, KvLayout]:
+    def window_layouts(self, settings: NativeSettings) -> dict[int, PageLayout]:
         """Those of the layers that keep only their window."""
         return self._layouts(settings, in_window_pool=True)
 
-    def _layouts(self, settings: NativeSettings, *, in_window_pool: bool) -> dict[int, KvLayout]:
+    def _layouts(self, settings: NativeSettings, *, in_window_pool: bool) -> dict[int, PageLayout]:
         has_pool = self.window_tokens > 0
         return {
             number: mixer.kv_layout(settings)

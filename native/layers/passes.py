@@ -40,6 +40,8 @@ class Passes:
     def _write(self, spans: BatchPlan) -> tuple[int, list[int]]:
         """Readies one pass, and returns what `PassInputs.write` does."""
         rows = self.graph.inputs.write(spans)
+        for write in self.graph.writers:
+            write(spans)
         if self.graph.states:
             self.graph.states.begin_pass(spans)
         return rows

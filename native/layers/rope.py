@@ -47,6 +47,13 @@ class Rope:
     yarn_fast_turns: float = 32.0  # over the original context; a faster pair is not slowed
     yarn_slow_turns: float = 1.0
     neox: bool = False  # a dimension turns with one in the other half, not with its neighbour
+    yarn_log_multiplier: float = 0.0  # YaRN's magnitude is divided by what so many times its logarithm would give
+    temperature: float = 0.0  # queries grow by so much for each logarithm of the `temperature_tokens` gone by
+    temperature_tokens: int = 1
+
+    @property
+    def partner_distance(self) -> int:
+        return self.dimensions // 2 if self.neox else 1
 
     @property
     def _slowdown(self) -> float:
@@ -60,7 +67,14 @@ class Rope:
     def whole_magnitude(self) -> float:
         if not self._extrapolation:
             return self.magnitude * self.yarn_attention
-        return self.magnitude * (1 + 0.1 * _log(max(1 / self._slowdown, 1)))
+        return self.magnitude * self.yarn_growth() / self.yarn_growth(self.yarn_log_multiplier)
+
+    def yarn_growth(self, multiplier: float = 1.0) -> float:
+        return 1 + 0.1 * multiplier * _log(max(1 / self._slowdown, 1))
+
+    @property
+    def extrapolates(self) -> bool:
+        return self._extrapolation != 0
 
     def frequencies(self) -> NDArray[np.float64]:
         """In radians per position, before `divisors`."""
@@ -76,6 +90,9 @@ class Rope:
             fast, slow = len(pairs) * logs / _log(self.base)
         first, last = np.clip(np.floor(fast), 0, 1e9), min(np.ceil(slow), self.dimensions - 1)
         return np.asarray(1 - np.clip((pairs - first) / max(last - first, 1e-3), 0, 1))
+
+
+NO_ROPE = Rope(0, 10000.0)
 
 
 def read_rope(keys: Keys, head_size: int, neox: bool) -> Rope:
@@ -124,7 +141,7 @@ def cosines_and_sines(angles: NDArray[np.float64]) -> tuple[NDArray[np.float64],
 
 
 def table_bytes(head_size: int, positions: int) -> int:
-    return (positions + BATCH_POSITIONS) * 2 * head_size * 4
+    return (positions + BATCH_POSITIONS) * (2 * head_size + 1) * 4
 
 
 class Rotations:
@@ -140,9 +157,11 @@ class Rotations:
         pairs = len(self._frequencies)
         self._firsts = slice(pairs) if rope.neox else slice(0, 2 * pairs, 2)
         self._seconds = slice(pairs, 2 * pairs) if rope.neox else slice(1, 2 * pairs, 2)
-        table = reserve(table_bytes(head_size, positions), huge_pages=False)
-        self._table = table.view(np.float32).reshape(-1, 2, head_size)
+        table, rows = reserve(table_bytes(head_size, positions), huge_pages=False), positions + BATCH_POSITIONS
+        floats, self._temperatures = np.split(table.view(np.float32), [-rows])
+        self._table, self._rope = floats.reshape(rows, 2, head_size), rope
         self.address, self._known = table.ctypes.data, 0
+        self.temperatures_at = self._temperatures.ctypes.data if rope.temperature else 0
 
     def cover(self, positions: int) -> None:
         while self._known < positions:
@@ -153,4 +172,8 @@ class Rotations:
             cosines[:, self._firsts] = cosines[:, self._seconds] = cosine * self._magnitude
             sines[:, self._seconds] = sine * self._magnitude
             sines[:, self._firsts] = -sines[:, self._seconds]
+            if temperature := self._rope.temperature:
+                laps = [(self._known + at) // self._rope.temperature_tokens for at in range(BATCH_POSITIONS)]
+                scales = {lap: 1 + temperature * _log(lap + 1) for lap in set(laps)}
+                self._temperatures[self._known : self._known + BATCH_POSITIONS] = [scales[lap] for lap in laps]
             self._known += BATCH_POSITIONS

@@ -4,14 +4,13 @@ import math
 from dataclasses import dataclass, replace
 
 from manyslot.native.files.keys import Keys, Unsupported
-from manyslot.native.layers.attention import Attention, read_windows
 from manyslot.native.layers.feed_forward import Dense, Experts
 from manyslot.native.layers.forward import Forward, Head, Residual, Shapes, tensor_name
 from manyslot.native.layers.graph import Rows
 from manyslot.native.layers.layer_embeddings import LayerEmbeddings
-from manyslot.native.layers.model import EMBEDDING, Layer, Model
+from manyslot.native.layers.mixers.attention import Attention, read_windows
+from manyslot.native.layers.model import Layer, Model, SandwichLayer
 from manyslot.native.layers.rope import read_rope
-from manyslot.native.models.gemma3 import GemmaLayer
 
 LAYER_SCALE = "layer_output_scale"
 CAP_KEY, USUAL_CAP = "final_logit_softcapping", 30.0
@@ -26,7 +25,7 @@ class DenseAndExperts:
         """Each branch, and the router, normalises the same rows with weights of its own."""
         both = g.as_floats("dense and experts", g.norm(self.dense(g, normed), "post_ffw_norm_1"))
         routed = g.norm(normed, "ffn_gate_inp.scale").scaled(1 / math.sqrt(normed.width))
-        g.norm(self.experts(g, g.norm(normed, "pre_ffw_norm_2"), routed).rows(g), "post_ffw_norm_2").add_to(g, both)
+        g.norm(self.experts(g, g.norm(normed, "pre_ffw_norm_2"), routed).alone(g), "post_ffw_norm_2").add_to(g, both)
         return both
 
     def tensors(self) -> Shapes:
@@ -46,7 +45,7 @@ class Gemma4(Model):
     scaled_layers: tuple[int, ...] = ()
 
     def forward(self, g: Forward) -> Head:
-        x = Residual(g, g.embed(g.matrices(EMBEDDING), g.inputs.tokens, self.embedding_scale))
+        x = Residual(g, self.embed(g))
         add_embedding = self.embeddings and self.embeddings.look_up(g, x)
         for number, layer in enumerate(g.each(self.layers, self.last_storing_layer)):
             layer(g, x)
@@ -68,18 +67,22 @@ class Gemma4(Model):
 def describe(keys: Keys) -> Model:
     mixers = read_mixers(keys)
     parts = zip(mixers, read_feed_forwards(keys), strict=True)
-    layers: list[Layer] = [GemmaLayer(mixer, feed_forward) for mixer, feed_forward in parts]
+    layers: list[Layer] = [SandwichLayer(mixer, feed_forward) for mixer, feed_forward in parts]
     model = Gemma4.read(keys, layers, embedding_scale=math.sqrt(keys.width))
     # Files may keep the checkpoint's K and V for the layers that read another's.
     sharing = [number for number, mixer in enumerate(mixers) if mixer.kv_layer is not None]
     spare = (tensor_name(name, number) for number in sharing for name in ("attn_k", "attn_v", "attn_k_norm"))
     return replace(
         model,
-        logit_cap=USUAL_CAP if keys.get(CAP_KEY) is None else keys.real(CAP_KEY, 0.0),
+        logit_cap=read_cap(keys),
         spare_tensors=tuple(spare),
         embeddings=LayerEmbeddings.read(keys, model.vocabulary),
         scaled_layers=tuple(n for n in range(keys.layers) if tensor_name(LAYER_SCALE, n) in keys.tensors),
     )
+
+
+def read_cap(keys: Keys) -> float:
+    return USUAL_CAP if keys.get(CAP_KEY) is None else keys.real(CAP_KEY, 0.0)
 
 
 def read_mixers(keys: Keys) -> list[Attention]:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 
 from manyslot.native.files.keys import Keys
-from manyslot.native.layers.attention import Attention, read_windows
 from manyslot.native.layers.feed_forward import Experts
-from manyslot.native.layers.forward import tensor_name
+from manyslot.native.layers.mixers.attention import Attention, read_windows
 from manyslot.native.layers.model import Layer, Model
 
 
@@ -15,7 +14,7 @@ class GptOssLayer(Layer):
 
 
 def describe(keys: Keys) -> Model:
-    full = Attention.read(keys, neox=True, fused=tensor_name("attn_qkv", 0) in keys.tensors)
+    full = Attention.read(keys, neox=True)
     full = replace(full, biased=True, output_biased=True, sinks=True)
     # As in llama.cpp, the flags change the base and the scale of the full layers alone.
     base = keys.real("rope.freq_base_swa", keys.real("rope.freq_base", 10000.0))

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 
 from manyslot.native.files.keys import Keys
-from manyslot.native.layers.attention import Attention
-from manyslot.native.layers.feed_forward import Dense
-from manyslot.native.layers.forward import Forward, Residual
-from manyslot.native.layers.model import Layer, Model
+from manyslot.native.layers.feed_forward import Dense, Mixture
+from manyslot.native.layers.forward import Forward, Projection, Residual
+from manyslot.native.layers.mixers.attention import Attention
+from manyslot.native.layers.model import Layer, Model, Sublayer
 
 
 @dataclass(frozen=True)
 class GraniteLayer(Layer):
-    mixer: Attention
-    feed_forward: Dense
+    mixer: Sublayer[Projection]
+    feed_forward: Sublayer[Projection | Mixture]
     residual_scale: float
 
     def __call__(self, g: Forward, x: Residual) -> None:

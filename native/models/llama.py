@@ -1,8 +1,8 @@
 """Llama 2 to 3.2, Mistral and SmolLM2; with experts, Mixtral."""
 
 from manyslot.native.files.keys import Keys
-from manyslot.native.layers.attention import Attention
 from manyslot.native.layers.feed_forward import Dense, Experts
+from manyslot.native.layers.mixers.attention import Attention
 from manyslot.native.layers.model import Layer, Model
 
 

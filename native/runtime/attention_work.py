@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES
 from manyslot.native.host.memory import reserve
@@ -67,21 +67,31 @@ class PageTables:
         self.address_at.set(self._tables.buffer_info()[0])
 
 
+class ChunkSource(Protocol):
+    @property
+    def reads_whole_pages(self) -> bool:
+        """Only then can chunks with the same pages share their reads."""
+
+    def chunks(self, tables: PageTables) -> list[QueryChunk[int]]: ...
+
+
 class Queries:
     """The rows that attend: the last so many tokens of each span."""
 
+    reads_whole_pages = True
+
     def __init__(self, most_tokens: int) -> None:
         self.positions = Numbers(most_tokens)
-        self._ranges: list[range] = []
+        self.ranges: list[range] = []
 
     def write(self, ranges: list[range]) -> None:
         """Each span has a range of positions."""
-        self._ranges = ranges
+        self.ranges = ranges
         self.positions.set([*chain(*ranges)])
 
     def chunks(self, tables: PageTables) -> list[QueryChunk[int]]:
         chunks, row = [], 0
-        for positions, table in zip(self._ranges, tables.starts, strict=True):
+        for positions, table in zip(self.ranges, tables.starts, strict=True):
             position = positions.start
             while position < positions.stop:
                 count = min(positions.stop - position, PAGE_TOKENS - position % PAGE_TOKENS)
@@ -145,7 +155,13 @@ class AttentionWork:
     """A pass's chunks of queries, for the layers that have the same KV layout, window, pool and rows."""
 
     def __init__(
-        self, layout: KvLayout, window_tokens: int, tables: PageTables, queries: Queries, most_tokens: int, workers: int
+        self,
+        layout: KvLayout,
+        window_tokens: int,
+        tables: PageTables,
+        queries: ChunkSource,
+        most_tokens: int,
+        workers: int,
     ) -> None:
         self.layout, self.window_tokens, self._workers = layout, window_tokens, workers
         self.tables, self.queries = tables, queries
@@ -155,9 +171,8 @@ class AttentionWork:
         self.sharers_at, self._sharers = Count(), array("q")
 
     def write(self) -> None:
-        pieces, wholes, folds, sharers = self.last_split = self.split(
-            self.queries.chunks(self.tables), self.tables.pages
-        )
+        pages = self.tables.pages if self.queries.reads_whole_pages else ()
+        pieces, wholes, folds, sharers = self.last_split = self.split(self.queries.chunks(self.tables), pages)
         self.chunks.set(pieces)
         self.wholes.set(wholes)
         self.folds.set(folds)

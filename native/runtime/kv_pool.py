@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from manyslot.native.host.memory import HUGE_PAGE_BYTES, reserve
 from manyslot.native.host.shares import head_teams, node_workers
-from manyslot.native.kernels.attention.kv_layout import KvLayout
+from manyslot.native.kernels.attention.kv_layout import PageLayout
 from manyslot.native.kernels.portions import Portion
 from manyslot.native.runtime.workers import Workers
 
 MOST_PADDING_BYTES = 16 << 10
 
 
-def page_stride(layouts: Collection[KvLayout]) -> int:
+def page_stride(layouts: Collection[PageLayout]) -> int:
     """An odd number of units: at a power of two, one head's pages would all compete for the same cache sets."""
     unit = math.gcd(*(layout.head_bytes for layout in layouts))
     size_bytes = sum(layout.heads * layout.head_bytes for layout in layouts)
@@ -31,7 +31,7 @@ def page_stride(layouts: Collection[KvLayout]) -> int:
 class KvPool:
     """Each team of nodes holds its own KV heads of every page. A page has every layer, so it is committed at once."""
 
-    def __init__(self, layouts: Mapping[int, KvLayout], pages: int, workers: Workers, window_tokens: int = 0) -> None:
+    def __init__(self, layouts: Mapping[int, PageLayout], pages: int, workers: Workers, window_tokens: int = 0) -> None:
         """`layouts` has the layers that store KV, by their numbers. With `window_tokens`, this is a `WindowPool`."""
         self.window_tokens = window_tokens
         self.layouts, self.pages, self._workers, self._touched_pages = layouts, pages, workers, 0
@@ -41,7 +41,7 @@ class KvPool:
         self.teams = {number: head_teams(layout.heads, count, workers.seats) for number, layout in layouts.items()}
         self.parts: list[NDArray[np.uint8]] = []
         self._part_nodes = [team.nodes for team in next(iter(self.teams.values()))]
-        portions, columns = [], []
+        portions, columns = [], list[list[NDArray[np.uint8]]]()
         for teams in zip(*self.teams.values(), strict=True):
             heads = [team.heads for team in teams]
             held = [replace(layout, heads=len(own)) for layout, own in zip(layouts.values(), heads, strict=True)]
@@ -56,6 +56,16 @@ class KvPool:
 
     def portions(self, layer: int) -> int:
         return int(self._portions[layer].ctypes.data)
+
+    def only_place(self, layer: int) -> tuple[int, int]:
+        """Returns the address in page 0, and the stride of the pages, of what has a single head."""
+        ((_, _, address, stride),) = self._portions[layer].tolist()
+        return address, stride
+
+    def area(self, layer: int) -> NDArray[np.uint8]:
+        """The same, for Python: a row for each page."""
+        (_,) = self.parts
+        return self._columns[list(self.layouts).index(layer)]
 
     def commit(self, pages: int) -> None:
         """Before the first `pages` are written, since a worker from another node might be the first to write."""

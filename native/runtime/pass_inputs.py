@@ -7,8 +7,16 @@ from numpy.typing import NDArray
 
 from manyslot.native.host.memory import reserve
 from manyslot.native.kernels.attention.kv_layout import KvLayout
-from manyslot.native.runtime.attention_work import AttentionWork, PageTables, Queries, waiting_results_bytes
+from manyslot.native.kernels.attention.sparse import Indexer
+from manyslot.native.runtime.attention_work import (
+    AttentionWork,
+    ChunkSource,
+    PageTables,
+    Queries,
+    waiting_results_bytes,
+)
 from manyslot.native.runtime.kv_pool import KvPool
+from manyslot.native.runtime.sparse_work import Choosers
 from manyslot.native.runtime.table import Count, Numbers
 from manyslot.slots.runner import BatchPlan, Span
 
@@ -49,16 +57,26 @@ class PassInputs:
         self.tokens, self.output_rows, self.logit_rows = (Numbers(most_tokens) for _ in range(3))
         self.all_queries, self.output_queries = Queries(most_tokens), Queries(most_tokens)
         self._tables: dict[KvPool, PageTables] = {}
-        self._attention: dict[tuple[KvLayout, int, KvPool, Queries], AttentionWork] = {}
+        self._attention: dict[tuple[KvLayout, int, KvPool, ChunkSource], AttentionWork] = {}
+        self._choosers: dict[Indexer, Choosers] = {}
         self.results: dict[KvLayout, NDArray[np.uint8]] = {}  # of segments that wait to be folded
 
-    def attention(self, layout: KvLayout, window_tokens: int, pool: KvPool, rows: Count) -> AttentionWork:
-        """From now on, every pass writes this work. `rows` counts either all tokens or the output rows."""
-        queries = self.all_queries if rows is self.tokens.count else self.output_queries
+    def queries(self, rows: Count) -> Queries:
+        """`rows` counts either all tokens or the output rows."""
+        return self.all_queries if rows is self.tokens.count else self.output_queries
+
+    def choosers(self, indexer: Indexer) -> Choosers:
+        return self._choosers.setdefault(indexer, Choosers(self.all_queries, indexer, self.most_tokens))
+
+    def tables(self, pool: KvPool) -> PageTables:
+        return self._tables.setdefault(pool, PageTables(pool, self.most_tokens))
+
+    def attention(self, layout: KvLayout, window_tokens: int, pool: KvPool, queries: ChunkSource) -> AttentionWork:
+        """From now on, every pass writes this work."""
         if layout not in self.results:
             self.results[layout] = reserve(waiting_results_bytes(layout), huge_pages=False)
         if (key := (layout, window_tokens, pool, queries)) not in self._attention:
-            tables = self._tables.setdefault(pool, PageTables(pool, self.most_tokens))
+            tables = self.tables(pool)
             self._attention[key] = AttentionWork(layout, window_tokens, tables, queries, self.most_tokens, self.workers)
         return self._attention[key]
 

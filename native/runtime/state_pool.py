@@ -1,15 +1,18 @@
 """The recurrent states of running sequences, and their snapshots."""
 
+import math
 from collections.abc import Mapping
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
+from manyslot.native.compiler.emitter import CACHE_LINE_BYTES
 from manyslot.native.compiler.library import Library
 from manyslot.native.host.memory import reserve
 from manyslot.native.host.shares import node_tiles
-from manyslot.native.kernels.delta_net import StateChunk, StateLayout
 from manyslot.native.kernels.portions import Portion
+from manyslot.native.kernels.recurrent.states import StateChunk, StateLayout
 from manyslot.native.kernels.rows import CopyRows, LookUpArguments
 from manyslot.native.runtime.table import Count, Numbers
 from manyslot.native.runtime.workers import Workers
@@ -23,15 +26,23 @@ class StatePool:
     def __init__(
         self, layouts: Mapping[int, StateLayout], count: int, most_tokens: int, library: Library, workers: Workers
     ) -> None:
-        """`layouts` has the recurrent layers, by their numbers."""
-        (layout,) = set(layouts.values())
-        self.count, self.layers, self.layer_bytes = count, len(layouts), layout.state_bytes
-        self._layout, self._library, self._workers, self._touched_states = layout, library, workers, 0
-        self._indices = {number: index for index, number in enumerate(layouts)}
-        shares = node_tiles(layout.slabs, workers.seats)
-        self._parts = [self._reserve(len(own) * layout.slab_bytes) for own in shares]
-        self._past = self._reserve(layout.past_bytes)
-        self._drafts = self._reserve(layout.draft_bytes, huge_pages=False)  # most of it is never written
+        """`layouts` has the recurrent layers, by their numbers. All that have slabs have the same ones.
+
+        To be read and written, a state is cut into equal `layers`, which share out the filters of any other kind.
+        """
+        counted = {number: each for number, each in layouts.items() if each.slabs} or layouts
+        ((slabs, self._slab_bytes),) = {(each.slabs, each.slab_bytes) for each in counted.values()}
+        self.count, self.layers = count, len(counted)
+        self._library, self._workers, self._touched_states = library, workers, 0
+        self._indices = {number: index for index, number in enumerate(counted)}
+        shares = node_tiles(slabs, workers.seats)
+        self._parts = [self._reserve(len(own) * self._slab_bytes) for own in shares]
+        *past_at, past_bytes = accumulate((each.past_bytes for each in layouts.values()), initial=0)
+        *drafts_at, draft_bytes = accumulate((each.draft_bytes for each in layouts.values()), initial=0)
+        self._offsets = dict(zip(layouts, zip(past_at, drafts_at, strict=True), strict=True))
+        self._past = self._reserve(past_bytes / self.layers)
+        self._drafts = self._reserve(draft_bytes / self.layers, huge_pages=False)  # most of it is never written
+        self.layer_bytes: int = slabs * self._slab_bytes + self._past.shape[2]
         self._portions = np.array(
             [
                 [
@@ -45,14 +56,19 @@ class StatePool:
         self.chunks, self.chunk_count = Numbers(most_tokens * len(StateChunk._fields)), Count()
         self.snapshots = Numbers(most_tokens)
 
-    def _reserve(self, layer_bytes: int, *, huge_pages: bool = True) -> NDArray[np.uint8]:
+    def _reserve(self, least_bytes: float, *, huge_pages: bool = True) -> NDArray[np.uint8]:
+        layer_bytes = math.ceil(least_bytes / CACHE_LINE_BYTES) * CACHE_LINE_BYTES
         memory = reserve(self.count * self.layers * layer_bytes, huge_pages=huge_pages)
         return memory.reshape(self.count, self.layers, layer_bytes)
 
-    def places(self, layer: int) -> tuple[int, int, int, int, int]:
-        """Returns the layer's portions, then the address and stride of its past inputs, and those of its drafts."""
-        index = self._indices[layer]
-        return self._portions[index].ctypes.data, *_place(self._past, index), *_place(self._drafts, index)
+    def portions(self, layer: int) -> int:
+        return int(self._portions[self._indices[layer]].ctypes.data)
+
+    def filter_places(self, layer: int) -> tuple[int, int, int, int]:
+        """Returns the address and stride of the layer's past inputs, and then those of its drafts."""
+        (past, past_stride), (drafts, draft_stride) = _place(self._past, 0), _place(self._drafts, 0)
+        past_at, drafts_at = self._offsets[layer]
+        return past + past_at, past_stride, drafts + drafts_at, draft_stride
 
     def begin_pass(self, spans: BatchPlan) -> None:
         """Writes the pass's chunks where the kernels read them."""
@@ -92,8 +108,8 @@ class StatePool:
 
     def copy(self, source: int, target: int) -> None:
         self._overwrite(target)
-        kernel, slab_bytes = self._library.address(CopyRows()), self._layout.slab_bytes
-        for part in self._parts:
+        kernel, slab_bytes = self._library.address(CopyRows()), self._slab_bytes
+        for part in self._parts if slab_bytes else ():
             slabs = np.arange(part[source].size // slab_bytes)
             arguments = LookUpArguments(
                 part[source].ctypes.data,

@@ -30,7 +30,7 @@ from manyslot.native.runtime.isa_choice import STORED_DIGEST
 from manyslot.slots.runner import Span
 from tests.support.exact_models import ExactRandom, digest, write_exact_model
 from tests.support.instruction_sets import ONLY_PROVED, REAL_ISAS
-from tests.support.models import FAMILY_SHAPES, SLOW_QUANTS
+from tests.support.models import FAMILY_SHAPES, SLOW_QUANTS, SLOW_SHAPES
 from tests.support.references import decoded, float_logits, kl_divergence, llama_cpp_logits
 from tests.support.runners import open_runner
 
@@ -70,6 +70,10 @@ CASES = {
     "gemma3-kv-f16": Case(SHAPES["tiny-gemma3"], "F16", 400, "f16", "f16"),
     "gemma3-kv-q8_0": Case(SHAPES["tiny-gemma3"], "F16", 400, "q8_0", "q8_0"),
     "gemma4-kv-q8_0": Case(SHAPES["tiny-gemma4"], "F16", 400, "q8_0", "q8_0"),
+    **{
+        f"{name}-kv-{kind}": Case(SHAPES[f"tiny-{name}"], "F16", 400, kind, kind)
+        for name, kind in product(("deepseek2", "qwen4exp"), ("f16", "q8_0"))
+    },
 }
 # `portable` has no fused multiply-add, so it rounds differently.
 ISAS = [isa.name for isa in host_isas() if isinstance(isa, Modern)]
@@ -78,13 +82,15 @@ ISAS = [isa.name for isa in host_isas() if isinstance(isa, Modern)]
 QUICK_ON_EVERY_SET = ("Q8_0", "mixtral-Q4_K_M", "gemma3-kv-q8_0")
 DAILY_PROOFS = {REAL_ISAS[0], *ONLY_PROVED}
 QUICK_AND_WIDE = ("wide-F16", "wide-Q4_K")
+SLOW_CASES = {*SLOW_QUANTS, *(f"{name.removeprefix('tiny-')}-Q4_K_M" for name in SLOW_SHAPES)}
+SLOW_CASES |= {name for name in CASES if name.startswith(("deepseek2-kv", "qwen4exp-kv"))}
 
 
 def marks_of(name, isa=REAL_ISAS[0]):
     if (name, isa) == ("mixtral-Q4_K_M", "emulated-amx") and "avx512-vnni" in REAL_ISAS:  # experts, where that is cheap
         return []
     is_cheap = (
-        isa == REAL_ISAS[0] and name not in SLOW_QUANTS and (name in QUICK_AND_WIDE or not name.startswith("wide-"))
+        isa == REAL_ISAS[0] and name not in SLOW_CASES and (name in QUICK_AND_WIDE or not name.startswith("wide-"))
     )
     return [] if is_cheap or (name in QUICK_ON_EVERY_SET and isa not in ONLY_PROVED) else [pytest.mark.slow]
 
@@ -110,8 +116,8 @@ def confirmed_digest(path, case):
     logits, hidden = outputs(path, case, REAL_ISAS[0])
     file = GgufFile(path)
     head = decoded(file, "token_embd.weight" if case.shape.tied_output else "output.weight")
-    from_hidden = hidden @ head.T / file.metadata.get(file.own_key("logit_scale"), 1)
-    if cap := read_model(file).logit_cap:
+    from_hidden = hidden @ head.T * (model := read_model(file)).logit_scale
+    if cap := model.logit_cap:
         from_hidden = cap * np.tanh(from_hidden / cap)
     assert kl_divergence(expected, logits) < case.most_divergence
     assert kl_divergence(expected, from_hidden) < case.most_divergence

@@ -51,7 +51,7 @@ def write_exact_model(path, shape, quant):
     random_model.add_vocabulary(header, shape.vocabulary_size, adds_bos=False)
     for name, sizes in shape.weight_shapes().items():
         random, count = ExactRandom(name), math.prod(sizes)
-        if len(sizes) == 1 or name.endswith(".bias"):
+        if random_model.is_vector(name, sizes):
             kind, content = Kind.F32, random_model.vector_weights(name, count, shape, random)
         else:
             kind = random_model.matrix_kind(name, sizes[-1], shape, quant)

@@ -33,11 +33,11 @@ def hadamard(e: Emitter, chunks: list[Value]) -> list[Value]:
     return [x * (1 / math.sqrt(bit * CHUNK_VALUES)) for x in chunks]
 
 
-def scale_of(chunks: list[Value], largest_code: int) -> Value:
+def scale_of(chunks: list[Value], largest_code: int, *, bounds_length: bool) -> Value:
     """It is NaN if any float is."""
     largest = reduce(Value.at_least, map(magnitudes, chunks)).reduce("umax").view(F32)
     scale = (largest * (1 / largest_code)).at_least(LEAST_SCALE)
-    if largest_code < LARGEST_WORD:
+    if not bounds_length:
         return scale
     length = reduce(add, (x * x for x in chunks)).fold(add).call("llvm.sqrt.f32")
     return scale.at_least(length * (1 / LONGEST_CODES))

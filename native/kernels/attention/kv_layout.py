@@ -1,6 +1,6 @@
 """How one head's keys and values lie in a page: in subpages of 16 positions, keys across lanes, then values by row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from manyslot.slots.runner import PAGE_TOKENS
 
@@ -40,6 +40,18 @@ class KvLayout:
     group: int  # query heads per KV head
     keys: CacheType
     values: CacheType
+    # If not 0, the keys are a latent that serves as values too. In the values' place lies the rest of a key, so long.
+    turned_size: int = 0
+
+    @property
+    def halves(self) -> tuple["KvLayout", "KvLayout"]:
+        """A latent's subpage is the keys of the first, and then those of the second."""
+        both = replace(self.keys, largest_key=self.keys.largest_value)
+        return KvLayout(self.head_size, 1, 1, both, both), KvLayout(self.turned_size, 1, 1, self.keys, self.keys)
+
+    @property
+    def query_bytes(self) -> int:
+        return 4 * (self.head_size + self.turned_size)
 
     @property
     def key_bytes(self) -> int:
@@ -47,7 +59,7 @@ class KvLayout:
 
     @property
     def value_bytes(self) -> int:
-        return self.values.vector_bytes(self.head_size)
+        return self.values.vector_bytes(self.turned_size or self.head_size)
 
     @property
     def key_scales_at(self) -> int:
@@ -68,3 +80,14 @@ class KvLayout:
     @property
     def head_bytes(self) -> int:
         return PAGE_SUBPAGES * self.subpage_bytes
+
+
+@dataclass(frozen=True)
+class PageArea:
+    """Room in every page for what is no KV, and is shared, kept and saved with it all the same."""
+
+    head_bytes: int
+    heads: int = 1
+
+
+PageLayout = KvLayout | PageArea

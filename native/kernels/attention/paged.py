@@ -1,8 +1,8 @@
 """Paged attention. Segments are folded left to right, whether one worker or several computed them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter
 from manyslot.native.compiler.isa import Isa
@@ -28,6 +28,7 @@ from manyslot.slots.runner import PAGE_TOKENS
 T = TypeVar("T")
 FOLDS_ITS_OWN, SHARED = -1, -2
 NO_WHOLE = -1
+SUBPAGE_LIST_BYTES = 8 * SEGMENT_SUBPAGES
 
 
 class QueryChunk(NamedTuple, Generic[T]):
@@ -69,7 +70,8 @@ class AttentionArguments(NamedTuple, Generic[T]):
     target_stride: T
     window_tokens: T
     sinks: T
-    query_spacing: T  # 2 if a head of gates follows each head of queries, or else 1
+    query_step: T  # in bytes, from one head to the next
+    selections: T  # under sparse attention, the blocks that each row has chosen
 
 
 class Tile:
@@ -79,7 +81,8 @@ class Tile:
         self.e, self.isa, self.layout = e, isa, layout
         self.a: AttentionArguments[Value] = e.fields(arguments, AttentionArguments)
         chunks = e.load(self.a.chunk_count_at)
-        self.kv = head_tile(e, self.a.portions, tile.at_most(chunks * layout.heads - 1), chunks, layout.head_bytes)
+        head_bytes = 0 if layout.turned_size else layout.head_bytes  # all groups read the one latent
+        self.kv = head_tile(e, self.a.portions, tile.at_most(chunks * layout.heads - 1), chunks, head_bytes)
         self.chunk: QueryChunk[Value] = e.fields(self.a.chunks + self.kv.item * CHUNK_BYTES, QueryChunk)
         self.rows: Value = self.chunk.tokens * layout.group
 
@@ -96,8 +99,8 @@ class Tile:
                 field.set(content)
         return Sharer(*(field.get() for field in fields))
 
-    def place(self, row: Value, buffer: Value, stride: Value, spacing: Value | int = 1) -> Value:
-        return buffer + self.token(row).row * stride + self.query_head(row) * spacing * (4 * self.layout.head_size)
+    def place(self, row: Value, buffer: Value, stride: Value, step: Value | int) -> Value:
+        return buffer + self.token(row).row * stride + self.query_head(row) * step
 
     def waiting_result(self, row: Value, segment: Value) -> Value:
         token, heads = self.token(row), self.layout.heads * self.layout.group
@@ -109,14 +112,20 @@ class Tile:
         with self.e.loop(0, result_bytes(self.layout), CACHE_LINE_BYTES) as at:
             self.e.prefetch(result + at, to_write=to_write)
 
+    @property
+    def last_position(self) -> Value:
+        return self.chunk.first_position + self.chunk.tokens - 1
+
+    def subpage(self, number: Value) -> Value:
+        pages = self.e.load(self.a.page_tables_at) + self.chunk.page_table * 8
+        page = self.kv.address + self.e.load(pages + number // PAGE_SUBPAGES * 8) * self.kv.page_stride
+        return page + number % PAGE_SUBPAGES * self.layout.subpage_bytes
+
     def list_subpages(self, table: Value, segment: Value) -> None:
         """Past the chunk's last position the last subpage repeats, so that whole vectors can be read."""
-        last = (self.chunk.first_position + self.chunk.tokens - 1) // SUBPAGE_TOKENS
-        pages = self.e.load(self.a.page_tables_at) + self.chunk.page_table * 8
+        last = self.last_position // SUBPAGE_TOKENS
         with self.e.loop(0, SEGMENT_SUBPAGES) as index:
-            subpage = (segment * SEGMENT_SUBPAGES + index).at_most(last)
-            page = self.kv.address + self.e.load(pages + subpage // PAGE_SUBPAGES * 8) * self.kv.page_stride
-            self.e.store(table + index * 8, page + subpage % PAGE_SUBPAGES * self.layout.subpage_bytes)
+            self.e.store(table + index * 8, self.subpage((segment * SEGMENT_SUBPAGES + index).at_most(last)))
 
     def clear(self, total: Value, row: Value, has_sinks: bool) -> None:
         """A sink is one more score, before all the others, whose value is zero."""
@@ -156,7 +165,7 @@ class Tile:
     def finish(self, total: Value, row: Value) -> None:
         e, size = self.e, 4 * self.layout.head_size
         inverse = e.constant(1, F32) / e.load(total + (size + 4), F32)
-        target = self.place(row, self.a.target, self.a.target_stride)
+        target = self.place(row, self.a.target, self.a.target_stride, size)
         chunks = load_chunks(e, total, self.layout.head_size)
         for index, chunk in enumerate(hadamard(e, chunks) if self.layout.values.is_spread else chunks):
             e.store(target + 4 * CHUNK_VALUES * index, chunk * inverse)
@@ -165,24 +174,21 @@ class Tile:
 @dataclass(frozen=True)
 class Attention:
     layout: KvLayout
-    has_window: bool
+    has_window: bool = False
     has_sinks: bool = False
+    subpage_lists: ClassVar[int] = 2
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         layout, size, most = self.layout, result_bytes(self.layout), isa.attention_rows
         t, following = Tile(e, isa, layout, arguments, tile), Tile(e, isa, layout, arguments, tile + 1)
         totals, results = e.stack(PAGE_TOKENS * layout.group * size), e.stack(most * size)
-        rows, subpages = e.stack(most * QUERY_ROW_BYTES), e.stack(2 * 8 * SEGMENT_SUBPAGES)
+        rows, subpages = e.stack(most * QUERY_ROW_BYTES), e.stack(self.subpage_lists * SUBPAGE_LIST_BYTES)
         scores = e.stack(most * SCORE_ROW_BYTES)
         folds, rounds = t.chunk.first_result.equals(FOLDS_ITS_OWN), (t.rows + (most - 1)) // most
         with e.loop(0, t.rows.where(folds, 0)) as row:
             t.clear(totals + row * size, row, self.has_sinks)
         with e.loop(t.chunk.first_segment, t.chunk.end_segment) as segment:
-            t.list_subpages(subpages, segment)
-            with e.when(segment + 1 < t.chunk.end_segment):
-                t.list_subpages(subpages + 8 * SEGMENT_SUBPAGES, segment + 1)
-            with e.when(segment + 1 >= t.chunk.end_segment):
-                following.list_subpages(subpages + 8 * SEGMENT_SUBPAGES, following.chunk.first_segment)
+            self.open_segment(t, following, subpages, segment)
             first = e.variable(0)
             with e.loop(0, rounds) as turn:
                 count = (t.rows - first.get()) // (rounds - turn)
@@ -193,11 +199,11 @@ class Attention:
                     with e.when(t.chunk.first_result.equals(SHARED)):
                         t.prefetch_result(result, to_write=True)
                     passed = (visible - t.a.window_tokens).at_least(0).at_most(SEGMENT_TOKENS)
-                    query = t.place(row, t.a.queries, t.a.query_stride, t.a.query_spacing)
+                    query = t.place(row, t.a.queries, t.a.query_stride, t.a.query_step)
                     e.store_fields(
                         rows + index * QUERY_ROW_BYTES, QueryRow(query, passed, visible.at_most(SEGMENT_TOKENS), result)
                     )
-                self._sweep(e, isa, Round(rows, count, subpages, scores, turn, rounds))
+                self.sweep(e, isa, Round(rows, count, subpages, scores, turn, rounds))
                 with e.loop(0, count.where(folds, 0)) as index:
                     t.fold(totals + (first.get() + index) * size, results + index * size)
                 first.set(first.get() + count)
@@ -210,18 +216,28 @@ class Attention:
             with e.when_last(counter_at, done, awaited):
                 t.fold_waiting_results(self.has_sinks)
 
-    def _sweep(self, e: Emitter, isa: Isa, round: Round[Value]) -> None:
-        def call(step: Callable[..., None], *count: int) -> None:
-            def body(callee: Emitter, *fields: Value) -> None:
-                step(Segment(callee, isa, self.layout, self.has_window, Round(*fields)), *count)
+    def open_segment(self, t: Tile, following: Tile, subpages: Value, segment: Value) -> None:
+        """Writes what `Round.subpages` lists."""
+        t.list_subpages(subpages, segment)
+        with t.e.when(segment + 1 < t.chunk.end_segment):
+            t.list_subpages(subpages + SUBPAGE_LIST_BYTES, segment + 1)
+        with t.e.when(segment + 1 >= t.chunk.end_segment):
+            following.list_subpages(subpages + SUBPAGE_LIST_BYTES, following.chunk.first_segment)
 
-            e.subroutine(f"{step.__name__}{count}", body, *round)
-
+    def sweep(self, e: Emitter, isa: Isa, round: Round[Value]) -> None:
         keys, values = (integers if kind.is_integer else floats for kind in (self.layout.keys, self.layout.values))
+        segment = Segment(e, isa, self.layout, self.has_window, round)
         for count in e.each_case(round.row_count, range(1, isa.attention_rows + 1)):
-            call(keys.score_keys, count)
-            call(values.weigh)
-            call(values.sum_values, count)
+            call_step(keys.score_keys, segment, count)
+            call_step(values.weigh, segment)
+            call_step(values.sum_values, segment, count)
+
+
+def call_step(step: Callable[..., None], segment: Segment, *count: int) -> None:
+    def body(callee: Emitter, *fields: Value) -> None:
+        step(replace(segment, e=callee, round=Round(*fields)), *count)
+
+    segment.e.subroutine(f"{step.__name__}{count}{segment.layout.head_size}", body, *segment.round)
 
 
 @dataclass(frozen=True)

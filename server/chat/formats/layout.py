@@ -66,8 +66,13 @@ class Layout(ChatFormat):
 
     def parse_reply(self, parser: ReplyParser, syntax: ReplySyntax) -> Reading[None]:
         yield from parse_thoughts(parser, syntax)
+        while self.headings and syntax.thinking and (yield from parser.accept(syntax.thinking.opening)):
+            parser.add_reasoning("" if syntax.thoughts_in_content else "\n\n")  # a further message of thoughts
+            yield from parse_thoughts(parser, syntax._replace(thinking_open=True))
         if not syntax.text_open and not (yield from parser.attempt(self._parse_calls(parser, self.first_opening))):
-            for heading in self.headings:
+            # A model may leave out to whom its text is addressed, and write only the tag that ends the heading.
+            last_tags = [(tag,) for heading in self.headings for tag in filter(is_tag, solid(heading)[-1:])]
+            for heading in (*self.headings, *last_tags):
                 if (yield from parse_phrase(parser, heading)):
                     break
         markers = (*map(self._trigger, self.openings if parser.tools else ()), *filter(is_tag, solid(self.ending)[:1]))

@@ -1,15 +1,17 @@
 """Each family gives llama.cpp's logits, and would not without any one of its features."""
 
 import re
-from collections import Counter
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
-from manyslot.bench.model_shapes import GRANITE, SHAPES, Gemma4Shape, stretched
+from manyslot.bench.model_shapes import GRANITE, SHAPES, Gemma4Shape, experts, in_groups, streams_and_indexer, stretched
+from manyslot.bench.predict.machine import described_machine
+from manyslot.bench.predict.replay import Replay
 from manyslot.bench.predict.trace import Trace
 from manyslot.bench.random_model import write_random_model
 from manyslot.native import runner as runner_module
@@ -17,18 +19,24 @@ from manyslot.native.budget import OVERHEAD_BYTES, pass_bytes
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.topology import Host
-from manyslot.native.layers.delta_net import DeltaNet
+from manyslot.native.kernels.attention.sparse import Indexer
+from manyslot.native.kernels.moe import Router
+from manyslot.native.layers.feed_forward import Experts
+from manyslot.native.layers.mixers.attention import Attention
+from manyslot.native.layers.mixers.delta_net import DeltaNet
+from manyslot.native.layers.mixers.sparse import SparseAttention
 from manyslot.native.layers.model import Layer
-from manyslot.native.layers.rope import LONG_DIVISORS, SHORT_DIVISORS
+from manyslot.native.layers.rope import LONG_DIVISORS, SHORT_DIVISORS, Rope
 from manyslot.native.loader import families, read_model
 from manyslot.native.settings import NativeSettings
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.flags.config import Config
 from manyslot.server.model import selection
 from manyslot.slots.runner import PAGE_TOKENS, Span
-from tests.support.models import FAMILY_SHAPES, random_tokens
+from tests.support.models import FAMILY_SHAPES, SLOW_SHAPES, random_tokens
 from tests.support.references import kl_divergence, llama_cpp_logits
 from tests.support.runners import OnePoolRunner, alone, open_runner
+from tests.support.traces import matmuls_for_all_rows, trace_of
 
 # Past the tiny models' windows (75) and original contexts (128), and into a second segment of attention.
 TOKENS = random_tokens(400, 1000)
@@ -52,7 +60,7 @@ def divergence(path, expected, **settings):
 
 
 def test_every_family_has_a_shape():
-    assert {SHAPES[shape].family.replace("-", "_") for shape in FAMILY_SHAPES} == families()
+    assert {SHAPES[shape].family.replace("-", "_") for shape in FAMILY_SHAPES} == families().keys()
 
 
 @pytest.mark.parametrize("quant", MOST_DIVERGENCE)
@@ -87,6 +95,28 @@ def in_delta_nets(**changes):
         return replace(layer, mixer=replace(layer.mixer, **changes)) if isinstance(layer.mixer, DeltaNet) else layer
 
     return in_layers(changed)
+
+
+def in_every(kind, **changes):
+    """Changes each part of that kind, wherever the model has it."""
+
+    def changed(part):
+        if isinstance(part, tuple):
+            return tuple(map(changed, part))
+        if not is_dataclass(part):
+            return part
+        own = changes if isinstance(part, kind) else {}
+        return replace(part, **{field.name: changed(getattr(part, field.name)) for field in fields(part)} | own)
+
+    return changed
+
+
+def as_dense(layer, _):
+    if not isinstance(layer.mixer, SparseAttention):
+        return layer
+    return replace(
+        layer, mixer=Attention(**{field.name: getattr(layer.mixer, field.name) for field in fields(Attention)})
+    )
 
 
 FEATURES = {
@@ -140,10 +170,39 @@ FEATURES = {
     "gpt-oss gate": without("layer.feed_forward.expert", gate="silu"),
     "gpt-oss YaRN": without("layer.mixer.rope", scaling="linear"),
     "gpt-oss window's last token": in_mixers(True, lambda mixer, _: replace(mixer, window_tokens=74)),
+    "mistral3 temperature": in_every(Rope, temperature=0.0),
+    "mistral3 YaRN's magnitude": in_every(Rope, yarn_log_multiplier=0.0),
+    "muse gate": in_every(Attention, own_gate="none"),
+    "muse no RoPE in full layers": in_mixers(False, lambda mixer, mixers: replace(mixer, rope=mixers[0].rope)),
+    "muse cap": without(logit_cap=0.0),
+    "muse logit scale": without(logit_scale=1.0),
+    "lfm2 halves": in_every(Rope, neox=False),
+    "lfm2moe sigmoid": in_every(Router, sigmoid=False),
+    "lfm2moe choice bias": in_every(Router, biased=False),
+    "lfm3 gate": in_every(Attention, own_gate="none"),
+    "lfm3 window": in_every(Attention, window_tokens=0),
+    "lfm3 unturned pairs": in_every(Rope, divisors=None),
+    "nemotron no RoPE": in_every(Rope, dimensions=64),
+    "nemotronmoe scale": in_every(Router, scale=1.0),
+    "nemotronmoe renormalised": in_every(Router, renormalised=False),
+    "granitehybrid no RoPE": in_every(Rope, dimensions=64),
+    "granitehybrid residual scale": without("layer", residual_scale=1.0),
+    "granitehybrid last choice": in_every(Experts, chosen=3),
+    "deepseek2 groups": in_every(Router, groups=1),
+    "deepseek2 choice bias": in_every(Router, biased=False),
+    "deepseek2 YaRN's magnitude": in_every(Rope, yarn_log_multiplier=0.0),
+    "qwen4exp sparse attention": in_layers(as_dense),
+    "qwen4exp last block": in_every(Indexer, chosen_blocks=65),
+    "qwen4exp sigmoid": in_delta_nets(gating="norm, silu"),
+    "qwen4exp n-grams": without("layer", ngrams=None),
 }
 
 
-@pytest.mark.parametrize("feature", FEATURES)
+def marked(shape, *parameters):
+    return pytest.param(*parameters, marks=[pytest.mark.slow] * (shape in SLOW_SHAPES))
+
+
+@pytest.mark.parametrize("feature", [marked(f"tiny-{feature.split()[0]}", feature) for feature in FEATURES])
 def test_without_a_feature_they_do_not(reference, feature, monkeypatch):
     monkeypatch.setattr(runner_module, "read_model", lambda *given: FEATURES[feature](read_model(*given)))
     assert divergence(*reference(f"tiny-{feature.split()[0]}")) > 10 * MOST_DIVERGENCE["F16"]
@@ -164,6 +223,10 @@ def test_weights_larger_than_memory_are_left_to_llama_cpp(reference, monkeypatch
     assert "do not fit" in selection.choose_backend(file, Config(gpu_layers="0")).reason
 
 
+DEEPSEEK_V2_LITE = in_groups(1, 1, 1) | {"attention.q_lora_rank": 0, "rope.scaling.yarn_log_multiplier": 0.0707}
+DEEPSEEK_V2_LITE |= {"expert_gating_func": 0, "expert_weights_norm": False, "expert_shared_count": 2}
+
+
 @pytest.mark.parametrize(
     ("shape", "changes", "settings"),
     [
@@ -177,6 +240,21 @@ def test_weights_larger_than_memory_are_left_to_llama_cpp(reference, monkeypatch
         ("tiny-mixtral", {"qkv_bias": True, "long_rope": True}, {"rope.scaling.type": "longrope"}),
         ("tiny-gemma4", {"storing_layers": 0}, {"rope.freq_base_swa": 300.0, "final_logit_softcapping": 0.0}),
         ("tiny-gpt-oss", {"layers": 3}, {"rope.freq_base_swa": 300.0, "attention.sliding_window_pattern": 3}),
+        ("tiny-mistral3", {}, experts(8, 2) | {"rope.scaling.yarn_log_multiplier": 0.4}),
+        ("tiny-lfm2", {}, {"attention.sliding_window": 20}),
+        ("tiny-lfm3", {"optional": ()}, {}),
+        ("tiny-nemotronmoe", {"layers": 6}, {"moe_latent_size": 64, "expert_used_count": [0, 0, 4, 0, 0, 2]}),
+        ("tiny-granitehybrid", {}, experts(0, 0) | {"rope.scaling.finetuned": True, "ssm.group_count": 4}),
+        ("tiny-granitehybrid", {}, {"expert_shared_feed_forward_length": 0}),
+        ("tiny-deepseek2", {"optional": ("attn_q.weight", "ffn_gate_up_exps.weight")}, DEEPSEEK_V2_LITE),
+        ("tiny-deepseek2", {}, {"attention.temperature_scale": 0.2, "attention.temperature_length": 50}),
+        ("tiny-deepseek2", {}, {"rope.scaling.yarn_log_multiplier": 0.0}),
+        (
+            "tiny-qwen4exp",
+            {"fused": ("hc_attn_down", "hc_ffn_down"), "block_tokens": 2},
+            streams_and_indexer(64, 18, 64, 40),
+        ),
+        ("tiny-qwen4exp", {"ngram_heads": 0, "block_tokens": 16, "layers": 2}, {"attention.indexer.top_k": 32}),
     ],
 )
 def test_rarer_settings_agree_too(tmp_path, shape, changes, settings):
@@ -202,10 +280,20 @@ UNREAD_SETTINGS = {
 }
 
 
+READ_SETTINGS = {
+    **dict.fromkeys(("tiny-granite", "tiny-granitehybrid"), GRANITE),
+    **dict.fromkeys(("tiny-gemma3", "tiny-gemma4", "tiny-gemma4moe"), ("final_logit_softcapping",)),
+    **dict.fromkeys(("tiny-nemotron", "tiny-nemotronmoe"), ("expert_weights_scale",)),
+    "tiny-mistral3": [f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "log_multiplier")],
+    "tiny-muse": ("final_logit_softcapping", "logit_scale"),
+    "tiny-deepseek2": ("expert_weights_scale", "rope.scaling.yarn_log_multiplier"),
+}
+
+
 @pytest.mark.parametrize("name", FAMILY_SHAPES)
 def test_keys_that_llama_cpp_ignores_for_a_family_are_ignored(tmp_path, name):
-    unread = UNREAD_SETTINGS | (GRANITE if name != "tiny-granite" else {})
-    unread |= {"final_logit_softcapping": 2.0} if "gemma" not in name else {}
+    settings = UNREAD_SETTINGS | GRANITE | {"final_logit_softcapping": 2.0}
+    unread = {key: value for key, value in settings.items() if key not in READ_SETTINGS.get(name, ())}
     shape = replace(SHAPES[name], keys=SHAPES[name].keys | unread)
     path = write_random_model(tmp_path / "model.gguf", shape, "F16")
     assert divergence(path, llama_cpp_logits(path, TOKENS[:140])) < MOST_DIVERGENCE["F16"]
@@ -248,12 +336,37 @@ def test_layers_that_share_kv_run_only_for_the_rows_that_are_wanted(reference):
     path = reference("tiny-gemma4")[0]
     with open_runner(path, workers=2, pass_tokens=50) as runner:
         expected = alone(runner, TOKENS)
-        trace = Trace(GgufFile(path), runner.model, NativeSettings(), runner.library.isa, 1)
+        trace = trace_of(path, runner)
         plan = [Span(0, 0, TOKENS[:300], range(10), 45), Span(1, 0, TOKENS[:70], range(10, 13))]
         plan.append(Span(2, 0, TOKENS[:97], range(13, 17), 1))
         assert np.array_equal(runner.run(plan).logits, expected[[*range(255, 300), 96]])
-    for_all_rows = Counter(matmul.name for matmul in trace.matmuls.elements() if not matmul.outputs_only)
+    for_all_rows = matmuls_for_all_rows(trace)
     assert (for_all_rows["q+k+v"], for_all_rows["q"], for_all_rows["down"]) == (2, 0, 1)
+
+
+@pytest.mark.parametrize("shape", FAMILY_SHAPES)
+def test_a_plan_prices_every_operation(reference, shape):
+    file, machine = GgufFile(reference(shape)[0]), described_machine("genoa-48-nps4", NativeSettings())
+    model = read_model(file)
+    replay = Replay(Trace(file, model, NativeSettings(), machine.isa, machine.seats), machine, model.vocabulary)
+    early, late, prompt = (
+        replay.run([Span(0, position, [0] * tokens, range(200), 1)])
+        for position, tokens in ((9, 1), (6000, 1), (6000, 99))
+    )
+    assert 0 < early.seconds < late.seconds < prompt.seconds
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("workers", "groups", "nodes"), [(48, 1, 1), (192, 24, 8)])
+@pytest.mark.parametrize("shape", ["tiny-deepseek2", "tiny-qwen4exp", "tiny-nemotronmoe", "tiny-lfm3"])
+def test_many_workers_cut_a_layer_otherwise_and_give_the_same_bits(reference, shape, workers, groups, nodes):
+    path = reference(shape, "Q4_K_M")[0]
+    with open_runner(path) as runner:
+        expected = alone(runner, TOKENS)
+    with open_runner(path, workers, groups, nodes) as runner:
+        for start, end in pairwise([0, 1, 300, 301, 304, 400]):
+            logits = runner.run([Span(0, start, TOKENS[start:end], range(13), end - start, state=0)]).logits
+            assert np.array_equal(logits, expected[start:end])
 
 
 def test_nan_reaches_no_neighbour_through_the_experts(reference):
@@ -285,6 +398,15 @@ def test_nan_reaches_no_neighbour_through_the_experts(reference):
         ("tiny-qwen35", "qwen35.ssm.group_count", 3, "4 value heads over 3 key heads"),
         ("tiny-qwen35", "qwen35.ssm.inner_size", 512, "inner_size"),
         ("tiny-qwen35", "qwen35.nextn_predict_layers", 3, "no layer of attention"),
+        ("tiny-deepseek2", "deepseek2.attention.key_length_mla", 0, "in place of their latent"),
+        ("tiny-deepseek2", "deepseek2.expert_gating_func", 4, "function 4"),
+        ("tiny-deepseek2", "deepseek2.expert_group_count", 3, "2 of 3 groups"),
+        ("tiny-deepseek2", "deepseek2.attention.kv_lora_rank", 1024, "latent of 1024"),
+        ("tiny-lfm3", "lfm3.shortconv.l_cache", 33, "33 taps"),
+        ("tiny-lfm3", "lfm3.attention.head_count_kv", 0, "no layer of attention"),
+        ("tiny-nemotronmoe", "nemotron_h_moe.ssm.time_step_rank", 16, "640 recurrent channels in 16 heads"),
+        ("tiny-qwen4exp", "qwen4exp.attention.compress_ratios", 3, "blocks of 3"),
+        ("tiny-qwen4exp", "qwen4exp.ple.layers", np.array([0, 2]), "several layers"),
         ("tiny-qwen2", "qwen2.nextn_predict_layers", 1, "nextn_predict_layers"),
         ("tiny-qwen2", "qwen2.attention.value_length", 32, "different sizes"),
         ("tiny-qwen2", "prism.hadamard.version", 1, "hadamard"),

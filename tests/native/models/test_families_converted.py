@@ -48,6 +48,41 @@ DELTA_NET = {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads
 DELTA_NET |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
 SHARED_EXPERT = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
 SHARED_EXPERT |= {"shared_expert_intermediate_size": 96}
+BYTE_LEVEL = {"vocab_size": 49152}
+M_ROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+QWEN3_VL = BYTE_LEVEL | {"head_dim": 128, "rope_parameters": M_ROPE}
+MINISTRAL_YARN = YARN | {
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+}
+MUSE = BYTE_LEVEL | {"head_dim": 64, "num_hidden_layers": 4, "sliding_window": 70, "qk_scale_factor": 1.9}
+MUSE |= {"output_multiplier": 0.8, "final_logit_softcapping": 4.0}
+LFM = BYTE_LEVEL | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+LFM3 = LFM | {"layer_types": ["conv", "sliding_attention", "full_attention"], "head_dim": 128, "sliding_window": 70}
+NEMOTRON = BYTE_LEVEL | {
+    "head_dim": 64,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 80,
+    "n_groups": 2,
+    "ssm_state_size": 64,
+}
+NEMOTRON |= {"time_step_min": 1e-9, "num_hidden_layers": 4}  # transformers alone holds a time step above that
+ROUTED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "routed_scaling_factor": 1.5}
+NEMOTRON_MOE = NEMOTRON | ROUTED | {"layers_block_type": ["mamba", "moe", "attention", "mamba"]}
+NEMOTRON_MOE |= {"moe_shared_expert_intermediate_size": 96}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.07, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+GRANITE_H = GRANITE | {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8, "mamba_d_state": 32}
+GRANITE_H |= BYTE_LEVEL | {"shared_intermediate_size": 96, "position_embedding_type": "nope"}
+LATENT = BYTE_LEVEL | ROUTED | {"num_key_value_heads": 4, "q_lora_rank": 96, "kv_lora_rank": 512}
+LATENT |= {"qk_nope_head_dim": 96, "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 1}
+DEEPSEEK_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+QWEN4 = DELTA_NET | SHARED_EXPERT | {"hc_lowrank": 32, "output_gate_type": "sigmoid"}
+QWEN4 |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+QWEN4 |= {"indexer_budget": 128, "indexer_compress_ratio": 4, "eos_token_id": TOKENS[20]}
+QWEN4 |= {"ple_layer_ids": [2], "heads_per_ngram": 4, "ngram_vocab_size_base": 500, "split_ngram_parts": 4}
 CONFIGS = {
     "qwen2": {},
     "qwen3": {"head_dim": 80, "rope_parameters": YARN},
@@ -56,8 +91,7 @@ CONFIGS = {
     "mixtral": {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gemma3_text": {"head_dim": 256, "num_hidden_layers": 7, "sliding_window": 70, "rope_parameters": GEMMA_ROPES},
     "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 128},
-    "granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.07, "residual_multiplier": 0.4}
-    | {"logits_scaling": 2.0},
+    "granite": GRANITE,
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_text mtp fused": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
@@ -71,6 +105,23 @@ CONFIGS = {
     "gemma4_text 31b": GEMMA4 | LARGE_GEMMA4,
     "gpt_oss": GPT_OSS,
     "gpt_oss fused": GPT_OSS,
+    "qwen3_vl": QWEN3_VL,
+    "qwen3_vl_moe": QWEN3_VL | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64},
+    "ministral3": {"head_dim": 64, "rope_parameters": MINISTRAL_YARN},
+    "ministral3 fused": {"head_dim": 64, "rope_parameters": MINISTRAL_YARN},
+    "muse_glimmer": MUSE,
+    "qwen4_exp_text": QWEN4,
+    "lfm2": LFM,
+    "lfm2_moe": LFM | {"num_dense_layers": 1, "num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64},
+    "lfm3": LFM3,
+    "lfm3 without sandwich": LFM3 | {"use_sandwich_norm": False},
+    "nemotron_h dense": NEMOTRON | {"layers_block_type": ["mamba", "mlp", "attention", "mlp"]},
+    "nemotron_h": NEMOTRON_MOE,
+    "nemotron_h super": NEMOTRON_MOE | {"moe_latent_size": 64},
+    "granitemoehybrid": GRANITE_H | {"num_local_experts": 12, "num_experts_per_tok": 3, "intermediate_size": 64},
+    "granitemoehybrid dense": GRANITE_H | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    "glm4_moe_lite": LATENT,
+    "deepseek_v3": LATENT | {"n_group": 4, "topk_group": 2, "rope_parameters": DEEPSEEK_YARN},
 }
 
 
@@ -84,6 +135,18 @@ def write_byte_fallback_bpe(folder):
     (folder / "tokenizer.json").write_text(json.dumps({"model": model, "decoder": decoder, "added_tokens": []}))
     special = {f"{name}_token": f"<{name}>" for name in ("pad", "bos", "eos", "unk")}
     (folder / "tokenizer_config.json").write_text(json.dumps(special | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+
+
+def as_released_dense_nemotron(config):
+    """transformers saves the keys of experts even without any, and the converter goes by them."""
+    settings = {key: value for key, value in json.loads(config.read_text()).items() if "expert" not in key}
+    config.write_text(json.dumps(settings | {"hybrid_override_pattern": "M-*-"}))
+
+
+def transpose_experts(path):
+    """Qwen3-VL was released so, and the converter expects it."""
+    tensors = load_file(path)
+    save_file(tensors | {name: tensors[name].swapaxes(1, 2).copy() for name in tensors if ".experts." in name}, path)
 
 
 def add_mtp_head(folder):
@@ -109,6 +172,10 @@ def test_all_three_agree(tmp_path, case):
     config.write_text(config.read_text().replace('"qwen3_5_moe_text"', '"qwen3_5_text"'))
     # The converter knows the 12B model only by the name of the whole, with vision and audio.
     config.write_text(config.read_text().replace("UnifiedForCausalLM", "UnifiedForConditionalGeneration"))
+    if case == "qwen3_vl_moe":
+        transpose_experts(folder / "model.safetensors")
+    if case == "nemotron_h dense":
+        as_released_dense_nemotron(config)
     if "mtp" in case:
         add_mtp_head(folder)
     elif "linear_num_key_heads" in CONFIGS[case]:

@@ -9,20 +9,21 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 
 from manyslot.bench.model_shapes import SHAPES, FamilyShape
-from manyslot.bench.predict.trace import Trace
+from manyslot.bench.predict.replay import name_of
 from manyslot.bench.random_model import add_vocabulary
 from manyslot.native import models
-from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.files.gguf_writer import PlannedTensor, write_gguf
-from manyslot.native.settings import NativeSettings
+from manyslot.native.kernels.attention import paged
+from manyslot.native.kernels.moe import GroupedMatmul
 from manyslot.slots.runner import Span
 from tests.support.models import random_tokens
 from tests.support.runners import alone, open_runner
+from tests.support.traces import matmuls_for_all_rows, notes_of, trace_of
 
 FAMILY = """
 from dataclasses import replace
 
-from manyslot.native.layers.attention import Attention
+from manyslot.native.layers.mixers.attention import Attention
 from manyslot.native.layers.feed_forward import Dense, Experts
 from manyslot.native.layers.model import Layer, Model
 
@@ -77,9 +78,10 @@ def test_layers_have_their_own_heads_and_may_read_anothers_kv(toy_and_expected):
 
 def test_a_plan_sees_each_layers_own_work(toy_and_expected):
     with open_runner(toy_and_expected[0]) as runner:
-        trace = Trace(GgufFile(toy_and_expected[0]), runner.model, NativeSettings(), runner.library.isa, 1)
-    layers = Counter((work.layout.head_size, work.window_tokens) for work in trace.attention.elements())
-    assert layers == {(64, 0): 2, (128, 9): 1}
-    for_all_rows = Counter(matmul.name for matmul in trace.matmuls.elements() if not matmul.outputs_only)
-    assert for_all_rows == {"q+k+v": 2, "output": 1, "gate+up": 1, "down": 1}  # the last layer stores nothing
-    assert {matmul.name for matmul in trace.matmuls if matmul.experts == 3} == {"gate_exps+up_exps", "down_exps"}
+        trace = trace_of(toy_and_expected[0], runner)
+    works = [note.reads[0] for note in notes_of(trace) if isinstance(note.kernel, paged.Attention)]
+    assert Counter((work.layout.head_size, work.window_tokens) for work in works) == {(64, 0): 2, (128, 9): 1}
+    # The last layer stores nothing.
+    assert matmuls_for_all_rows(trace) == {"q+k+v": 2, "output": 1, "gate+up": 1, "down": 1}
+    grouped = [note for note in notes_of(trace) if isinstance(note.kernel, GroupedMatmul)]
+    assert {name_of(note): len(note.reads[0].matrices) for note in grouped} == {"gate_exps+up_exps": 3, "down_exps": 3}

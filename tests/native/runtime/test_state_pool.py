@@ -1,10 +1,12 @@
 """A recurrent state holds the same bits, however a sequence came by it."""
 
+from dataclasses import replace
 from random import Random
 
 import numpy as np
 import pytest
 
+from manyslot.bench.model_shapes import SHAPES
 from manyslot.bench.random_model import write_random_model
 from manyslot.slots.drafts import MOST_DRAFT_TOKENS
 from manyslot.slots.runner import Span
@@ -23,9 +25,11 @@ def content(runner, state):
     return [runner.states.read(state, layer) for layer in range(runner.states.layers)]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_random_model(tmp_path_factory.mktemp("states") / "model.gguf", "tiny-qwen35")
+@pytest.fixture(scope="module", params=["tiny-qwen35", "tiny-lfm2", "tiny-nemotronmoe", "tiny-qwen4exp"])
+def model(request, tmp_path_factory):
+    shape = SHAPES[request.param]
+    shape = replace(shape, keys=shape.keys | {"attention.indexer.top_k": 24})  # so that drafts end within sparse blocks
+    return write_random_model(tmp_path_factory.mktemp("states") / "model.gguf", shape)
 
 
 @pytest.fixture(scope="module")

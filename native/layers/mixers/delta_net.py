@@ -6,8 +6,9 @@ from typing import Literal, Self
 import numpy as np
 
 from manyslot.native.files.keys import Keys, Unsupported
-from manyslot.native.kernels.delta_net import DeltaArguments, DeltaRule, Filter, Head, StateLayout
+from manyslot.native.kernels.head_gates import Gating
 from manyslot.native.kernels.matmul.encode import RUN_VALUES
+from manyslot.native.kernels.recurrent.delta_net import DeltaArguments, DeltaLayout, DeltaRule, Filter, Head
 from manyslot.native.layers.followers import Output
 from manyslot.native.layers.forward import Forward, Projection, Shapes, tensor_name
 from manyslot.native.layers.graph import Rows, float_bits, width_limit
@@ -24,10 +25,11 @@ Betas = Literal["ssm_beta", "ssm_beta_alpha", "ssm_ba"]
 @dataclass(frozen=True)
 class DeltaNet:
     width: int
-    layout: StateLayout
+    layout: DeltaLayout
     inputs: Inputs
     betas: Betas
     grouped: bool  # neighbouring value heads share a key head; otherwise the key heads take turns
+    gating: Gating = "norm, silu"
 
     @classmethod
     def read(cls, keys: Keys, layer: int, *, grouped: bool) -> Self:
@@ -35,7 +37,7 @@ class DeltaNet:
             return tensor_name(name, layer) in keys.tensors
 
         sizes = (keys.count(f"ssm.{key}") for key in ("state_size", "group_count", "time_step_rank", "conv_kernel"))
-        layout = StateLayout(*sizes)
+        layout = DeltaLayout(*sizes)
         keys.require("ssm.inner_size", layout.value_heads * layout.head_size)
         if grouped:
             return cls(keys.width, layout, "ssm_in" if has("ssm_in") else "attn_qkv", "ssm_ba", grouped)
@@ -53,7 +55,8 @@ class DeltaNet:
         heads, gates = self._places(g.library.isa.tile_rows)
         taps = g.vector("ssm_conv1d").reshape(-1, layout.head_size, layout.taps).swapaxes(1, 2)
         arguments = DeltaArguments(
-            *(states.chunks.address, states.chunk_count.address, states.snapshots.address, *states.places(g.layer)),
+            *(states.chunks.address, states.chunk_count.address, states.snapshots.address),
+            *(states.portions(g.layer), *states.filter_places(g.layer)),
             heads=g.table.keep(np.array(heads, np.int64)).ctypes.data,
             projected=projected.address,
             projected_stride=projected.stride,
@@ -68,7 +71,7 @@ class DeltaNet:
         g.run(Label.FILTER, Filter(layout), arguments, states.chunk_count, layout.filtered_heads)
         rule = g.run(Label.DELTA_RULE, DeltaRule(layout), arguments, states.chunk_count, layout.slabs, (layout, mixed))
         g.followers.offer(rule, Output(mixed.address, [(0, slab * RUN_VALUES) for slab in range(layout.slabs)]))
-        g.gate_heads(mixed, projected, gates, "ssm_norm")
+        g.gate_heads(mixed, projected, gates, self.gating, "ssm_norm")
         return Projection(g.still_wanted(mixed), g.matrices("ssm_out"))
 
     def tensors(self) -> Shapes:

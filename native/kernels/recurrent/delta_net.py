@@ -12,20 +12,27 @@ from typing import Generic, NamedTuple, TypeVar
 from manyslot.native.compiler.emitter import CACHE_LINE_BYTES, Emitter
 from manyslot.native.compiler.isa import Isa
 from manyslot.native.compiler.value import F32, Value
-from manyslot.native.kernels.maths import exp, float_of, silu, softplus, times_sigmoid
+from manyslot.native.kernels.maths import exp, float_of, sigmoid, silu, softplus
 from manyslot.native.kernels.matmul.encode import RUN, RUN_VALUES
 from manyslot.native.kernels.portions import head_tile
+from manyslot.native.kernels.recurrent.states import (
+    RUN_BYTES,
+    STREAMS,
+    TOKENS_AHEAD,
+    StateChunk,
+    copy,
+    prefetch,
+    record,
+    snapshot_after,
+)
 from manyslot.slots.drafts import MOST_DRAFT_TOKENS
 from manyslot.slots.runner import NO_STATE
 
 T = TypeVar("T")
-RUN_BYTES = 4 * RUN_VALUES
-STREAMS = 4  # a core reads four streams faster than one
-TOKENS_AHEAD = 4
 
 
 @dataclass(frozen=True)
-class StateLayout:
+class DeltaLayout:
     """One layer's state: each value head's matrix in slabs of 32 values by all keys, then the filter's past inputs."""
 
     head_size: int
@@ -51,10 +58,6 @@ class StateLayout:
         return self.filtered_heads * (self.taps - 1) * 4 * self.head_size
 
     @property
-    def state_bytes(self) -> int:
-        return self.slabs * self.slab_bytes + self.past_bytes
-
-    @property
     def entry_bytes(self) -> int:
         """An entry is one token of one head. A value head's ends in its beta and its decay."""
         return 4 * self.head_size + CACHE_LINE_BYTES
@@ -63,18 +66,6 @@ class StateLayout:
     def draft_bytes(self) -> int:
         """Tentative tokens wait as the entries that the filter was given."""
         return self.filtered_heads * MOST_DRAFT_TOKENS * self.entry_bytes
-
-
-class StateChunk(NamedTuple, Generic[T]):
-    """A chunk is one sequence's tokens of a pass, after the tentative ones of earlier passes that they follow."""
-
-    state: T
-    is_fresh: T
-    tokens: T
-    replayed: T  # the first so many have no row in this pass
-    stored: T  # the first so many go into the state, and the rest wait
-    first_row: T
-    first_token: T  # among the pass's filtered tokens
 
 
 class Head(NamedTuple, Generic[T]):
@@ -107,36 +98,15 @@ class DeltaArguments(NamedTuple, Generic[T]):
     epsilon_bits: T
 
 
-def record(e: Emitter, table: Value, index: Value, kind: type[T]) -> T:
-    found: T = e.fields(table + index * (8 * len(kind._fields)), kind)  # type: ignore[attr-defined]
-    return found
-
-
-def first_entry(layout: StateLayout, a: DeltaArguments[Value], chunk: StateChunk[Value], head: Value) -> Value:
+def first_entry(layout: DeltaLayout, a: DeltaArguments[Value], chunk: StateChunk[Value], head: Value) -> Value:
     return a.filtered + (chunk.first_token * layout.filtered_heads + head * chunk.tokens) * layout.entry_bytes
-
-
-def snapshot_after(e: Emitter, a: DeltaArguments[Value], chunk: StateChunk[Value], token: Value) -> Value:
-    row = chunk.first_row + (token - chunk.replayed).at_least(0)
-    return e.load(a.snapshots + row * 8).where(token >= chunk.replayed, NO_STATE)
-
-
-def copy(e: Emitter, source: Value | None, target: Value, size_bytes: int) -> None:
-    """No source means zeros."""
-    with e.loop(0, size_bytes, RUN_BYTES) as at:
-        e.store(target + at, e.constant(0, RUN) if source is None else e.load(source + at, RUN))
-
-
-def prefetch(e: Emitter, address: Value, size_bytes: int) -> None:
-    for at in range(0, size_bytes, CACHE_LINE_BYTES):
-        e.prefetch(address + at)
 
 
 @dataclass(frozen=True)
 class Filter:
     """A tile is a chunk's head of queries, keys or values. It gives the entries that the delta rule reads."""
 
-    layout: StateLayout
+    layout: DeltaLayout
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: DeltaArguments[Value] = e.fields(arguments, DeltaArguments)
@@ -173,9 +143,9 @@ class Filter:
             with e.when(value_head >= 0):
                 beta, alpha = (scalar.splat(4) for scalar in beta_and_alpha(token))
                 rate, bias = (e.load(at + value_head * 4, F32) for at in (a.decay_rates, a.decay_biases))
-                e.store(entry + size, times_sigmoid(isa, beta.like(1), beta).lane(0))
+                e.store(entry + size, sigmoid(isa, beta).lane(0))
                 e.store(entry + (size + 4), exp(isa, softplus(isa, alpha + bias) * rate).lane(0))
-            with e.when((snapshot := snapshot_after(e, a, chunk, token)) > NO_STATE):
+            with e.when((snapshot := snapshot_after(e, a.snapshots, chunk, token)) > NO_STATE):
                 keep_past(token + 1, first_past + snapshot * a.past_stride)
         # Inputs only move towards the front, so each is read before it is overwritten.
         keep_past(chunk.stored, past)
@@ -214,7 +184,7 @@ class DeltaRule:
     all that, and also finds S k for the next token.
     """
 
-    layout: StateLayout
+    layout: DeltaLayout
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         a: DeltaArguments[Value] = e.fields(arguments, DeltaArguments)
@@ -248,7 +218,7 @@ class DeltaRule:
             with e.when(token + 1 >= chunk.tokens):
                 e.subroutine("last_sweep", partial(self._sweep, isa, True), *operands, following)
             current.set(target)
-            with e.when((snapshot := snapshot_after(e, a, chunk, token)) > NO_STATE):
+            with e.when((snapshot := snapshot_after(e, a.snapshots, chunk, token)) > NO_STATE):
                 copy(e, target, first_state + snapshot * stride, layout.slab_bytes)
 
     def _fetch_following(self, e: Emitter, following: Value, key: Value, *, half: int) -> None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from manyslot.native.files.keys import Keys
-from manyslot.native.layers.attention import Attention
-from manyslot.native.layers.delta_net import DeltaNet, read_recurrence
 from manyslot.native.layers.feed_forward import Dense
 from manyslot.native.layers.forward import Branch, tensor_name
+from manyslot.native.layers.mixers.attention import Attention
+from manyslot.native.layers.mixers.delta_net import DeltaNet, read_recurrence
 from manyslot.native.layers.model import Layer, Model, Sublayer
 
 
@@ -24,6 +24,11 @@ def describe(keys: Keys) -> Model:
 
 
 def hybrid(keys: Keys, feed_forward: Callable[[int], Sublayer[Branch]], *, grouped: bool) -> Model:
+    mixers = enumerate(read_mixers(keys, grouped=grouped))
+    return Model.read(keys, [QwenLayer(mixer, feed_forward(layer)) for layer, mixer in mixers])
+
+
+def read_mixers(keys: Keys, *, grouped: bool) -> list[Attention | DeltaNet]:
     attention = replace(Attention.read(keys, neox=True, partial_rope=True, qk_norm=True), gated=True)
 
     def mixer(layer: int, is_recurrent: bool) -> Attention | DeltaNet:
@@ -31,9 +36,7 @@ def hybrid(keys: Keys, feed_forward: Callable[[int], Sublayer[Branch]], *, group
             return DeltaNet.read(keys, layer, grouped=grouped)
         return replace(attention, fused=tensor_name("attn_qkv", layer) in keys.tensors)
 
-    if all(recurrence := read_recurrence(keys)):
-        keys.obstacles.append("has no layer of attention")
-    return Model.read(keys, [QwenLayer(mixer(*layer), feed_forward(layer[0])) for layer in enumerate(recurrence)])
+    return [mixer(*layer) for layer in enumerate(read_recurrence(keys))]
 
 
 def require_plain_rope(keys: Keys) -> None:

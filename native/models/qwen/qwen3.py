@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from manyslot.native.files.keys import Keys
-from manyslot.native.layers.attention import Attention
 from manyslot.native.layers.feed_forward import Dense
+from manyslot.native.layers.mixers.attention import Attention
 from manyslot.native.layers.model import Layer, Model
 
 

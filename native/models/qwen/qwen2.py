@@ -1,8 +1,8 @@
 """Qwen2 and Qwen2.5."""
 
 from manyslot.native.files.keys import Keys
-from manyslot.native.layers.attention import Attention
 from manyslot.native.layers.feed_forward import Dense
+from manyslot.native.layers.mixers.attention import Attention
 from manyslot.native.layers.model import Layer, Model
 
 

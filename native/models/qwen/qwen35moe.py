@@ -5,7 +5,7 @@ from functools import partial
 from manyslot.native.files.keys import Keys
 from manyslot.native.layers.feed_forward import ExpertsWithShared
 from manyslot.native.layers.model import Model
-from manyslot.native.models.qwen35 import hybrid, require_plain_rope
+from manyslot.native.models.qwen.qwen35 import hybrid, require_plain_rope
 
 
 def describe(keys: Keys) -> Model:

@@ -1,8 +1,8 @@
 """Qwen3 with experts."""
 
 from manyslot.native.files.keys import Keys, Unsupported
-from manyslot.native.layers.attention import Attention
 from manyslot.native.layers.feed_forward import Experts
+from manyslot.native.layers.mixers.attention import Attention
 from manyslot.native.layers.model import Layer, Model
 
 
