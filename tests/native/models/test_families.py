@@ -247,7 +247,11 @@ DEEPSEEK_V2_LITE |= {"expert_gating_func": 0, "expert_weights_norm": False, "exp
         ("tiny-granitehybrid", {}, experts(0, 0) | {"rope.scaling.finetuned": True, "ssm.group_count": 4}),
         ("tiny-granitehybrid", {}, {"expert_shared_feed_forward_length": 0}),
         ("tiny-deepseek2", {"optional": ("attn_q.weight", "ffn_gate_up_exps.weight")}, DEEPSEEK_V2_LITE),
-        ("tiny-deepseek2", {}, {"attention.temperature_scale": 0.2, "attention.temperature_length": 50}),
+        (
+            "tiny-deepseek2",
+            {},
+            {"attention.temperature_scale": 0.2, "attention.temperature_length": 50} | in_groups(1, 1, 2),
+        ),
         ("tiny-deepseek2", {}, {"rope.scaling.yarn_log_multiplier": 0.0}),
         (
             "tiny-qwen4exp",

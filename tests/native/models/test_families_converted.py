@@ -5,7 +5,6 @@ LLAMA_CONVERTER is the path of convert_hf_to_gguf.py, and LLAMA_CONVERTER_PYTHON
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -78,11 +77,13 @@ GRANITE_H = GRANITE | {"layer_types": ["mamba", "attention"], "mamba_n_heads": 8
 GRANITE_H |= BYTE_LEVEL | {"shared_intermediate_size": 96, "position_embedding_type": "nope"}
 LATENT = BYTE_LEVEL | ROUTED | {"num_key_value_heads": 4, "q_lora_rank": 96, "kv_lora_rank": 512}
 LATENT |= {"qk_nope_head_dim": 96, "qk_rope_head_dim": 64, "v_head_dim": 128, "first_k_dense_replace": 1}
+LATENT |= {"scoring_func": "sigmoid"}
 DEEPSEEK_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
 QWEN4 = DELTA_NET | SHARED_EXPERT | {"hc_lowrank": 32, "output_gate_type": "sigmoid"}
 QWEN4 |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 128}
 QWEN4 |= {"indexer_budget": 128, "indexer_compress_ratio": 4, "eos_token_id": TOKENS[20]}
 QWEN4 |= {"ple_layer_ids": [2], "heads_per_ngram": 4, "ngram_vocab_size_base": 500, "split_ngram_parts": 4}
+QWEN4 |= {"rope_parameters": M_ROPE | {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}}
 CONFIGS = {
     "qwen2": {},
     "qwen3": {"head_dim": 80, "rope_parameters": YARN},
@@ -125,6 +126,15 @@ CONFIGS = {
 }
 
 
+# The converter knows these as their makers wrote them, which is not how transformers saves them.
+RELEASED_SETTINGS = {
+    "qwen4_exp_text": {"layer_types": QWEN4["layer_types"]},
+    "nemotron_h dense": {"hybrid_override_pattern": "M-*-"},
+    **{f"granitemoehybrid{kind}": {"layer_types": GRANITE_H["layer_types"]} for kind in ("", " dense")},
+}
+GLM_TOKENS = {"<repo_name>": "[gMASK]", "<reponame>": "<|user|>", "<file_sep>": "<|observation|>"}
+
+
 def write_byte_fallback_bpe(folder):
     """This is Gemma 4's kind of vocabulary, with 512 tokens."""
     pairs = [[first, second] for first in ascii_lowercase for second in ascii_lowercase][:225]
@@ -137,10 +147,13 @@ def write_byte_fallback_bpe(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(special | {"tokenizer_class": "PreTrainedTokenizerFast"}))
 
 
-def as_released_dense_nemotron(config):
-    """transformers saves the keys of experts even without any, and the converter goes by them."""
-    settings = {key: value for key, value in json.loads(config.read_text()).items() if "expert" not in key}
-    config.write_text(json.dumps(settings | {"hybrid_override_pattern": "M-*-"}))
+def restate(config, released, has_experts):
+    """Without a `model_type`, the converter reads the file itself, and transformers cannot put its own words back."""
+    settings = {
+        key: value for key, value in json.loads(config.read_text()).items() if has_experts or "expert" not in key
+    }
+    del settings["model_type"]
+    config.write_text(json.dumps(settings | released))
 
 
 def transpose_experts(path):
@@ -174,15 +187,18 @@ def test_all_three_agree(tmp_path, case):
     config.write_text(config.read_text().replace("UnifiedForCausalLM", "UnifiedForConditionalGeneration"))
     if case == "qwen3_vl_moe":
         transpose_experts(folder / "model.safetensors")
-    if case == "nemotron_h dense":
-        as_released_dense_nemotron(config)
+    if case in RELEASED_SETTINGS:
+        restate(config, RELEASED_SETTINGS[case], has_experts=case != "nemotron_h dense")
     if "mtp" in case:
         add_mtp_head(folder)
     elif "linear_num_key_heads" in CONFIGS[case]:
         flags.append("--no-mtp")
     if CONFIGS[case].get("vocab_size") == 49152:  # the converter wants a byte-level vocabulary that it knows
         for name in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copyfile(hf_hub_download(SMOLLM_REPO, name), folder / name)
+            text = Path(hf_hub_download(SMOLLM_REPO, name)).read_text()
+            for spare, wanted in GLM_TOKENS.items() if model_type == "glm4_moe_lite" else ():
+                text = text.replace(spare, wanted)
+            (folder / name).write_text(text)
     elif model_type.startswith("gemma4"):
         write_byte_fallback_bpe(folder)
     else:
