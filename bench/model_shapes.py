@@ -62,13 +62,17 @@ class HybridShape(FamilyShape):
 
     pattern: str = "RA"
 
+    @property
+    def kinds(self) -> str:
+        return (self.pattern * self.layers)[: self.layers]
+
     def derived_tensors(self) -> list[PlannedTensor]:
         """In LFM3's full layers, half of the pairs turn."""
         divisors = np.repeat(np.array([1, 1e30], np.float32), self.head_size // 4)
         return [PlannedTensor(DIVISORS, divisors.shape, GGMLQuantizationType.F32, [divisors])] * ("W" in self.pattern)
 
     def header(self, name: str) -> GGUFWriter:
-        header, kinds = super().header(name), (self.pattern * self.layers)[: self.layers]
+        header, kinds = super().header(name), self.kinds
         arrays = {"attention.head_count_kv": [self.kv_heads * (kind in "AW") for kind in kinds]}
         if "F" in self.pattern:
             arrays["feed_forward_length"] = [self.feed_forward_width * (kind == "F") for kind in kinds]

@@ -16,7 +16,7 @@ from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
 from manyslot.bench.head_shapes import HEAD_SHAPES
-from manyslot.bench.model_shapes import SHAPES, DeltaNetShape
+from manyslot.bench.model_shapes import SHAPES, DeltaNetShape, HybridShape
 from manyslot.native.convert.llama_shape import LlamaShape
 from manyslot.native.files.atomic import appearing_whole
 from manyslot.native.files.gguf_file import BLOCK_SIZES, AnyKind, NewerKind
@@ -47,6 +47,7 @@ SCALE_FIELDS: Final[Mapping[AnyKind, tuple[int, tuple[float, ...]]]] = {
     **dict.fromkeys((Kind.IQ3_XXS, Kind.IQ3_S), (0, (1,))),
 }
 FLOAT_KINDS: Final = (Kind.F16, Kind.BF16, Kind.F32)
+WIDE_VECTORS: Final = ("ssm_a", "ssm_d", "ssm_norm.weight")  # Mamba-2 gives them two dimensions
 KINDS: Final = {kind.name: kind for kind in FORMATS}
 QUANTS: Final = ("Q4_K_M", "MXFP4_MOE", *KINDS)
 # For rows that are not whole blocks. Other formats become Q4_0.
@@ -94,7 +95,7 @@ def write_random_model(
 
 
 def is_vector(name: str, sizes: tuple[int, ...]) -> bool:
-    return len(sizes) == 1 or name.endswith((".bias", "ssm_a", "ssm_d", "ssm_norm.weight"))
+    return len(sizes) == 1 or name.endswith((".bias", *WIDE_VECTORS))
 
 
 def file_type(quant: str) -> int:
@@ -103,8 +104,10 @@ def file_type(quant: str) -> int:
 
 
 def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> AnyKind:
-    if name.endswith(("ffn_gate_inp.weight", "conv1d.weight", "shortconv.conv.weight")):
+    if name.endswith(("ffn_gate_inp.weight", "ssm_conv1d.weight", "shortconv.conv.weight", *WIDE_VECTORS)):
         return Kind.F32
+    if name.endswith("ple_conv1d.weight"):
+        return Kind.F16
     if quant == "MXFP4_MOE":
         return Kind.MXFP4 if name.endswith("_exps.weight") else Kind.Q8_0
     kind = Kind.Q4_K if quant == "Q4_K_M" else KINDS[quant]
@@ -114,9 +117,13 @@ def matrix_kind(name: str, row_weights: int, shape: LlamaShape, quant: str) -> A
     if quant in ("Q4_K_M", "Q4_0") and name in heads:
         kind = Kind.Q6_K
     has_values = ".attn_v." in name or (".attn_qkv" in name and isinstance(shape, DeltaNetShape))
-    if quant == "Q4_K_M" and (has_values or ".ffn_down" in name):
-        middle = range(shape.layers // 8, 7 * shape.layers // 8)
-        layer = int(name.split(".")[1])
+    if quant == "Q4_K_M" and (has_values or "ffn_down" in name):
+        layer, count = int(name.split(".")[1]), shape.layers
+        if isinstance(shape, HybridShape) and has_values:  # the quantiser counts only the layers that have the tensor
+            layer, count = (sum(kind in "AW" for kind in kinds) for kinds in (shape.kinds[:layer], shape.kinds))
+        elif isinstance(shape, HybridShape) and "F" in shape.kinds and "expert_count" not in shape.keys:
+            layer = shape.kinds[:layer].count("F")
+        middle = range(count // 8, 7 * count // 8)
         if layer not in middle or layer in middle[2::3]:
             kind = Kind.Q6_K
     return FOR_NARROW_ROWS.get(kind, Kind.Q4_0) if row_weights % BLOCK_SIZES[kind][0] else kind

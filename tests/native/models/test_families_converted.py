@@ -5,6 +5,7 @@ LLAMA_CONVERTER is the path of convert_hf_to_gguf.py, and LLAMA_CONVERTER_PYTHON
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -150,7 +151,9 @@ def write_byte_fallback_bpe(folder):
 def restate(config, released, has_experts):
     """Without a `model_type`, the converter reads the file itself, and transformers cannot put its own words back."""
     settings = {
-        key: value for key, value in json.loads(config.read_text()).items() if has_experts or "expert" not in key
+        key: value
+        for key, value in json.loads(config.read_text()).items()
+        if has_experts or not re.search("expert|_group$", key)
     }
     del settings["model_type"]
     config.write_text(json.dumps(settings | released))
