@@ -215,6 +215,7 @@ def server(tiny_model, tmp_path_factory):
 
 def test_every_route_has_bodies_that_it_accepts(server):
     routes = {path for path, methods in create_app(Config()).openapi()["paths"].items() if "post" in methods}
+    routes = {path for path in routes if "rerank" not in path}  # they need a reranker: see test_retrieval.py
     assert routes == {path.replace("0?action=save", "{number}") for path in VALID_BODIES}
     for path, bodies in VALID_BODIES.items():
         for body in bodies:
