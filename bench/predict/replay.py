@@ -72,7 +72,8 @@ def deal(
     has_tiles, total = [bool(own) for own in shares], sum(counts)
     mean_bytes = sum(tile.read_bytes for tiles in operations for tile in tiles) / max(total, 1)
     # When a worker is free, and how far it has looked: in a tie, an owner beats a thief.
-    free, ran = [(0.0, 0, worker) for worker in range(workers)], []
+    free = [(0.0, 0, worker) for worker in range(workers)]
+    ran: list[tuple[Tile, int]] = []
     ended = busy = 0.0
     reads = 0
     while free:
@@ -103,7 +104,7 @@ def likeness(note: Note) -> Hashable:
     """Operations that are alike in this cost the same, in whichever layer."""
     entry, matrix = note.entry, note.matrix
     sizes = [getattr(note.arguments, size, 0) for size in ("values", "columns", "width")] if entry.is_light else []
-    source = (matrix.format.kind, matrix.columns) if matrix else note.reads and note.reads[0]
+    source: object = (matrix.format.kind, matrix.columns) if matrix else note.reads and note.reads[0]
     return name_of(note), note.kernel, entry.tiles, source, *sizes
 
 

@@ -42,6 +42,7 @@ STREAMS = STRIPES + 1
 AHEAD_BYTES = 16 * STREAMS  # for each worker: where each stream of its next weights starts and ends
 LINES_PER_POLL = 8
 NO_MORE_VISITS = -1
+WHOLE_RUN, ONLY_START, ONLY_JOIN = range(3)  # worker 0 may start a table, do something else, and then join in
 
 
 class Operation(NamedTuple, Generic[T]):
@@ -50,15 +51,16 @@ class Operation(NamedTuple, Generic[T]):
     kernel: T
     arguments: T
     count_at: T
-    tiles_each: T = 1  # type: ignore[assignment]
-    tiles_by_count: T = 0  # type: ignore[assignment]  # the address of a list that overrides `tiles_each`, or 0
-    label: T = 0  # type: ignore[assignment]
-    light_tiles: T = 0  # type: ignore[assignment]  # so few take less time than waiting for other workers would
-    joined: T = 0  # type: ignore[assignment]  # how many of the next rows are in its phase
-    ahead: T = 0  # type: ignore[assignment]  # the weights that workers fetch once they are done with it, or 0
+    tiles_each: T
+    tiles_by_count: T  # the address of a list that overrides `tiles_each`, or 0
+    label: T
+    light_tiles: T  # so few take less time than waiting for other workers would
+    joined: T  # how many of the next rows are in its phase
+    ahead: T  # the weights that workers fetch once they are done with it, or 0
 
 
 OPERATION_BYTES = 8 * len(Operation._fields)
+NO_OPERATION: Operation[int] = Operation._make([0] * len(Operation._fields))
 
 
 class Counter(NamedTuple, Generic[T]):
@@ -82,15 +84,16 @@ VISIT_BYTES = 8 * len(Visit._fields)
 
 @dataclass(frozen=True)
 class WorkerLoop:
-    """Takes the control block and a worker's number. Worker 0 runs one table and returns; the others stay."""
+    """Takes the control block, a worker's number and its part. Worker 0 runs one table and returns; the others stay."""
 
     def emit(self, e: Emitter, isa: Isa, arguments: Value, tile: Value) -> None:
         worker = Worker(e, arguments, tile, workers=e.load(arguments + WORKERS_AT), turn_ends=e.variable(0))
         worker.begin_turn()
-        is_caller, seen = tile.equals(0), e.variable(0)
-        with e.when(is_caller):
+        is_caller, seen, part = tile.equals(0), e.variable(0), e.parameters[2]
+        with e.when(is_caller & (part < ONLY_JOIN)):
             worker.start_next_phase()
         with e.repeat() as leave_if:
+            leave_if(part.equals(ONLY_START))
             phase = worker.read(arguments + PHASE_AT)
             leave_if(is_caller & (phase & TILE_MASK).equals(0) | (worker.read(arguments + STOP_AT) > 0))
             with e.when(phase.equals(seen.get())):

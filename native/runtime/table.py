@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from manyslot.native.host.shares import parts_of_share
-from manyslot.native.kernels.worker_loop import STREAMS, Operation
+from manyslot.native.kernels.worker_loop import NO_OPERATION, STREAMS, Operation
 
 T = TypeVar("T")
 Streams = Callable[[range], list[tuple[int, int]]]  # where the weights of some tiles start and end
@@ -126,14 +126,13 @@ class Table:
 
     @cached_property
     def address(self) -> int:
-        nothing = Operation(0, 0, 0)
-        rows = [nothing]
+        rows = [NO_OPERATION]
         for phase, ahead in zip(self.phases, self._weights_ahead(), strict=True):
             for index, entry in enumerate(phase, 1):
                 each, by_count = (entry.tiles, 0) if isinstance(entry.tiles, int) else (0, self.constant(entry.tiles))
                 code = entry.kernel, entry.arguments.ctypes.data, entry.count.address
                 rows.append(Operation(*code, each, by_count, entry.label, entry.light_tiles, len(phase) - index, ahead))
-        return self.keep(np.array([*rows, nothing], np.int64)).ctypes.data
+        return self.keep(np.array([*rows, NO_OPERATION], np.int64)).ctypes.data
 
     def _weights_ahead(self) -> list[int]:
         """For each phase, lists the first weights that each worker will read in a later one, for a single token."""

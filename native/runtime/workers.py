@@ -7,6 +7,7 @@ import os
 import threading
 import time
 import weakref
+from array import array
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 LEAF_WORKERS = 8  # that share a counter of finished tiles
 # The long spin outlasts any pause between two steps. Under a quota, spinning would use up the time for work.
 BRIEF_SPIN_SECONDS, LONG_SPIN_SECONDS = 0.0005, 0.05
+SINGLE_KERNEL, SINGLE_ARGUMENTS = (len(loop.NO_OPERATION) + field for field in range(2))  # in a table's second row
 KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
@@ -66,8 +68,12 @@ class Workers:
         self._tables: set[Table] = set()  # a late worker may still read ahead from one
         self._address, self._profiled_seconds = self._control.ctypes.data, 0.0
         self._loop = KERNEL(library.address(loop.WorkerLoop()))
-        self._single, self._single_tiles = np.zeros((3, len(loop.Operation._fields)), np.int64), Count()
-        self._single_address = self._single.ctypes.data
+        # A pass leaves the caches cold, and each call of numpy then costs tens of µs. So steps use plain views.
+        self._cells, self._single_tiles = self._control.data, Count()
+        single = loop.NO_OPERATION._replace(count_at=self._single_tiles.address, tiles_each=1, light_tiles=1)
+        self._single = array("q", [*loop.NO_OPERATION, *single, *loop.NO_OPERATION])
+        self._single_arguments: NDArray[np.int64] | None = None
+        self._chore: Callable[[], None] | None = None
         threads = [
             threading.Thread(target=self._loop, args=(self._address, number, 0), name=f"worker {number}", daemon=True)
             for number in range(1, self.count)
@@ -90,6 +96,10 @@ class Workers:
         assert tiles <= loop.TILE_MASK
         self._run_single(kernel, arguments, tiles)
 
+    def during_next_run(self, chore: Callable[[], None]) -> None:
+        """Worker 0 does it once the others have their first tiles, so that they do not wait for it."""
+        self._chore = chore
+
     def touch(self, regions: Sequence[NDArray[np.uint8]]) -> None:
         """Commits one unused region per node from that node's own workers. Linux then puts it in that node's memory."""
         bounds = []
@@ -102,13 +112,21 @@ class Workers:
 
     def _run_single(self, kernel: int, arguments: NDArray[np.int64], tiles: int) -> None:
         self._single_tiles.set(tiles)
-        self._single[1] = loop.Operation(kernel, arguments.ctypes.data, self._single_tiles.address, light_tiles=1)
-        self._run(self._single_address)
+        self._single[SINGLE_KERNEL] = kernel
+        if arguments is not self._single_arguments:
+            self._single_arguments, self._single[SINGLE_ARGUMENTS] = arguments, arguments.ctypes.data
+        self._run(self._single.buffer_info()[0])
 
     def _run(self, table_address: int) -> None:
         began = time.perf_counter()
-        self._control[loop.OPERATION_AT // 8] = table_address
-        self._loop(self._address, 0, 0)
+        self._cells[loop.OPERATION_AT // 8] = table_address
+        chore, self._chore = self._chore, None
+        try:
+            if chore:
+                self._loop(self._address, 0, loop.ONLY_START)
+                chore()
+        finally:
+            self._loop(self._address, 0, loop.ONLY_JOIN if chore else loop.WHOLE_RUN)
         self.busy_seconds += time.perf_counter() - began
 
     def pulse(self) -> bytes:

@@ -1,7 +1,9 @@
 """Draws a token from each row of logits, all rows at once on the workers."""
 
 import mmap
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +19,8 @@ from manyslot.slots.errors import RequestError
 from manyslot.slots.events import Scores
 from manyslot.slots.request import Request
 from manyslot.slots.runner import Drawn
+
+_drawn: Callable[[tuple[int, None]], Drawn] = partial(tuple.__new__, Drawn)  # twice as fast as `Drawn(...)`
 
 
 class TileRunner(Protocol):
@@ -49,8 +53,7 @@ class NativeSampler:
         self._states: dict[int, RequestState] = {}
         self._guides: dict[int, Guide] = {}
         self._reporting: set[int] = set()
-        self._arguments = np.zeros(layout.STATES, np.int64)
-        self._results = np.zeros(0, np.int64)
+        self._results = array("q")
         self._scratch = np.zeros(0, np.uint8)
         self._row_tokens = 0
 
@@ -73,7 +76,7 @@ class NativeSampler:
         addresses = [states[request].address for request in requests]
         if self._guides or self._reporting:
             return self._draw_guided_or_reporting(logits, requests, addresses)
-        return [Drawn(token) if token >= 0 else _failure(token) for token in self._run(logits, addresses)]
+        return [_drawn((token, None)) if token >= 0 else _failure(token) for token in self._run(logits, addresses)]
 
     def score(self, logits: NDArray[np.float32], tokens: Sequence[int], alternatives: int) -> Scores:
         """Each row is a draw that is forced to its token, so its report is a generated token's, bit for bit."""
@@ -123,12 +126,11 @@ class NativeSampler:
         rows = len(addresses)
         if rows > len(self._results) or logits.shape[1] != self._row_tokens:
             self._make_room(2 * rows, logits.shape[1])
-        arguments = self._arguments
-        arguments[layout.LOGITS], arguments[layout.ROW_BYTES] = logits.ctypes.data, logits.strides[0]
-        arguments[layout.STATES : layout.STATES + rows] = addresses
-        self._workers.run_tiles(self._kernel, arguments, rows)
-        results: list[int] = self._results[:rows].tolist()
-        return results
+        cells = self._cells
+        cells[layout.LOGITS], cells[layout.ROW_BYTES] = logits.ctypes.data, logits.strides[0]
+        cells[layout.STATES : layout.STATES + rows] = array("q", addresses)
+        self._workers.run_tiles(self._kernel, self._arguments, rows)
+        return self._results[:rows].tolist()
 
     def _make_room(self, rows: int, row_tokens: int) -> None:
         if row_tokens != self._row_tokens:
@@ -136,7 +138,8 @@ class NativeSampler:
             scratch_bytes = self._workers.count * layout.SCRATCH_ARRAYS * 8 * (row_tokens + layout.ARRAY_SPARE_TOKENS)
             self._scratch = np.frombuffer(mmap.mmap(-1, scratch_bytes, flags=mmap.MAP_PRIVATE), np.uint8)
             self._row_tokens = row_tokens
-        self._results, self._arguments = np.zeros(rows, np.int64), np.zeros(layout.STATES + rows, np.int64)
+        self._results, self._cells = array("q", [0] * rows), array("q", [0] * (layout.STATES + rows))
+        self._arguments = np.frombuffer(self._cells, np.int64)  # a step writes the cells, which is quicker than numpy
         self._arguments[layout.VOCABULARY_SIZE] = row_tokens
         self._arguments[layout.SCRATCH] = self._scratch.ctypes.data
-        self._arguments[layout.RESULTS] = self._results.ctypes.data
+        self._arguments[layout.RESULTS] = self._results.buffer_info()[0]

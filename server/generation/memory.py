@@ -10,7 +10,7 @@ _SMALL_REQUESTS: Final = 256  # a request is small if the budget holds so many l
 
 
 class RequestMemory:
-    """Large requests may fill three quarters of it, so that they never all_connections out small ones."""
+    """Large requests may fill three quarters of it, so that they never crowd out small ones."""
 
     def __init__(self) -> None:
         self.limit_bytes = LEAST_BYTES

@@ -9,6 +9,7 @@ import select
 import socket
 import sys
 from collections import deque
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +21,7 @@ from manyslot.server.ipc.lifeline import Lifeline
 from manyslot.server.logs import configure_logging
 from manyslot.server.model.backend import Backend, engine_settings, scored_rows
 from manyslot.slots.engine import Engine
-from manyslot.slots.events import Failed
+from manyslot.slots.events import Failed, Load, Report
 from manyslot.slots.request import Request
 from manyslot.slots.runner import Runner
 
@@ -35,6 +36,7 @@ class Link:
         self._poll.register(descriptor, select.POLLIN)
         self._unframer = Unframer()
         self._messages: deque[Any] = deque()
+        self.unsent: tuple[Report, Load | None] | None = None  # with the load that the server knows
 
     def has_message(self) -> bool:
         while not self._messages and self._poll.poll(0):
@@ -56,6 +58,12 @@ class Link:
     def send(self, message: object) -> None:
         self._socket.sendall(frame(message))
 
+    def send_report(self) -> None:
+        unsent, self.unsent = self.unsent, None
+        if unsent:
+            with suppress(ConnectionError):  # it must not fail a pass; the next read finds the server gone
+                self.send(pack(*unsent))
+
 
 def _warm_up(engine: Engine) -> None:
     engine.accept(Request(id=0, tokens=(0,), max_new_tokens=1, cache_prompt=False))
@@ -73,7 +81,7 @@ def _cache_bytes(runner: Runner) -> int:
     return runner.pool_pages * runner.page_bytes + window_bytes + state_bytes
 
 
-def _start(link: Link, lifeline: Lifeline) -> Engine:
+def _start(link: Link, lifeline: Lifeline) -> tuple[Engine, Backend]:
     config, backend_name = link.receive()
     configure_logging(config, sys.stderr)
     load = pkgutil.resolve_name(backend_name)  # the slow imports, while the server finds and checks the model
@@ -92,12 +100,12 @@ def _start(link: Link, lifeline: Lifeline) -> Engine:
     gc.freeze()  # or each full collection would walk the libraries' objects in mid-step
     drafts, slots = backend.draft_types, settings.running_slots
     link.send(Ready(settings.context_tokens, engine.load, backend.description, drafts, slots, spare_bytes, cache_bytes))
-    return engine
+    return engine, backend
 
 
 def _run(link: Link, lifeline: Lifeline) -> None:
     try:
-        engine = _start(link, lifeline)
+        engine, backend = _start(link, lifeline)
     except StartupError as error:
         link.send(StartupError(str(error)))
         return
@@ -111,9 +119,15 @@ def _run(link: Link, lifeline: Lifeline) -> None:
                 engine.accept(command)
         report = engine.step()
         lifeline.note_step(is_waiting=not report.step.slots and engine.busy)
+        link.send_report()  # the one before, if this step ran nothing
         if report.events or report.step.slots or report.load != load or report.preempted or report.resumed:
-            link.send(pack(report, load))
+            link.unsent = report, load
         load = report.load
+        # Sending wakes the server, which may take this thread's core. Other workers had better be busy by then.
+        if backend.during_next_run and report.step.slots and engine.busy:
+            backend.during_next_run(link.send_report)
+        else:
+            link.send_report()
 
 
 def main() -> None:

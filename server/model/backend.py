@@ -34,6 +34,7 @@ class Backend(NamedTuple):
     draft_cache_bytes: int = 0  # what its KV and states take once they are full
     encodes: bool = False  # its runner takes only whole inputs, and gives only their embeddings
     pass_tokens: int | None = None  # in one pass over the weights, if not -ub
+    during_next_run: Callable[[Callable[[], None]], None] | None = None  # does a chore while other threads compute
 
 
 def engine_settings(config: Config, backend: Backend) -> EngineSettings:

@@ -34,7 +34,8 @@ def load(file: GgufFile, config: Config) -> Backend:
     sizes = vocabulary.result().size, runner.model.trained_context, runner.budget.most_running
     draft_types = (NGRAM_DRAFTS,) if config.drafts else ()
     backend = Backend(runner, sampler, *sizes, draft_types=draft_types, pulse=runner.workers.pulse)
-    backend = backend._replace(pass_tokens=settings.most_pass_tokens)
+    during_next_run = runner.workers.during_next_run if runner.workers.count > 1 else None
+    backend = backend._replace(pass_tokens=settings.most_pass_tokens, during_next_run=during_next_run)
     if not draft:
         return backend
     log.info("Drafts: %s%s, while they pay.", "the MTP head in " if draft.is_head else "", draft.file.path.name)

@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from random import Random
+from threading import Event
 
 import numpy as np
 import pytest
@@ -83,6 +84,22 @@ def test_a_worker_sleeps_only_after_its_spin(spin_seconds, falls_asleep):
             if workers.sleeps:
                 break
         assert bool(workers.sleeps) == falls_asleep
+
+
+def test_a_chore_runs_once_while_the_others_work_and_a_failed_one_leaves_no_tile_undone():
+    tiles, has_begun = [], Event()
+    kernel = KERNEL(lambda arguments, tile, worker: (tiles.append(tile), has_begun.set()))
+
+    def chore():
+        raise LookupError(has_begun.wait(60))
+
+    with closing(Workers(Library(), [Seat()] * 2)) as workers:
+        workers.during_next_run(chore)
+        with pytest.raises(LookupError, match="True"):
+            workers.run_tiles(np.frombuffer(kernel, np.int64)[0], np.zeros(1, np.int64), 50)
+        assert sorted(tiles) == [*range(50)]
+        workers.run_tiles(np.frombuffer(kernel, np.int64)[0], np.zeros(1, np.int64), 50)
+    assert len(tiles) == 100
 
 
 def test_without_stealing_each_worker_runs_its_own_tile():
