@@ -11,7 +11,7 @@ from manyslot.slots.events import Finish, SlotDone
 from manyslot.slots.request import Cancel, Sampling
 from tests.slots.driver import text
 from tests.slots.test_native_engine import native_driver
-from tests.support.models import RECURRENT_SHAPES, SNAPSHOT_SHAPES
+from tests.support.models import RECURRENT_SHAPES, SNAPSHOT_SHAPES, WINDOW_SHAPES
 
 MESSAGE_END, MOST_PROMPT_TOKENS = 999, 300
 REPETITIVE = {"logit_bias": ((300, 16.0), (301, 15.0)), "top_p": 1, "min_p": 0}  # so that tokens are drafted
@@ -60,10 +60,11 @@ def live_through(random, driver, saved):
 def test_no_history_changes_a_logit(tmp_path, monkeypatch, shape, seed):
     path, random = write_random_model(tmp_path / "model.gguf", shape), Random(f"{shape} {seed}")
     pool_pages, sequences = random.choice([16, 24, 64]), random.choice([1, 2, 3, 8])
+    budget = Budget(pool_pages, 0, 0, None)
     if shape in RECURRENT_SHAPES:
-        budget = Budget(pool_pages, 0, sequences + random.choice([0, 1, 6]), sequences)
-    else:
-        budget = Budget(pool_pages, 1 + min(4 * sequences + random.choice([0, 1, 9]), pool_pages), 0, None)
+        budget = budget._replace(states=sequences + random.choice([0, 1, 6]), most_running=sequences)
+    if shape in WINDOW_SHAPES:
+        budget = budget._replace(window_pages=1 + min(4 * sequences + random.choice([0, 1, 9]), pool_pages))
     settings = {"batch_tokens": random.choice([37, 2048]), "pass_tokens": random.choice([3, 19, 256]), "drafts": True}
     with monkeypatch.context() as patch:
         patch.setattr(runner_module, "plan_memory", lambda *_: budget)
