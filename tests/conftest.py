@@ -4,7 +4,15 @@ import pytest
 
 from manyslot.bench.random_model import write_random_model
 from manyslot.server.model.resolve import resolve_model
-from tests.support.models import SMOLLM_REPO
+from tests.support.models import SLOW_SHAPES, SMOLLM_REPO
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(isinstance(value, str) and value in SLOW_SHAPES for value in values):
+            item.add_marker(pytest.mark.slow)
 
 
 def smollm(quant):
