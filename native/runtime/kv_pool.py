@@ -41,7 +41,7 @@ class KvPool:
         self.teams = {number: head_teams(layout.heads, count, workers.seats) for number, layout in layouts.items()}
         self.parts: list[NDArray[np.uint8]] = []
         self._part_nodes = [team.nodes for team in next(iter(self.teams.values()))]
-        portions, columns = [], list[list[NDArray[np.uint8]]]()
+        portions, columns = [], []
         for teams in zip(*self.teams.values(), strict=True):
             heads = [team.heads for team in teams]
             held = [replace(layout, heads=len(own)) for layout, own in zip(layouts.values(), heads, strict=True)]
@@ -52,7 +52,7 @@ class KvPool:
             portions.append([Portion(own.start, own.stop, part.ctypes.data + at, stride) for own, at in starts])
             columns.append([part[:, start:end] for start, end in pairwise(edges)])
         self._portions = dict(zip(layouts, np.array(portions, np.int64).swapaxes(0, 1).copy(), strict=True))
-        self._columns = [column for layer in zip(*columns, strict=True) for column in layer]
+        self._columns: list[NDArray[np.uint8]] = [column for layer in zip(*columns, strict=True) for column in layer]
 
     def portions(self, layer: int) -> int:
         return int(self._portions[layer].ctypes.data)

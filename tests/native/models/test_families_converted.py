@@ -70,7 +70,8 @@ NEMOTRON = BYTE_LEVEL | {
     "ssm_state_size": 64,
 }
 NEMOTRON |= {"time_step_min": 1e-9, "num_hidden_layers": 4}  # transformers alone holds a time step above that
-ROUTED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "routed_scaling_factor": 1.5}
+# With a larger scale, the few tokens that rounding sends to another expert would hide all other errors.
+ROUTED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64, "routed_scaling_factor": 0.5}
 NEMOTRON_MOE = NEMOTRON | ROUTED | {"layers_block_type": ["mamba", "moe", "attention", "mamba"]}
 NEMOTRON_MOE |= {"moe_shared_expert_intermediate_size": 96}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.07, "residual_multiplier": 0.4, "logits_scaling": 2.0}
@@ -121,7 +122,7 @@ CONFIGS = {
     "nemotron_h": NEMOTRON_MOE,
     "nemotron_h super": NEMOTRON_MOE | {"moe_latent_size": 64},
     "granitemoehybrid": GRANITE_H | {"num_local_experts": 12, "num_experts_per_tok": 3, "intermediate_size": 64},
-    "granitemoehybrid dense": GRANITE_H | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    "granitemoehybrid dense": GRANITE_H | {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 96},
     "glm4_moe_lite": LATENT,
     "deepseek_v3": LATENT | {"n_group": 4, "topk_group": 2, "rope_parameters": DEEPSEEK_YARN},
 }
