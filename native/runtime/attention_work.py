@@ -2,7 +2,8 @@
 
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple, Protocol
 
@@ -22,6 +23,8 @@ LEAST_ROWS = 16  # of queries: with fewer, a tile waits for its keys and values
 UNEVEN_ROWS = 1.5  # a cut by rows may leave a tile so many times a worker's share
 MOST_SHARING_TOKENS = 16  # a larger chunk has enough rows of its own to pay for a read
 SEGMENT_PAGES = SEGMENT_TOKENS // PAGE_TOKENS
+# Workers wait while this module runs, so its loops avoid calls. This is twice as fast as `QueryChunk(...)`.
+_chunk_of: Callable[[tuple[int, ...]], QueryChunk[int]] = partial(tuple.__new__, QueryChunk)
 
 
 class QueryChunks:
@@ -56,9 +59,10 @@ class PageTables:
             self.starts.append(len(tables) - unread)
             tables += pages[unread:]
             while position < end:
-                count = min(end - position, PAGE_TOKENS - position % PAGE_TOKENS)
-                token_pages += [pages[position // PAGE_TOKENS]] * count
-                position += count
+                page = position // PAGE_TOKENS
+                stop = (page + 1) * PAGE_TOKENS
+                token_pages += [pages[page]] * ((stop if stop < end else end) - position)
+                position = stop
         if min(tables) < 0 or (reached_pages := max(tables) + 1) > self._pool.pages:
             raise ValueError("A plan names a page that does not exist.")
         self._pool.commit(reached_pages)
@@ -92,11 +96,11 @@ class Queries:
     def chunks(self, tables: PageTables) -> list[QueryChunk[int]]:
         chunks, row = [], 0
         for positions, table in zip(self.ranges, tables.starts, strict=True):
-            position = positions.start
-            while position < positions.stop:
-                count = min(positions.stop - position, PAGE_TOKENS - position % PAGE_TOKENS)
-                segments = position // SEGMENT_TOKENS + 1
-                chunks.append(QueryChunk(row, count, position, table, 0, segments, FOLDS_ITS_OWN, NO_WHOLE))
+            position, end = positions.start, positions.stop
+            while position < end:
+                room, segments = PAGE_TOKENS - position % PAGE_TOKENS, position // SEGMENT_TOKENS + 1
+                count = room if position + room < end else end - position
+                chunks.append(_chunk_of((row, count, position, table, 0, segments, FOLDS_ITS_OWN, NO_WHOLE)))
                 row, position = row + count, position + count
         return chunks
 
@@ -112,6 +116,8 @@ def shared_runs(chunks: list[QueryChunk[int]], pages: Sequence[int]) -> Iterator
                 groups.setdefault(tuple(pages[first : first + SEGMENT_PAGES]), []).append(index)
         return [group for group in groups.values() if len(group) > 1]
 
+    if len({pages[chunk.page_table] for chunk in chunks}) == len(chunks):
+        return
     small = [index for index, chunk in enumerate(chunks) if chunk.tokens <= MOST_SHARING_TOKENS]
     unexplored = [(group, 0) for group in by_pages(small, 0)]
     while unexplored:
@@ -186,10 +192,12 @@ class AttentionWork:
         """
         if self.window_tokens:
             chunks = [chunk._replace(first_segment=self.oldest_visible(chunk) // SEGMENT_TOKENS) for chunk in chunks]
-        work = sum([chunk.tokens * (chunk.end_segment - chunk.first_segment) for chunk in chunks])
-        share_cost = work * self.layout.heads / self._workers if self._workers > 1 else math.inf
+        costs = [tokens * (end - first) for _, tokens, _, _, first, end, _, _ in chunks]
+        share_cost = sum(costs) * self.layout.heads / self._workers if self._workers > 1 else math.inf
         fair_cost = share_cost / TILES_PER_WORKER
         runs = list(shared_runs(chunks, pages)) if pages and not self.window_tokens else []
+        if not runs and max(costs, default=0) <= max(fair_cost, 1):
+            return Split(chunks, [], [], [])
         shared_ends = {index: segments.stop for indices, segments in runs for index in indices}
         pieces: list[QueryChunk[int]] = []
         wholes: list[QueryChunk[int]] = []

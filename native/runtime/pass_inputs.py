@@ -88,7 +88,8 @@ class PassInputs:
         outputs: list[int] = []
         logit_rows: list[int] = []
         hidden_rows: list[int] = []
-        for _, position, span_tokens, _, logit_count, wants_hidden, *_ in spans:
+        for span in spans:
+            _, position, span_tokens, _, logit_count, wants_hidden = span[:6]
             end, wanted = position + len(span_tokens), len(span_tokens) if wants_hidden else logit_count
             tokens += span_tokens
             positions.append(range(position, end))
