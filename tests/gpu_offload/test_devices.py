@@ -106,6 +106,14 @@ def test_too_little_memory_names_the_most_layers_that_fit(smollm_f16, device):
     assert not fitted(None, 1).layout.devices
 
 
+def test_the_plan_measures_a_device_and_says_whether_it_helps(quantised, device_flags):
+    flags = "-m", quantised["tiny-qwen3moe"], "-c", 4096, "-ot", "exps=CPU,unheard=CPU", "--users", "1,10,100"
+    said = manyslot("plan", *flags, *device_flags).stdout
+    assert "CPU: the experts of layers 0-1;" in said and "unheard=CPU has no effect" in said
+    assert re.search(r"GB/s; measured just now", said)
+    assert re.findall(r"^\| +(\d+) .* (?:helps|slows it|changes little) \|", said, re.MULTILINE) == ["1", "10", "100"]
+
+
 def test_two_devices_share_the_layers(smollm_f16):
     with rpc_server() as (_, first), rpc_server() as (_, second):
         both = ("--rpc", f"{first},{second}")
