@@ -33,6 +33,7 @@ from manyslot.native.tokeniser.llama_log import transcribed
 
 log = logging.getLogger(__name__)
 RESERVE_GRAPH: Final = "_Z19llama_graph_reserveP13llama_contextjjj"
+LARGEST_ADVISED_PASS: Final = 8192
 THRESHOLD_VARIABLE: Final = "GGML_OP_OFFLOAD_MIN_BATCH"
 
 
@@ -128,6 +129,6 @@ def _streaming_tokens(model: Loaded, weights: list[Weight], threads: Threads, gp
     if tokens <= llama_cpp.llama_n_ubatch(model.context):
         log.info("A pass of %d tokens or more streams them to %s, which was timed to be faster.", tokens, gpu.name)
         return tokens
-    cure = "" if tokens == NEVER else f" It would pay from -b and -ub {tokens}."
+    cure = "" if tokens > LARGEST_ADVISED_PASS else f" It would pay from -b and -ub {tokens}."
     log.info("No pass streams them to %s, which was timed to be slower.%s", gpu.name, cure)
     return NEVER

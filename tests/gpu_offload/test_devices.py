@@ -210,15 +210,17 @@ def test_the_schedulers_promises_with_our_products_beside_a_device(quantised, de
 
 
 @pytest.mark.parametrize("load_mode", ["auto", "none"])
-def test_a_long_pass_streams_weights_that_we_have_repacked(quantised, device, load_mode, monkeypatch, caplog):
+def test_a_long_pass_streams_weights_that_we_have_repacked(tmp_path, device, load_mode, monkeypatch, caplog):
     """The timing is replaced, since a software device always loses it."""
     if not device.takes_streams:
         pytest.skip("a remote device takes no streams")
+    path = write_random_model(tmp_path / "model.gguf", "tiny-qwen3moe", "Q4_0")  # each format costs more shaders
+    # With whole layers on the CPU, the norms of their heads would stream too, and from fewer tokens.
     place = {"devices": [device], "layers": 3, "tensor_places": (("exps", "CPU"),), "load_mode": load_mode}
 
     def logits(copy_seconds, prompt_tokens):
         monkeypatch.setattr(takeover, "time_both_ways", lambda *_: Timings(copy_seconds, 1.0, 0.0))
-        with offload_driver(quantised["tiny-qwen3moe"], 256, is_quantised=True, **place) as driver:
+        with offload_driver(path, 256, is_quantised=True, flash_attention="off", **place) as driver:
             driver.ask(text("prompt", prompt_tokens), 1)
         return np.array([*driver.sampler.rows.values()])
 
