@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
+from manyslot.gpu_offload.ggml.back_ends import back_end_function, has_back_end
 from manyslot.gpu_offload.ggml.structures import DeviceInterface
 from manyslot.native.compiler.library import host_features
 from manyslot.native.errors import StartupError
@@ -52,18 +53,6 @@ class Device(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name}: {self.description} ({self.total_bytes >> 20} MiB, {self.free_bytes >> 20} MiB free)"
-
-
-def back_end_function(back_end: str, name: str, result: Any, *arguments: Any) -> Any:
-    """Binds a function of one of ggml's back ends, or returns None if the build lacks that one."""
-    if not (registry := _registry(back_end)):
-        return None
-    address = c_function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)(registry, name.encode())
-    return ctypes.CFUNCTYPE(result, *arguments)(address)
-
-
-def _registry(back_end: str) -> Any:
-    return c_function("ggml_backend_reg_by_name", c_void_p, c_char_p)(back_end.encode())
 
 
 def missing_cpu_features() -> list[str]:
@@ -170,7 +159,7 @@ def why_no_gpu() -> str:
     if has_engine():
         start_back_ends()
         for back_end, cure in DRIVERS.items():
-            if _registry(back_end):
+            if has_back_end(back_end):
                 return f"This build has the {back_end} back end, but it finds no card. {closed_device_file() or cure}"
     return "This build has no GPU back end. Build one with `make run GPU=cuda`, `GPU=rocm` or `GPU=vulkan`."
 

@@ -8,7 +8,7 @@ from typing import Final, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from manyslot.gpu_offload.devices import back_end_function
+from manyslot.gpu_offload.ggml.back_ends import back_end_function
 from manyslot.gpu_offload.ggml.callbacks import callback
 from manyslot.gpu_offload.ggml.graphs import SmallGraph
 from manyslot.gpu_offload.ggml.structures import F32, ThreadPoolParams

@@ -6,7 +6,7 @@ from ctypes import addressof, c_size_t, c_void_p
 from functools import cache
 from typing import Final, NamedTuple
 
-from manyslot.gpu_offload.devices import back_end_function
+from manyslot.gpu_offload.ggml.back_ends import back_end_function
 from manyslot.gpu_offload.ggml.callbacks import callback
 from manyslot.gpu_offload.ggml.structures import BufferType, ExtensionMethods, PointerVector, TraitsMethods
 from manyslot.gpu_offload.products.product import compute_forward, get_tensor_traits, work_size

@@ -4,7 +4,8 @@ import ctypes
 import sys
 from ctypes import c_char_p, c_size_t, c_void_p
 
-from manyslot.gpu_offload.devices import back_end_function, start_back_ends
+from manyslot.gpu_offload.devices import start_back_ends
+from manyslot.gpu_offload.ggml.back_ends import back_end_function
 from manyslot.native.tokeniser.llama_library import c_function
 
 if __name__ == "__main__":
