@@ -64,7 +64,7 @@ class WatchedRunner(NativeDraftRunner):
         self.scheduler, self.logits, self.answers, self._drafts = None, {}, (), {}
 
     def run(self, plan, hidden=None, positions=()):
-        (logits, next_hidden), guesses = self.outputs(plan, hidden, positions), []
+        (logits, next_hidden, _), guesses = self.outputs(plan, hidden, positions), []
         slots = {slot.sequence: slot for slot in self.scheduler.decoding}
         for slot, row in zip([slots[span.sequence] for span in plan if span.logit_rows], logits, strict=True):
             draft = self._drafts.setdefault((slot.sequence, len(slot.tokens)), [])
