@@ -49,9 +49,10 @@ class FastMachine(Machine):
 def native_driver(model, batch_tokens=2048, drafts=False, **settings):
     with closing(NativeRunner(GgufFile(model), replace(ROOMY, **settings))) as runner:
         sampler = RecordingSampler(runner.workers, model)
-        yield Driver(
-            runner, sampler, vocabulary_size=1024, batch_tokens=batch_tokens, drafts=drafts, machine=FastMachine()
-        )
+        machine, run = FastMachine(), runner.run
+        if drafts:  # or else their price would follow from how often the engine reads the clock
+            runner.run = lambda plan: machine.sleep(1e-4) or run(plan)
+        yield Driver(runner, sampler, vocabulary_size=1024, batch_tokens=batch_tokens, drafts=drafts, machine=machine)
 
 
 def outcome(driver, client):
