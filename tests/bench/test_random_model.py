@@ -46,7 +46,7 @@ def test_rope_freqs_matter(tmp_path):
         ("tiny", "Q4_K_M"),
         ("tiny-smollm2", "Q4_K_M"),
         ("tiny-smollm2", "Q4_0"),
-        *((name, "Q4_K_M") for name in RECURRENT_SHAPES),
+        *(pytest.param(name, "Q4_K_M", marks=[pytest.mark.slow] * ("qwen3" not in name)) for name in RECURRENT_SHAPES),
     ],
 )
 def test_formats_are_mixed_as_the_quantiser_mixes_them(tmp_path, name, quant):
