@@ -119,7 +119,7 @@ def described_machine(name: str, settings: NativeSettings) -> Machine:
     except UnicodeDecodeError as error:
         raise StartupError(f"--machine {name} is not text in UTF-8 ({error}). Save it as UTF-8.") from None
     except ValueError as error:
-        raise StartupError(f"--machine {name}: {error}. docs/many-cores.md describes the format.") from None
+        raise StartupError(f"--machine {name}: {error}. Start from a file in {SHIPPED}.") from None
     if settings.isa not in ("auto", described.isa):
         raise StartupError(f"The figures of --machine {name} are for {described.isa}. Drop --isa.")
     host = described.host()

@@ -47,7 +47,7 @@ def test_smt_siblings_add_nothing_to_the_peaks():
         ("= 384", "= nan", "core_int8_gops must be"),
         ('"0-47"', '"0-384"', "cpuset must be"),
         ('"avx512-vnni"', '"sse2"', "isa must be one of"),
-        ("version = 1", "version", "line 2"),
+        ("version = 1", "version", "line 3"),
     ],
 )
 def test_a_bad_description_is_refused(tmp_path, right, wrong, complaint):
