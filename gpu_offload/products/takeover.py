@@ -71,7 +71,7 @@ def our_products(model: Loaded, threads: Threads) -> Iterator[None]:
 
     def leave_in_file(tensor: Tensor) -> None:
         stored = file.tensors[tensor.name.decode()]
-        if stored.name != EMBEDDINGS or model.settings.load_mode in MAPPED_MODES:  # look-ups read that one too
+        if _is_left_in_file(tensor, model.settings):
             _free_pages(tensor.data, stored.nbytes)
             tensor.data = mapping_of(stored.path)[stored.offset :].ctypes.data
 
@@ -105,6 +105,11 @@ def _multiplied_on_cpu(model: Loaded) -> dict[str, Weight]:
     return found
 
 
+def _is_left_in_file(tensor: Tensor, settings: OffloadSettings) -> bool:
+    """Look-ups read the embeddings too, so llama.cpp keeps a copy of those that it has read or locked."""
+    return tensor.name.decode() != EMBEDDINGS or settings.load_mode in MAPPED_MODES
+
+
 def _mapping(path: Path) -> NDArray[np.uint8]:
     with path.open("rb") as file:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
@@ -124,7 +129,8 @@ def _streaming_tokens(model: Loaded, weights: list[Weight], threads: Threads, gp
     usual = max(weights, key=lambda weight: weight.nbytes * sizes[weight.nbytes])
     with transcribed():
         timings = time_both_ways(usual.tensor, threads, gpu)
-    _free_pages(usual.tensor.data, usual.nbytes)
+    if _is_left_in_file(usual.tensor, model.settings):  # freeing a copy's pages would zero it
+        _free_pages(usual.tensor.data, usual.nbytes)
     tokens = timings.fewest_tokens(usual.rows_per_token) if timings else NEVER
     if tokens <= llama_cpp.llama_n_ubatch(model.context):
         log.info("A pass of %d tokens or more streams them to %s, which was timed to be faster.", tokens, gpu.name)

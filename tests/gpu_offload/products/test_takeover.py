@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,9 @@ import pytest
 from manyslot.bench.model_shapes import SHAPES
 from manyslot.bench.random_model import write_random_model
 from manyslot.gpu_offload.context import Context
+from manyslot.gpu_offload.devices import Device
 from manyslot.gpu_offload.model import Layout, Model
+from manyslot.gpu_offload.products import takeover
 from manyslot.gpu_offload.products.matrices import QUANTISED
 from manyslot.gpu_offload.products.streaming import NEVER, Timings
 from manyslot.gpu_offload.settings import OffloadSettings
@@ -97,6 +99,20 @@ def test_weights_are_held_once(tmp_path, load_mode):
     resident_and_weight_bytes(1)  # loads the kernels
     resident_bytes, weight_bytes = resident_and_weight_bytes(40) - resident_and_weight_bytes(2)
     assert 0.9 < resident_bytes / weight_bytes < 1.6
+
+
+def test_timing_a_gpu_on_tied_embeddings_leaves_them_for_look_ups(tmp_path, monkeypatch):
+    """Without a mapping, llama.cpp's copy is the only one that look-ups can read."""
+    shape = replace(SHAPES["tiny"], layers=1, vocabulary_size=2048, tied_output=True)
+    path, timed = write_random_model(tmp_path / "model.gguf", shape, "Q4_0"), []
+    monkeypatch.setattr(takeover, "time_both_ways", lambda weights, *_: timed.append(weights.name))
+    monkeypatch.setattr(takeover, "streaming_from", lambda *_: nullcontext())
+    settings = OffloadSettings(slots=32, flash_attention="off", key_type="f32", value_type="f32", load_mode="none")
+    model = Model(path, settings, Layout((), 0, 256))
+    model.layout = model.layout._replace(devices=[Device(0, "GPU", "", 0, 0, False, takes_streams=True)])
+    with closing(Context(model, [Seat()])) as context:
+        assert timed == [b"token_embd.weight"]
+        assert kl_divergence(llama_cpp_logits(path, TOKENS), np.array(logits(context))) < MOST_DIVERGENCE
 
 
 def test_streaming_starts_where_the_copy_is_repaid():
