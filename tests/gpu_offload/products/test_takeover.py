@@ -25,6 +25,7 @@ from manyslot.native.host.shares import Seat
 from manyslot.slots.runner import Span
 from tests.gpu_offload.harness import MOST_DIVERGENCE, reference
 from tests.gpu_offload.models import write_adapter
+from tests.native.files.test_split_files import split
 from tests.support.models import FAMILY_SHAPES, random_tokens
 from tests.support.references import kl_divergence, llama_cpp_logits
 
@@ -70,6 +71,13 @@ def test_so_do_they_for_what_the_native_engine_lacks(models, tmp_path, family, i
         with caplog.at_level("INFO"), opened(path, adapters=((adapter, 1.0),) * is_adapted) as context:
             assert kl_divergence(alone.scores[: len(TOKENS)], np.array(logits(context))) < MOST_DIVERGENCE
     assert "quantised tensors on the CPU" in caplog.text
+
+
+@pytest.mark.parametrize("load_mode", ["auto", "none"])
+def test_a_model_in_parts_gives_the_same_bits(tiny_model, tmp_path, load_mode):
+    first, *_ = split(tiny_model, tmp_path, small_first_shard=True)
+    with opened(tiny_model) as whole, opened(first, load_mode=load_mode) as parts:
+        assert np.array_equal(logits(whole), logits(parts))
 
 
 def test_no_python_runs_within_a_pass(tiny_model):
