@@ -13,7 +13,7 @@ END_TOKENS = """
     <SPECIAL_12> <｜end▁of▁sentence｜> <|role_end|> </assistant> <｜hy_eos:opensource｜> <|content_model_end_sampling|>
 """.split()  # noqa: SIM905, RUF001
 COMMAND_R_INSTRUCTIONS = r"(?s)<\|START_OF_TURN_TOKEN\|><\|SYSTEM_TOKEN\|>.*?<\|END_OF_TURN_TOKEN\|>"
-# docs/tools.md gives the reasons.
+# These templates write text beside a call as thoughts or after the results, or else escape nothing in a string.
 TEXT_OUT_OF_PLACE = ("openai-gpt-oss-120b", "llm-jp-llm-jp-4.1-8b-thinking", "google-gemma-4-31B-it")
 UNESCAPED_QUOTES = ("LFM2.5-8B-A1B", "LFM2.5-VL")
 
