@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from typing import NamedTuple
 
 from manyslot.slots.events import Shortage
@@ -118,6 +118,8 @@ class RequestQueue:
                 key = ticket.claim.key
                 flex = self._flex.children[key] if self._held(key) >= self._key_slots[key] else self._flex
                 return Assignment(ticket, self._last_holder(flex))
+            if tier is self._standard and self._flex.held and (assignment := self._named_slot_from_flex()):
+                return assignment
             if assignment := self._displacement(tier):
                 return assignment
         return None
@@ -128,6 +130,16 @@ class RequestQueue:
         if first := self._first(tier):
             tickets.append(first)
         return min(tickets, key=lambda ticket: ticket.standing, default=None)
+
+    def _named_slot_from_flex(self) -> Assignment | None:
+        """Flex may be paused for ever. Nobody passes a save or a restore, which would then act on another chat."""
+        for holder in self._holders.values():
+            line = self._slot_lines.get(holder.number, ()) if holder.claim.is_flex else ()
+            for ticket in takewhile(lambda each: isinstance(each.command, Request), line):
+                key = ticket.claim.key
+                if not ticket.claim.is_flex and self._held(key) - (holder.claim.key == key) < self._key_slots[key]:
+                    return Assignment(ticket, holder)
+        return None
 
     def _first(self, share: Share) -> Ticket | None:
         """Returns the next below `share` that takes any slot."""

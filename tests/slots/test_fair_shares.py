@@ -179,6 +179,18 @@ def test_flex_fills_an_idle_machine_and_gives_way_at_once():
     assert_all_answered_as_alone(driver)
 
 
+@pytest.mark.parametrize("flex_slot", [None, 0])
+@pytest.mark.parametrize("claim", [CHAT, BATCH._replace(key_slots=1)], ids=["another key", "its own key at its limit"])
+def test_flex_gives_way_to_a_request_that_names_its_slot(claim, flex_slot):
+    driver = Driver.paged(slots=2)
+    flex = driver.send(text("flex", 8), 200, claim=BATCH._replace(is_flex=True), slot=flex_slot)
+    run_steps(driver, 3)
+    named = driver.send(text("named", 8), 8, claim=claim, slot=0)
+    driver.step()
+    assert named.tokens and named.started.slot == 0 and driver.preempted == [flex.id]
+    assert_all_answered_as_alone(driver)
+
+
 def test_flex_keeps_a_neighbours_steps_within_the_budget():
     driver = Driver.paged(65536, Machine(5, 2, 0), slots=128)
     send_many(driver, BATCH._replace(is_flex=True), 120, 40, 400)
