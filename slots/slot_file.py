@@ -1,4 +1,24 @@
-"""The file that a slot is saved to. `docs/scheduling.md` has the layout."""
+"""The file that a slot is saved to.
+
+Version 2, little-endian. Version 1 lacks the rows marked *, and still opens.
+
+    Bytes       Field
+    8           `manyslot`
+    4           Version
+    4 each      Tokens, bytes of salt, tokens in a page, pages
+    8           Bytes in a page
+    32          SHA-256 of the fingerprint of the model and arithmetic
+    4 *         Pages before the earlier snapshot, or 0. The later one follows the last page
+    4, 8 *      Tokens in the window, and bytes in a window page; or 0
+    4, 8 *      Recurrent layers, and bytes in one layer's state; or 0
+    as given    The salt in UTF-8, then 4 bytes per token
+    32          SHA-256 of all the above
+    records     The pages
+    records *   The window pages that the token after either snapshot can see, in order
+    records *   The layers of the earlier state, then those of the later
+
+A record is its content, then the SHA-256 of the head's checksum, its 4-byte index among all records, and its content.
+"""
 
 import hashlib
 import os
