@@ -259,13 +259,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("path", type=Path)
     parser.add_argument("--quant", type=str.upper, choices=QUANTS, default="Q4_K_M")
     parser.add_argument("--layers", type=int, help="in place of the shape's own count")
+    parser.add_argument("--vocabulary", type=int, help="likewise; with fewer layers, it keeps the output head's share")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(argv)
     if options.seed < 0 or (options.layers is not None and options.layers < 1):
         parser.error("--layers must be at least 1, and --seed at least 0")
     if (options.layers or 0) > MOST_LAYERS:
         parser.error(f"--layers must be at most {MOST_LAYERS}: neither back end loads more")
-    shape = replace(ALL_SHAPES[options.shape], layers=options.layers) if options.layers else options.shape
+    if options.vocabulary is not None and not 512 <= options.vocabulary <= 1 << 20:
+        parser.error("--vocabulary must be from 512 to 1,048,576")
+    sizes = {name: size for name, size in (("layers", options.layers), ("vocabulary_size", options.vocabulary)) if size}
+    shape = replace(ALL_SHAPES[options.shape], **sizes) if sizes else options.shape
     try:
         write_random_model(options.path, shape, options.quant, seed=options.seed)
     except OSError as error:

@@ -73,3 +73,10 @@ def test_a_seed_fixes_the_file(tmp_path):
         return (tmp_path / "model.gguf").read_bytes()
 
     assert written("1") == written("1") != written("2")
+
+
+def test_layers_and_vocabulary_can_be_cut(tmp_path):
+    main(["smollm2-135m", str(path := tmp_path / "model.gguf"), "--layers", "1", "--vocabulary", "600"])
+    tensors = GgufFile(path).tensors
+    assert tensors["token_embd.weight"].shape == (600, 576)
+    assert {name.split(".")[1] for name in tensors if name.startswith("blk.")} == {"0"}
