@@ -7,12 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from manyslot.bench.load.measures import LeastWork
 from manyslot.native.errors import StartupError
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.loader import read_model
 
 KV_BYTES_PER_VALUE = 2  # f16, the default of both servers
+STATE_BYTES_PER_VALUE = 4
+FILTERS = ("ssm_conv1d.weight", "shortconv.conv.weight", "ple_conv1d.weight")
 SAMPLE_BYTES = 1 << 16
 
 
@@ -45,7 +49,7 @@ class ModelCosts:
     head_weights: int  # and those of layers that share KV, which only sampled tokens need too
     weight_bytes: int
     kv_bytes_per_token: int
-    state_bytes: int = 0  # of one sequence's recurrent layers
+    state_bytes: int = 0  # of one sequence's recurrent layers, with their filters' past inputs
 
     @classmethod
     def read(cls, path: Path) -> "ModelCosts":
@@ -57,18 +61,27 @@ class ModelCosts:
             return int(file.metadata.get(file.own_key(key), default))
 
         layers = tuple(f"blk.{layer}." for layer in range(count("block_count") - count("nextn_predict_layers")))
-        matrices = [t for name, t in file.tensors.items() if name.startswith(layers) and len(t.shape) > 1]
-        recurrent = tuple(layer for layer in layers if f"{layer}ssm_conv1d.weight" in file.tensors)
+        chosen = np.broadcast_to(file.metadata.get(file.own_key("expert_used_count"), 1), count("block_count"))
         # Only what one token reads: more tokens may choose the same experts.
-        chosen = count("expert_used_count", 1)
-        matrices = [part for t in matrices for part in (map(t.slice, range(chosen)) if len(t.shape) > 2 else [t])]
+        matrices = [
+            part
+            for number, layer in enumerate(layers)
+            for name, t in file.tensors.items()
+            if name.startswith(layer) and len(t.shape) > 1
+            for part in (map(t.slice, range(chosen[number])) if "_exps." in name else [t])
+        ]
+        recurrent = tuple(layer for layer in layers if f"{layer}ssm_conv1d.weight" in file.tensors)
         attention = [t for t in matrices if not t.name.startswith(recurrent)]
         rows = {
             name: sum(t.shape[0] for t in attention if t.name.endswith(f"attn_{name}.weight"))
-            for name in ("k", "v", "qkv")
+            for name in ("k", "v", "qkv", "kv_a_mqa", "kv_b")
         }
         query_values = sum(t.shape[1] for t in matrices if t.name.endswith("attn_output.weight"))
-        kv_values = rows["k"] + rows["v"] or max(rows["qkv"] - query_values, 0)
+        kv_values = rows["k"] + rows["v"] or rows["kv_a_mqa"] or max(rows["qkv"] - query_values, 0)
+        if rows["kv_b"] and not count("attention.key_length_mla"):  # such older files cache whole heads
+            kv_values = rows["kv_b"] + len(layers) * count("attention.head_count") * count("rope.dimension_count")
+        past_inputs = sum(math.prod(t.shape[:-1]) * (t.shape[-1] - 1) for t in matrices if t.name.endswith(FILTERS))
+        state_values = len(recurrent) * count("ssm.inner_size") * count("ssm.state_size") + int(past_inputs)
         sharing = layers[len(layers) - count("attention.shared_kv_layers") :]
         sampled_only = [head, *(t for t in matrices if t.name.startswith(sharing))]
         return cls(
@@ -80,7 +93,7 @@ class ModelCosts:
             head_weights=sum(int(math.prod(t.shape)) for t in sampled_only),
             weight_bytes=sum(int(tensor.nbytes) for tensor in [*matrices, head]),
             kv_bytes_per_token=int(kv_values) * KV_BYTES_PER_VALUE,
-            state_bytes=4 * len(recurrent) * count("ssm.inner_size") * count("ssm.state_size"),
+            state_bytes=STATE_BYTES_PER_VALUE * state_values,
         )
 
     def rates(self, work: LeastWork, seconds: float, kv_scale: float = 1.0) -> Rates:

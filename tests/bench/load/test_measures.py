@@ -8,7 +8,7 @@ from manyslot.bench.limits import ModelCosts, Rates, read_layer_windows
 from manyslot.bench.load.measures import LeastWork, Spread, measure
 from manyslot.bench.load.replies import Reply
 from manyslot.bench.load.workload import Workload
-from manyslot.bench.model_shapes import SHAPES
+from manyslot.bench.model_shapes import SHAPES, latent
 from manyslot.bench.modes.sweep import kv_scale
 from manyslot.bench.random_model import write_random_model
 from tests.gpu_offload.models import write_family
@@ -85,7 +85,40 @@ def test_a_models_cost_comes_from_its_tensors(tmp_path, shape, layer_weights, he
 def test_a_recurrent_layer_costs_its_state_and_no_kv(tmp_path, shape):
     model = ModelCosts.read(write_random_model(tmp_path / "model.gguf", replace(SHAPES[shape], layers=3)))
     assert model.kv_bytes_per_token == 2 * 128 * 2
-    assert model.rates(LeastWork(sampled_tokens=3), 1).bytes_per_second == 3 * 2 * (4 * 64 * 64) * 4
+    past_inputs = 3 * (2 + 2 + 4) * 64  # of the heads of q, k and v
+    assert model.rates(LeastWork(sampled_tokens=3), 1).bytes_per_second == 3 * 2 * (4 * 64 * 64 + past_inputs) * 4
+
+
+def costs_of(tmp_path, name, keys=(), **changes):
+    shape = replace(SHAPES[name], **changes, keys=SHAPES[name].keys | dict(keys))
+    return ModelCosts.read(write_random_model(tmp_path / "model.gguf", shape, "Q8_0"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "kv_values", "state_values"),
+    [
+        ("tiny-lfm2", 2 * 128, 2 * 256 * 2),  # two filters of 3 taps
+        ("tiny-granitehybrid", 2 * 128, 512 * 32 + 3 * (512 + 2 * 32)),  # x, B and C pass a filter of 4 taps
+    ],
+)
+def test_a_filters_past_inputs_are_state(tmp_path, shape, kv_values, state_values):
+    model = costs_of(tmp_path, shape)
+    assert (model.kv_bytes_per_token, model.state_bytes) == (2 * kv_values, 4 * state_values)
+
+
+def test_latent_attention_caches_its_latent_and_multiplies_every_head(tmp_path):
+    model = costs_of(tmp_path, "tiny-deepseek2", latent(96, 128, 64, 32, 64), layers=1)
+    assert model.kv_bytes_per_token == 2 * (128 + 32)
+    queries, heads = 96 * 256 + 8 * (64 + 32) * 96, 8 * 128 * (64 + 64)
+    assert model.layer_weights == queries + (128 + 32) * 256 + heads + 256 * 8 * 64 + 3 * 256 * 512
+
+
+def test_each_layer_costs_the_experts_that_it_chooses(tmp_path):
+    fewer, more = (
+        costs_of(tmp_path, "tiny-nemotronmoe", {"expert_used_count": chosen}, layers=6)
+        for chosen in ([0, 0, 4, 0, 0, 1], 4)
+    )
+    assert more.layer_weights - fewer.layer_weights == 3 * 2 * 256 * 256
 
 
 def test_layers_that_share_kv_cost_only_sampled_tokens(tmp_path):
