@@ -17,6 +17,13 @@ def encoder(tmp_path, monkeypatch):
         return converted(write_bert_checkpoint(tmp_path / "checkpoint"), "small", "Q8_0")
 
 
+def test_passages_are_embedded(bench, encoder):
+    embedded = bench("embeddings", "-m", encoder, "-t", 1, "--tokens", 40, "--seconds", 0.01, "--rounds", 1)
+    assert embedded.status == 0, embedded.err
+    [finding] = embedded.results.findings
+    assert finding.values["passages_per_second"] > 0
+
+
 @pytest.mark.slow
 def test_passages_have_the_asked_length_and_a_peer_gets_a_ratio(bench, encoder):
     load = "--tokens", 40, "--inputs", 32, "--seconds", 0.01, "--rounds", 1

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from manyslot.bench.limits import ModelCosts
+from manyslot.bench.load.servers import Program
 from manyslot.bench.main import main
+from manyslot.bench.modes import evidence
 from manyslot.bench.modes.overhead import STEP_RECORD, idle_seconds
 from manyslot.bench.modes.threads import doubling_up_to
 from tests.support.instruction_sets import REAL_ISAS
@@ -82,6 +84,20 @@ def test_every_scenario_plays_and_the_counted_ones_hold(bench, tiny_model):
     assert all(finding.values for finding in played.results.findings), played.out
     holding = {finding.name for finding in played.results.findings if finding.holds}
     assert holding >= {"long-chat", "taking-turns", "shared-prompt", "full-pool", "same-answers"}, played.out
+
+
+def test_evidence_of_one_instruction_set(bench, tiny_model, monkeypatch):
+    monkeypatch.setattr(evidence, "provable_sets", lambda: REAL_ISAS[:-1][:1])
+    results = bench("evidence", "-m", tiny_model, "-t", 1, "--users", "1", "--lengths", "8/4", "--no-limit").results
+    assert [finding.name for finding in results.findings if finding.holds] == REAL_ISAS[:-1][:1]
+    assert [(run.users, run.measures.failures) for run in results.runs] == [(1, {})]
+
+
+def test_startup_times_two_starts(bench, tiny_model, monkeypatch):
+    monkeypatch.setattr(Program, "with_environment", lambda self, **_: self)  # an empty cache would compile for long
+    findings = bench("startup", "-m", tiny_model, "-t", 1).results.findings
+    assert [finding.name for finding in findings] == ["cold-start", "warm-start"]
+    assert all(min(finding.values.values()) > 0 for finding in findings)
 
 
 @pytest.mark.slow
