@@ -107,6 +107,16 @@ def read_rope(keys: Keys, head_size: int, neox: bool) -> Rope:
     return replace(rope, neox=neox, divisors=next((name for name in names if name in keys.tensors), None))
 
 
+def with_stated_ramp(keys: Keys, rope: Rope) -> Rope:
+    """YaRN's ramp as the file has it, unless a flag sets it. Most families ignore these keys."""
+    flags = keys.settings.rope
+    return replace(
+        rope,
+        yarn_fast_turns=flags.get("yarn_fast_turns", keys.real("rope.scaling.yarn_beta_fast", rope.yarn_fast_turns)),
+        yarn_slow_turns=flags.get("yarn_slow_turns", keys.real("rope.scaling.yarn_beta_slow", rope.yarn_slow_turns)),
+    )
+
+
 def trained_context(keys: Keys) -> int:
     """YaRN by flag lengthens it."""
     rope, tokens = replace(_stated_rope(keys, 0), **keys.settings.rope), keys.count("context_length")

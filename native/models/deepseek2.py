@@ -8,7 +8,7 @@ from manyslot.native.layers.feed_forward import SIGMOID, SOFTMAX, Dense, Experts
 from manyslot.native.layers.layer_keys import by_layer, has
 from manyslot.native.layers.mixers.latent import LatentAttention
 from manyslot.native.layers.model import Layer, Model
-from manyslot.native.layers.rope import read_rope
+from manyslot.native.layers.rope import read_rope, with_stated_ramp
 
 GLM_VOCABULARY, GLM_LAYERS = 154880, (47, 48)
 
@@ -34,7 +34,8 @@ def read_attention(layer: Keys) -> LatentAttention:
         raise Unsupported("caches whole keys and values in place of their latent, as files from before April 2025 do")
     latent, multiplier = layer.count("attention.kv_lora_rank"), 10 * layer.real("rope.scaling.yarn_log_multiplier", 0.0)
     rope = replace(
-        read_rope(layer, layer.count("rope.dimension_count"), neox=False),
+        # Kimi K2 was trained with a ramp of its own, which llama.cpp ignores.
+        with_stated_ramp(layer, read_rope(layer, layer.count("rope.dimension_count"), neox=False)),
         yarn_log_multiplier=float(multiplier > 0),  # YaRN's magnitude then goes to the whole score, not to RoPE's part
         temperature=layer.real("attention.temperature_scale", 0.0),
         temperature_tokens=layer.count("attention.temperature_length", 1),

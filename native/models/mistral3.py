@@ -6,15 +6,13 @@ from manyslot.native.files.keys import Keys
 from manyslot.native.layers.feed_forward import Dense, Experts
 from manyslot.native.layers.mixers.attention import Attention
 from manyslot.native.layers.model import Layer, Model
+from manyslot.native.layers.rope import with_stated_ramp
 
 
 def describe(keys: Keys) -> Model:
     attention = Attention.read(keys)
-    rope, flags = attention.rope, keys.settings.rope
     rope = replace(
-        rope,
-        yarn_fast_turns=flags.get("yarn_fast_turns", keys.real("rope.scaling.yarn_beta_fast", rope.yarn_fast_turns)),
-        yarn_slow_turns=flags.get("yarn_slow_turns", keys.real("rope.scaling.yarn_beta_slow", rope.yarn_slow_turns)),
+        with_stated_ramp(keys, attention.rope),
         yarn_log_multiplier=keys.real("rope.scaling.yarn_log_multiplier", 0.0),
         temperature=keys.real("attention.temperature_scale", 0.0),
         temperature_tokens=keys.count("rope.scaling.original_context_length", keys.count("context_length")),

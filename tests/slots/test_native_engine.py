@@ -110,8 +110,10 @@ def test_drafts_and_a_cached_prefix_change_no_logit_in_any_family(tmp_path, shap
     assert sum(token.drafted_tokens for token in tokens) > sum(token.was_drafted for token in tokens) > 10
 
 
-@pytest.mark.parametrize("shape", SNAPSHOT_SHAPES)
-def test_windows_and_states_change_no_logit_when_preempted_or_restored(tmp_path, shape):
+@pytest.mark.parametrize(
+    "shape", [*SNAPSHOT_SHAPES, "tiny-deepseek2", "tiny-mistral3", "tiny-qwen3vl", "tiny-qwen3vlmoe"]
+)
+def test_windows_states_and_latents_change_no_logit_when_preempted_or_restored(tmp_path, shape):
     path = write_random_model(tmp_path / "model.gguf", shape)
     requests = list(zip(PROMPTS, SAMPLINGS, strict=True))[5:9]
     with native_driver(path) as driver:

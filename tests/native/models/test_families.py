@@ -9,7 +9,16 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from manyslot.bench.model_shapes import GRANITE, SHAPES, Gemma4Shape, experts, in_groups, streams_and_indexer, stretched
+from manyslot.bench.model_shapes import (
+    GRANITE,
+    SHAPES,
+    Gemma4Shape,
+    experts,
+    in_groups,
+    latent,
+    streams_and_indexer,
+    stretched,
+)
 from manyslot.bench.predict.machine import described_machine
 from manyslot.bench.predict.replay import Replay
 from manyslot.bench.predict.trace import Trace
@@ -275,6 +284,34 @@ def test_an_mtp_block_is_left_unloaded(tmp_path):
     assert read_model(file).layers == read_model(GgufFile(shorter)).layers
 
 
+@pytest.mark.parametrize("name", ["tiny-deepseek2", "tiny-nemotronmoe", "tiny-qwen4exp"])
+def test_so_it_is_in_the_newer_families(tmp_path, name):
+    shape = SHAPES[name]
+    file = GgufFile(write_random_model(tmp_path / "model.gguf", replace(shape, layers=shape.layers + 1), "F16"))
+    shorter = GgufFile(write_random_model(tmp_path / "shorter.gguf", shape, "F16"))
+    file.metadata[f"{shape.family}.nextn_predict_layers"] = 1
+    assert read_model(file).layers == read_model(shorter).layers
+
+
+def test_kimi_k2_keeps_the_ramp_that_it_was_trained_with(tmp_path):
+    """By YaRN's formula, a pair turns once in 4,096 tokens at 32 ln(4096 / 2 pi) / ln(50,000), which is 19.2."""
+    keys = latent(96, 128, 64, 64, 64) | stretched("yarn", 32.0) | {"rope.freq_base": 5e4}
+    keys |= {"rope.scaling.original_context_length": 4096, "rope.scaling.yarn_beta_fast": 1.0}
+    shape = replace(SHAPES["tiny-deepseek2"], keys=SHAPES["tiny-deepseek2"].keys | keys)
+    rope, pairs = (
+        read_model(GgufFile(write_random_model(tmp_path / "model.gguf", shape))).attention[0].rope,
+        np.arange(32),
+    )
+    assert np.allclose(rope.frequencies(), 5e4 ** (-pairs / 32) / np.where(pairs < 20, 1, 32), atol=0)
+
+
+def test_an_output_smaller_than_the_vocabulary_is_left_to_llama_cpp(tmp_path):
+    file = GgufFile(write_random_model(tmp_path / "model.gguf", "tiny-qwen3vl"))
+    file.tensors["output.weight"] = replace(file.tensors["token_embd.weight"], shape=(500, 256))
+    with pytest.raises(StartupError, match=r"The native engine cannot run.*smaller than its vocabulary"):
+        read_model(file)
+
+
 UNREAD_SETTINGS = {
     **{"vision.block_count": 27, "vision.attention.layer_norm_epsilon": 1e-6, "mm.tokens_per_image": 256},
     **{f"rope.scaling.yarn_{name}": 3.0 for name in ("beta_fast", "beta_slow", "ext_factor", "attn_factor")},
@@ -290,7 +327,10 @@ READ_SETTINGS = {
     **dict.fromkeys(("tiny-nemotron", "tiny-nemotronmoe"), ("expert_weights_scale",)),
     "tiny-mistral3": [f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "log_multiplier")],
     "tiny-muse": ("final_logit_softcapping", "logit_scale"),
-    "tiny-deepseek2": ("expert_weights_scale", "rope.scaling.yarn_log_multiplier"),
+    "tiny-deepseek2": (
+        "expert_weights_scale",
+        *(f"rope.scaling.yarn_{name}" for name in ("beta_fast", "beta_slow", "log_multiplier")),
+    ),
 }
 
 
