@@ -9,9 +9,10 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is stopped, stuck or still loading, or refuses the scraper's key."
 
+      # TGI's routes answer 424 where the others answer 500.
       - alert: ManyslotFailsRequests
         expr: |
-          sum by (instance) (rate(manyslot:replies_total{route!~"/(v1/)?health|/metrics|/status", status=~"500|503"}[5m]))
+          sum by (instance) (rate(manyslot:replies_total{route!~"/(v1/)?health|/metrics|/status", status=~"424|500|503"}[5m]))
             / sum by (instance) (rate(manyslot:replies_total{route!~"/(v1/)?health|/metrics|/status"}[5m])) > 0.05
         for: 5m
         labels:

@@ -1,5 +1,6 @@
 """Totals, and their Prometheus page under the names that llama.cpp's, vLLM's and MLC LLM's dashboards read."""
 
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -146,6 +147,8 @@ class Metrics:
         totals.ended_prompt_tokens += choice.processed_tokens - choice.cached_tokens
         totals.ended_token_gaps += gaps
         totals.longest_sequence = max(totals.longest_sequence, choice.processed_tokens + gaps)
+        if choice.slot < 0:  # or a key whose clients all time out in the queue would seem not to wait
+            self._by_key[choice.generation.key.name].queue_s.observe(time.monotonic() - choice.arrived_at)
         if finished:
             first_s, last_s = choice.first_token_at - choice.arrived_at, choice.last_token_at - choice.arrived_at
             totals.finished += 1
@@ -183,7 +186,7 @@ class Metrics:
                 family.add_metric([key], getattr(totals, name))
             yield family
         waits = {key: totals.queue_s for key, totals in by_key.items()}
-        yield _histograms("manyslot:key_queue_seconds", "From arrival to a slot.", "key", waits)
+        yield _histograms("manyslot:key_queue_seconds", "From arrival to a slot, or to giving up.", "key", waits)
         waits = {key: totals.first_token_s for key, totals in by_key.items()}
         yield _histograms("manyslot:key_first_token_seconds", "From arrival to the first token.", "key", waits)
 

@@ -133,6 +133,7 @@ def test_what_is_not_http_is_logged_and_counted(server):
 def test_a_client_that_gives_up_in_the_queue_shows_its_wait(server, tmp_path):
     body = json.dumps({"prompt": "a"}).encode()
     head = f"POST /completion HTTP/1.1\r\nX-Api-Key: {BOB}\r\nX-Request-Id: left\r\nContent-Length: {len(body)}\r\n\r\n"
+    waits = metric(server, "key_queue_seconds_count", key="bob")
     with streaming(server, "a b", cache_salt=f"hold:{tmp_path}/never"):
         with connect(server) as client:
             client.sendall(head.encode() + body)
@@ -140,6 +141,7 @@ def test_a_client_that_gives_up_in_the_queue_shows_its_wait(server, tmp_path):
         entry = entry_with(server, id="left")
     assert (entry["status"], entry["error"], entry["slot"], entry["first_token_ms"]) == (499, "hang_up", -1, None)
     assert entry["queued_ms"] >= entry["elapsed_ms"] > 0
+    assert metric(server, "key_queue_seconds_count", key="bob") == waits + 1
 
 
 def test_metrics_by_key_add_up_to_the_replies(server):
