@@ -1,6 +1,5 @@
 """Turns prompts into the engine's requests. What can never be served is refused before any stream begins."""
 
-import ipaddress
 import math
 import secrets
 from array import array
@@ -11,7 +10,7 @@ from typing import Final
 
 from manyslot.native.tokeniser.vocabulary import Vocabulary
 from manyslot.server.errors import CONTEXT_EXCEEDED, ApiError, field_error
-from manyslot.server.generation.api_key import ApiKey
+from manyslot.server.generation.api_key import ApiKey, client_name
 from manyslot.server.generation.choice import Choice, Generation, bytes_per_token
 from manyslot.server.generation.detokeniser import Pieces
 from manyslot.server.generation.memory import Account
@@ -54,7 +53,7 @@ class Admission:
         at_once = count if prompts[0].options.pooling is None else min(count, self.slots)
         user, priority, is_flex = prompts[0].options.precedence
         group = self.open_requests.new_id() if count > 1 else None
-        claim = Claim(key.name or _network(peer), user or peer, group, priority, is_flex, key.most_requests)
+        claim = Claim(client_name(key, peer), user or peer, group, priority, is_flex, key.most_requests)
         enforced: dict[Constraint | None, Constraint] = {}
         for wanted in filter(None, {options.sampling.constraint for _, options in prompts}):
             self.open_requests.find_room(claim, at_once)
@@ -170,14 +169,6 @@ class Admission:
 def _with_at_most(options: Options, most_tokens: int) -> Options:
     is_within = options.max_new_tokens is not None and options.max_new_tokens <= most_tokens
     return options if is_within else replace(options, max_new_tokens=most_tokens)
-
-
-def _network(peer: str) -> str:
-    """One host can take any number of IPv6 addresses from its /64."""
-    if ":" not in peer:
-        return peer
-    address = ipaddress.IPv6Address(peer)
-    return str(address.ipv4_mapped or ipaddress.IPv6Network((int(address), 64), strict=False))
 
 
 def enforceable(constraint: Constraint, vocabulary: Vocabulary) -> Constraint:

@@ -1,5 +1,6 @@
 """What the server knows of a request's API key. The key itself stays in the HTTP layer."""
 
+import ipaddress
 from typing import Final, NamedTuple
 
 
@@ -14,3 +15,11 @@ class ApiKey(NamedTuple):
 
 
 NO_KEY: Final = ApiKey("")
+
+
+def client_name(key: ApiKey, peer: str) -> str:
+    """Without keys, an address stands for one. A host can take any number of IPv6 addresses from its /64."""
+    if key.name or ":" not in peer:
+        return key.name or peer
+    address = ipaddress.IPv6Address(peer)
+    return str(address.ipv4_mapped or ipaddress.IPv6Network((int(address), 64), strict=False))

@@ -249,7 +249,7 @@ class Choice:
         tokens, options, detokeniser = self.tokens.plain, self.options, self._detokeniser
         if len(tokens) == self._held_tokens:
             ahead = 1 if event.probabilities else _TOKENS_HELD_AHEAD
-            self.generation.account.hold(ahead * bytes_per_token(options), "its answers so far")
+            self.generation.account.hold(ahead * bytes_per_token(options), "its answers so far", has_begun=True)
             self._held_tokens += ahead
         if not tokens:
             self.first_token_at = event.at

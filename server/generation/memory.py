@@ -1,5 +1,6 @@
 """One budget for all that open requests hold: their bodies, their prompts and their answers so far."""
 
+from collections import Counter
 from typing import Final
 
 from manyslot.server.errors import ApiError
@@ -10,11 +11,15 @@ _SMALL_REQUESTS: Final = 256  # a request is small if the budget holds so many l
 
 
 class RequestMemory:
-    """Large requests may fill three quarters of it, so that they never crowd out small ones."""
+    """Large requests may fill three quarters of it, so that they never crowd out small ones.
+
+    A client that holds over half leaves the last eighth to other clients, and to answers that have begun.
+    """
 
     def __init__(self) -> None:
         self.limit_bytes = LEAST_BYTES
         self.held_bytes = 0
+        self.by_client: Counter[str] = Counter()  # only those with open requests
 
     def grow_into(self, spare_bytes: int) -> None:
         """`spare_bytes` is what the weights and a full KV pool leave."""
@@ -25,6 +30,7 @@ class Account:
     """One request's part."""
 
     def __init__(self, memory: RequestMemory) -> None:
+        self.client = ""  # is set before it holds anything
         self._memory = memory
         self._held_bytes = 0
 
@@ -37,15 +43,26 @@ class Account:
                 f"{most_bytes >> 20:,} on this server. Ask for less at a time.",
             )
 
-    def hold(self, more_bytes: int, what: str, status: int = 400) -> None:
+    def hold(self, more_bytes: int, what: str, status: int = 400, *, has_begun: bool = False) -> None:
         self.check(more_bytes, what, status)
         memory = self._memory
         is_small = (self._held_bytes + more_bytes) * _SMALL_REQUESTS <= memory.limit_bytes
-        if memory.held_bytes + more_bytes > (memory.limit_bytes if is_small else memory.limit_bytes * 3 // 4):
+        if has_begun:
+            sixteenths = 16 if is_small else 15
+        elif is_small:
+            sixteenths = 14 if memory.by_client[self.client] > memory.limit_bytes // 2 else 16
+        else:
+            sixteenths = 12
+        if memory.held_bytes + more_bytes > memory.limit_bytes * sixteenths // 16:
             raise ApiError(503, f"Open requests fill their {memory.limit_bytes >> 20:,} MiB. Try again shortly.")
         self._held_bytes += more_bytes
         memory.held_bytes += more_bytes
+        memory.by_client[self.client] += more_bytes
 
     def close(self) -> None:
-        self._memory.held_bytes -= self._held_bytes
+        memory = self._memory
+        memory.held_bytes -= self._held_bytes
+        memory.by_client[self.client] -= self._held_bytes
+        if not memory.by_client[self.client]:
+            del memory.by_client[self.client]
         self._held_bytes = 0

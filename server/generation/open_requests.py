@@ -125,14 +125,18 @@ class OpenRequests:
         if self._close(choice, finished=False):
             self._send(Cancel(choice.request.id))
 
-    def act_on_slot(self, action: SlotAction, slot: int, path: str, owner: int) -> asyncio.Future[SlotDone]:
+    def act_on_slot(
+        self, action: SlotAction, slot: int, path: str, owner: int, claim: Claim
+    ) -> asyncio.Future[SlotDone]:
         """Cancelling the future withdraws the command."""
-        self.make_room(Claim(), 1)
+        self.make_room(claim, 1)
+        self._places.count(claim, 1)
         request = self.new_id()
         outcome = self._slot_commands[request] = asyncio.get_running_loop().create_future()
         self._send(SlotCommand(request, action, slot, path, owner))
 
         def withdraw(_: object) -> None:
+            self._places.count(claim, -1)
             if self._slot_commands.pop(request, None):
                 self._send(Cancel(request))
 

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manyslot.server.errors import ApiError, not_found
 from manyslot.server.flags.config import Config
+from manyslot.server.generation.api_key import client_name
 from manyslot.server.generation.memory import RequestMemory
 from manyslot.server.http.context import RequestContext
 from manyslot.server.http.cors import Cors
@@ -91,4 +92,5 @@ class Middleware:
             return error_reply(scope, closed)
         if self.keys and not (reads and path in _HEALTH_PATHS):
             context.key = self.keys.identify(scope["headers"])
+        context.account.client = client_name(context.key, context.peer)
         return self._routes

@@ -13,12 +13,13 @@ from fastapi import APIRouter, Request, Response
 from manyslot.server.api.llamacpp.reply import numeric_settings
 from manyslot.server.api.service import Service, service_of
 from manyslot.server.errors import ApiError, switched_off
+from manyslot.server.generation.api_key import client_name
 from manyslot.server.generation.choice import Choice
 from manyslot.server.http.body import read_body
 from manyslot.server.http.context import context_of
 from manyslot.server.http.fields import Fields
 from manyslot.server.http.responses import json_reply
-from manyslot.slots.request import SlotAction
+from manyslot.slots.request import Claim, SlotAction
 
 # The last five are look-alikes that some file systems turn into dots and slashes, and marks of broken text.
 _UNSAFE_IN_NAME: Final = re.compile(r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|\uff0e\u2215\u2216\ufffd\ufeff]|\.\.|^ |[ .]$')
@@ -83,7 +84,8 @@ async def act_on_slot(http: Request) -> Response:
         name = _file_name(await read_body(http))
     began = time.monotonic()
     path = name and await asyncio.to_thread(_path, Path(folder).absolute(), context.key.slot_folder, name, action)
-    done = await service.open_requests.act_on_slot(action, int(number) % service.config.slots, path, context.owner)
+    slot, claim = int(number) % service.config.slots, Claim(client_name(context.key, context.peer), context.peer)
+    done = await service.open_requests.act_on_slot(action, slot, path, context.owner, claim)
     if action is SlotAction.ERASE:
         return json_reply({"id_slot": done.slot, "n_erased": done.tokens})
     amounts = dict(zip(_RESULT_KEYS[action], (done.tokens, done.file_bytes), strict=True))

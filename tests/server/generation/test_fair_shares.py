@@ -155,3 +155,36 @@ def test_the_flag_for_a_speed_floor_reaches_the_engine(team):
             assert await contents(*held) == ["a b"] * 3
 
     asyncio.run(scenario())
+
+
+def test_a_key_that_fills_the_memory_for_requests_neither_shuts_others_out_nor_ends_an_answer(team):
+    async def scenario():
+        async with team("-np", 2, "--max-queue", 1000) as clients:
+            clients.server.middleware.memory.limit_bytes = 4 << 20
+            started = await clients.hold("batch", "a b " * 20)
+            while not (last := await clients.hold("batch")).done():
+                pass
+            assert last.result().status_code == 503 and "MiB" in last.result().text
+            assert await contents(clients.send("chat", "hello")) == ["hello"]
+            clients.release()
+            assert await contents(started) == ["a b " * 20]
+            await until(lambda: not clients.server.middleware.open_requests)
+            assert not clients.server.middleware.memory.by_client
+
+    asyncio.run(scenario())
+
+
+def test_a_command_for_a_slot_counts_among_its_senders_places(team, tmp_path):
+    async def scenario():
+        async with team("-np", 1, "--max-queue", 3, "--slot-save-path", tmp_path) as clients:
+            held = [await clients.hold("batch") for _ in range(4)]
+            assert await contents(clients.send("batch", path="/slots/0?action=erase")) == [503]
+            erases = [clients.send("chat", path="/slots/0?action=erase") for _ in range(3)]
+            done, _ = await asyncio.wait(erases, return_when=asyncio.FIRST_COMPLETED)
+            assert await contents(*done) == [503]
+            clients.release()
+            assert await contents(*held) == ["a b", "a b", 503, 503]
+            await asyncio.gather(*erases)
+            assert not clients.server.open_requests._places.has_key("chat")
+
+    asyncio.run(scenario())

@@ -42,8 +42,10 @@ def test_the_budget_follows_the_spare_memory():
 
 def test_large_requests_leave_room_for_small_ones_and_nothing_passes_the_limit():
     def status_of(size_bytes):
+        account = Account(memory)
+        account.client = f"client {len(memory.by_client)}"
         try:
-            return Account(memory).hold(size_bytes, "it") or 200
+            return account.hold(size_bytes, "it") or 200
         except ApiError as error:
             return error.status
 
