@@ -46,7 +46,7 @@ async def rerank(http: Request) -> Response:
     def tokenise() -> "list[array[int]]":
         pairs = _Pairs(service, query)
         if (query_tokens := len(pairs.tokens(""))) > limit.tokens:
-            raise limit.refusal("query", query_tokens)
+            raise limit._replace(cut_side="right").refusal("query", query_tokens)  # never cut, so advise no `truncate`
         context_of(http).account.check(len(documents) * query_tokens * PROMPT_TOKEN_BYTES, "a query for each document")
         start, end = pairs.around_document()
         return [

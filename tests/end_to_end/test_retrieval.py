@@ -181,6 +181,7 @@ def test_a_cut_takes_only_from_the_document(reranker):
         ({"query": "a", "documents": ["b"], "top_n": -1}, "'top_n'"),
         ({"query": "a", "documents": ["b", "word " * 509]}, "'documents[1]': this input has 513 tokens"),
         ({"query": "word " * 510, "documents": ["b"], "truncate": True}, "'query'"),
+        ({"query": "word " * 510, "documents": ["b"]}, "the most is 512. Split it."),
     ],
 )
 def test_a_bad_ranking_request_is_named(reranker, body, named):
