@@ -1,4 +1,4 @@
-"""What describes a weight format: the fields of its block, and how they make weights. See docs/kernels.md."""
+"""What describes a weight format: the fields of its block, and how they make weights."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
