@@ -93,10 +93,11 @@ def test_the_hardening_leaves_what_the_workers_need():
     assert not re.search("^(MemoryDenyWriteExecute|ProcSubset)=", UNIT, re.MULTILINE)
 
 
-def test_the_environment_file_names_only_real_settings():
+def test_the_environment_file_names_only_real_settings(tmp_path):
     settings = dict(re.findall(r"^#?(\w+)=(.*)", (ROOT / "deploy" / "manyslot.env").read_text(), re.MULTILINE))
     assert set(settings) - {flag.variable for flag in FLAGS.values()} == {"MANYSLOT_FLAGS"}
-    assert parse([], settings).config.port == 8080
+    (keys := tmp_path / "keys").write_text("secret\n")
+    assert parse([], settings | {"LLAMA_ARG_API_KEY_FILE": str(keys)}).config.port == 8080
 
 
 @pytest.mark.parametrize("abstract", [False, True])

@@ -48,7 +48,7 @@ def test_eight_users_of_a_family_that_the_native_engine_lacks(models, family, tm
     with running_server("-m", path, "-c", 1024) as server, ThreadPoolExecutor(8) as users:
         answers = list(users.map(lambda prompt: greedy(server, prompt), prompts))
         assert get(server, "/props")["engine"]["name"] == "llama.cpp"
-        assert f"({8 if family == 'mamba' else 128} slots," in server.log()
+        assert f"with {8 if family == 'mamba' else 128} slots," in server.log()
         assert f"Engine: llama.cpp (The native engine cannot run a model that has the architecture '{family}')" in (
             server.log()
         )

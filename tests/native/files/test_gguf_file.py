@@ -117,10 +117,10 @@ def test_the_only_formats_refused_are_those_that_llama_cpp_cannot_multiply(tmp_p
         read_model(GgufFile(path))
 
 
-def test_fused_projections_are_named_and_not_called_missing(tiny_model):
+def test_a_projection_beside_a_fused_one_is_named_and_none_is_called_missing(tiny_model):
     file = GgufFile(tiny_model)
     file.tensors["blk.0.attn_qkv.weight"] = file.tensors.pop("blk.0.attn_q.weight")
-    with pytest.raises(StartupError, match=r"has the tensor 'blk\.0\.attn_qkv"):
+    with pytest.raises(StartupError, match=r"has the tensor 'blk\.0\.attn_k\.weight'"):
         read_model(file)
 
 
