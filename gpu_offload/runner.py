@@ -14,6 +14,9 @@ from manyslot.native.host.shares import Seat
 from manyslot.slots.cache.page_pool import pages_for
 from manyslot.slots.runner import BatchPlan, Outputs, Span
 
+# In a smaller batch, ggml attends to one query at a time on the CPU, which is several times slower.
+TILED_ATTENTION_TOKENS = 64
+
 
 class LlamaCppRunner:
     """A `Runner` that caches by sequence. Pages only count its cells, so slot files hold tokens alone."""

@@ -216,10 +216,11 @@ class Lifecycle:
             route, body = "v1/embeddings", '{"input": ["Paris is in France.", "Cats purr."]}'
         if service.model.ranks:
             route, body = "v1/rerank", '{"query": "Where is Paris?", "documents": ["Cats purr.", "It is in France."]}'
+        slots = "1 slot" if service.usable_slots == 1 else f"{service.usable_slots} slots"
         announce(
             config,
             f"Serving {service.model.name} at {url}\n"
-            f"  Engine: {_describe_engine(service.backend)}, with {service.usable_slots} slots, {sizes}\n"
+            f"  Engine: {_describe_engine(service.backend)}, with {slots}, {sizes}\n"
             f"  Memory: {self._describe_memory()}\n"
             f"  Try:    curl {target}/{route}{key} -d '{body}'",
         )

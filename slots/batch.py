@@ -87,6 +87,7 @@ class StepLimits(NamedTuple):
     budget_ms: float
     scored_rows: int
     pass_tokens: int | None
+    least_chunk_tokens: int
     keeps_prompts_whole: bool
 
 
@@ -172,9 +173,8 @@ class Planner:
             bystanders = outside({slot.shares[1] for slot in prompts}, streams)
             streams = bystanders if len(bystanders) <= _MOST_BYSTANDERS or is_spare else []
         batch, self._has_rushed = _decoding(streams), bool(crowds)
-        budget = PrefillBudget(
-            self._costs, limits.budget_ms, limits.batch_tokens - len(streams), batch.work(), len(prompts)
-        )
+        sizes = limits.least_chunk_tokens, limits.batch_tokens - len(streams)
+        budget = PrefillBudget(self._costs, limits.budget_ms, *sizes, batch.work(), len(prompts))
         batch.leaves_streams_out, batch.decode_seconds = len(streams) < all_streams, budget.decode_seconds
         if owed_seconds and not crowds:
             budget.go_on_with(owed_seconds)

@@ -26,6 +26,7 @@ from manyslot.slots.events import (
 )
 from manyslot.slots.fairness.request_queue import RequestQueue, Ticket
 from manyslot.slots.outputs import OutputProcessor
+from manyslot.slots.prefill_budget import LEAST_CHUNK_TOKENS
 from manyslot.slots.request import Cancel, Command, Pooling, Request, SlotCommand
 from manyslot.slots.runner import PAGE_TOKENS, Runner, Sampler
 from manyslot.slots.scheduler import Scheduler
@@ -53,6 +54,7 @@ class EngineSettings:
     encodes: bool = False  # the runner takes only whole prompts, and gives only their embeddings
     pass_tokens: int | None = None  # the runner cuts a larger batch into passes, so a step may as well end there
     min_tokens_per_second: float = 0.0  # of each stream
+    least_chunk_tokens: int = LEAST_CHUNK_TOKENS  # of prompts in one step, however deep they are
 
     @property
     def running_slots(self) -> int:
@@ -86,7 +88,12 @@ class Engine:
         self.scheduler = scheduler = Scheduler(runner, settings.running_slots, limit, *snapshot_limits)
         self._speculator = Speculator(scheduler, settings.draft_model, clock) if settings.drafts else None
         limits = StepLimits(
-            settings.batch_tokens, settings.step_budget_ms, settings.scored_rows, settings.pass_tokens, settings.encodes
+            settings.batch_tokens,
+            settings.step_budget_ms,
+            settings.scored_rows,
+            settings.pass_tokens,
+            settings.least_chunk_tokens,
+            settings.encodes,
         )
         self._planner = Planner(scheduler, sampler, limits, self._speculator, self._floor)
         self._processor = OutputProcessor(sampler, scheduler, self._context_tokens, clock)

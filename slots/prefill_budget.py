@@ -83,7 +83,7 @@ class CostModel:
 
 # Smaller chunks spend their time reading weights, so a slow model overruns the budget rather than waste the machine.
 _EFFICIENT_CHUNK_TOKENS = 64
-_SMALLEST_CHUNK_TOKENS = 32  # deep in a context, where attention is most of the work
+LEAST_CHUNK_TOKENS = 32  # deep in a context, where attention is most of the work
 
 _BUDGETS_WITH_NOBODY_DECODING = 2
 # Prefill is owed a multiple of the time of its step's decoding, which grows with the line of prompts.
@@ -94,11 +94,13 @@ _STRETCH_TO_FINISH = 1.2
 
 
 class PrefillBudget:
-    def __init__(self, costs: CostModel, budget_ms: float, most_tokens: int, decoding: StepWork, prompts: int) -> None:
+    def __init__(
+        self, costs: CostModel, budget_ms: float, least_tokens: int, most_tokens: int, decoding: StepWork, prompts: int
+    ) -> None:
         self._tokens_left = most_tokens
         self._spent_seconds = 0.0
         self._spent_tokens = 0
-        self._least_tokens = _SMALLEST_CHUNK_TOKENS
+        self._least_tokens = least_tokens
         prices = costs.prices()
         # A prediction is trusted only a little way beyond what was measured.
         self._trusted_tokens = max(_EFFICIENT_CHUNK_TOKENS, 4 * costs.most_prefill_tokens)
@@ -135,7 +137,7 @@ class PrefillBudget:
     def end_with_a_pass(self, pass_tokens: int, decode_tokens: int, least_seconds: float) -> None:
         """Ends the step with the first pass over the weights that is full and ends after `least_seconds`."""
         least_tokens = (least_seconds - self.decode_seconds) / self._prices.prefill_tokens
-        passes = math.ceil((decode_tokens + max(least_tokens, _SMALLEST_CHUNK_TOKENS)) / pass_tokens)
+        passes = math.ceil((decode_tokens + max(least_tokens, self._least_tokens)) / pass_tokens)
         self._tokens_left = min(self._tokens_left, passes * pass_tokens - decode_tokens)
 
     def take(self, first_position: int, wanted_tokens: int, *, scored: bool = False) -> int:

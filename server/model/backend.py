@@ -34,6 +34,7 @@ class Backend(NamedTuple):
     draft_cache_bytes: int = 0  # what its KV and states take once they are full
     encodes: bool = False  # its runner takes only whole inputs, and gives only their embeddings
     pass_tokens: int | None = None  # in one pass over the weights, if not -ub
+    least_chunk_tokens: int = EngineSettings.least_chunk_tokens
     during_next_run: Callable[[Callable[[], None]], None] | None = None  # does a chore while other threads compute
 
 
@@ -59,6 +60,7 @@ def engine_settings(config: Config, backend: Backend) -> EngineSettings:
         encodes=backend.encodes,
         pass_tokens=None if backend.encodes else backend.pass_tokens or config.pass_tokens,
         min_tokens_per_second=config.min_tokens_per_second,
+        least_chunk_tokens=backend.least_chunk_tokens,
     )
 
 

@@ -10,7 +10,7 @@ from manyslot.gpu_offload.layer_split import Fit, Measure
 from manyslot.gpu_offload.model import Model
 from manyslot.gpu_offload.places import describe_places, idle_patterns
 from manyslot.gpu_offload.products.matrices import QUANTISED
-from manyslot.gpu_offload.runner import LlamaCppRunner
+from manyslot.gpu_offload.runner import TILED_ATTENTION_TOKENS, LlamaCppRunner
 from manyslot.gpu_offload.settings import OffloadSettings
 from manyslot.native.files.gguf_file import GgufFile
 from manyslot.native.host.placement import describe, place_workers
@@ -69,7 +69,7 @@ def load(file: GgufFile, config: Config, reason: str, devices: Sequence[Device])
     sampler = NativeSampler(runner.threads, vocabulary.result())
     description = {"name": "llama.cpp", "layer_devices": model.layer_devices}
     sizes = model.vocabulary_size, _longest_context(model, file), model.most_running
-    return Backend(runner, sampler, *sizes, description, pulse=runner.pulse)
+    return Backend(runner, sampler, *sizes, description, pulse=runner.pulse, least_chunk_tokens=TILED_ATTENTION_TOKENS)
 
 
 def _longest_context(model: Model, file: GgufFile) -> int:

@@ -68,6 +68,18 @@ def test_with_nobody_generating_a_newcomer_does_not_wait_out_a_large_batch():
     assert 0.08 < max(step.seconds for step in steps_with_prompts(driver)) < 0.13
 
 
+@pytest.mark.parametrize("streams", [0, 3])
+def test_deep_chunks_stay_as_large_as_the_runner_asks(streams):
+    def chunks(**settings):
+        driver = Driver.paged(8192, Machine(floor_ms=100, token_ms=14, position_ms=0.02), **settings)
+        if streams:
+            start_streams(driver, streams)
+        driver.ask(text("long", 3000), 1)
+        return [step.prompt_tokens for step in steps_with_prompts(driver)[:-1]]
+
+    assert min(chunks()) < 64 <= min(chunks(least_chunk_tokens=64))
+
+
 def test_a_slow_model_keeps_chunks_worth_a_pass_over_its_weights():
     driver = Driver.paged(4096, large_model())
     start_streams(driver, 1)
