@@ -40,18 +40,9 @@ MATMULS |= {kind: FLOAT_MATMULS for kind, weights in FORMATS.items() if isinstan
 MATMULS_WITH_AVX2 = MATMULS | {Kind.Q4_0: 0.6}
 FLOAT_ATTENTION, INTEGER_ATTENTION, DELTA_RULE = 0.17, 0.3, 0.2
 # The small kernels take as long for one float as so many int8 operations do at the peak.
-ENCODE, GATE, COPY, DECODE, KV_STORE, FILTER, FOLD, RANK, GROUP, SAMPLE = (
-    160,
-    330,
-    30,
-    900,
-    700,
-    700,
-    120,
-    120,
-    2500,
-    200,
-)
+ENCODE, GATE, COPY, DECODE, SAMPLE = 160, 330, 30, 900, 200
+KV_STORE, FILTER, FOLD = 700, 700, 120
+RANK, GROUP = 120, 2500
 CHOOSE = 1000  # likewise, for each block that sparse attention chooses among
 
 
